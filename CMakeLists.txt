@@ -5,6 +5,7 @@ project(epccl VERSION 0.1.0 DESCRIPTION "Expert-Parallel Collective Communicatio
 
 option(EPCCL_BUILD_TOOLS "Build the command-line tools" ON)
 option(EPCCL_BUILD_TESTS "Build the tests" ON)
+option(EPCCL_PRECOMPILE "Precompile third-party headers" ON)
 option(EPCCL_WERROR "Treat compiler warnings as errors" OFF)
 set(EPCCL_SANITIZE "" CACHE STRING "Sanitizers for host code, as -fsanitize= takes them")
 set(EPCCL_LINK_DELAY_NS 0 CACHE STRING "Benchmark build: delay every flag, credit and peer load by this much")
@@ -26,4 +27,9 @@ endif()
 if(EPCCL_BUILD_TESTS)
   enable_testing()
   epccl_add_folders(tests/*)
+endif()
+
+if(EPCCL_PRECOMPILE)
+  epccl_use_precompiled_headers(epccl_cuda_host)
+  include(cmake/precompiled.cmake)
 endif()

@@ -54,8 +54,8 @@ test-gpu: all ## run the GPU tests, and fail without a GPU
 test-rdma: all ## run the verbs tests on Soft-RoCE, in an emulated guest
 	$(RDMA_TESTS)
 
-SANITIZED = $(MAKE) test-host BUILD='$(BUILD)-$(1)' CUDA_ARCHS=$(firstword $(CUDA_ARCHS)) WERROR=OFF \
-            CMAKE_FLAGS='$(CMAKE_FLAGS) -DEPCCL_SANITIZE=$(2)'
+# The kernels are not instrumented, so ccache has them from the main build.
+SANITIZED = $(MAKE) test-host BUILD='$(BUILD)-$(1)' CMAKE_FLAGS='$(CMAKE_FLAGS) -DEPCCL_SANITIZE=$(2)'
 
 test-asan: ## run the host tests under AddressSanitizer and UndefinedBehaviorSanitizer
 	@$(call SANITIZED,asan,address$(COMMA)undefined)

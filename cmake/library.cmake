@@ -1,8 +1,6 @@
 # libepccl.so: all of src/api, with whatever it uses from the folders below it.
 
-set(no_code "${PROJECT_BINARY_DIR}/epccl.cc") # CMake wants a source in every library
-file(CONFIGURE OUTPUT "${no_code}" CONTENT "")
-epccl_add_shared_library(epccl EXPORTS cmake/libepccl.map SOURCES "${no_code}"
+epccl_add_shared_library(epccl EXPORTS cmake/libepccl.map SOURCES "${EPCCL_EMPTY_SOURCE}"
                          LINK "$<LINK_LIBRARY:WHOLE_ARCHIVE,epccl_api>" epccl::cudart)
 set_target_properties(epccl PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 target_include_directories(epccl INTERFACE "${PROJECT_SOURCE_DIR}/include")

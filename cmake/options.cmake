@@ -35,9 +35,14 @@ add_compile_options(
 # Both engines must round exactly as documented, so the host compiler may not fuse a multiply and an add.
 add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-ffp-contract=off>")
 
+# Programs are compiled as libraries are, so that they can share precompiled headers.
+set(CMAKE_CXX_COMPILE_OPTIONS_PIE ${CMAKE_CXX_COMPILE_OPTIONS_PIC})
+
 if(EPCCL_WERROR)
-  add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Werror>"
-                      "$<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings;-Xcompiler=-Werror>")
+  add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings;-Xcompiler=-Werror>")
+  if(NOT EPCCL_SANITIZE) # GCC warns falsely about instrumented code
+    add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Werror>")
+  endif()
 endif()
 
 # Optimising instrumented code takes longer than running it, except in the CPU engine's loops.

@@ -17,6 +17,18 @@
 #   epccl_register_tests(net_test LABEL rdma FILTER "Verbs*" [ENVIRONMENT A=1 ...] [TIMEOUT 300])
 #       Runs the cases of a test program under a further label.
 
+if(POLICY CMP0174)
+  cmake_policy(SET CMP0174 NEW) # an empty argument after a keyword is meant
+endif()
+
+set(EPCCL_EMPTY_SOURCE "${PROJECT_BINARY_DIR}/empty.cc") # CMake wants a source in every library
+file(CONFIGURE OUTPUT "${EPCCL_EMPTY_SOURCE}" CONTENT "")
+
+# Offers a target to precompiled.cmake.
+function(epccl_use_precompiled_headers target)
+  set_property(GLOBAL APPEND PROPERTY EPCCL_TARGETS ${target})
+endfunction()
+
 # Adds each of the folders, or of the matches of a pattern, that has a CMakeLists.txt.
 function(epccl_add_folders)
   foreach(pattern IN LISTS ARGN)
@@ -42,6 +54,7 @@ function(epccl_add_library name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LINK")
   if(arg_SOURCES)
     add_library(${name} STATIC ${arg_SOURCES})
+    epccl_use_precompiled_headers(${name})
     set(scope PUBLIC)
   else()
     add_library(${name} INTERFACE)
@@ -55,6 +68,7 @@ function(epccl_add_shared_library name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "EXPORTS" "SOURCES;LINK")
   cmake_path(ABSOLUTE_PATH arg_EXPORTS)
   add_library(${name} SHARED ${arg_SOURCES})
+  epccl_use_precompiled_headers(${name})
   target_link_libraries(${name} PRIVATE ${arg_LINK} epccl_headers)
   target_link_options(${name} PRIVATE "LINKER:--version-script=${arg_EXPORTS}" LINKER:--as-needed LINKER:-z,defs)
   set_target_properties(${name} PROPERTIES LINK_DEPENDS "${arg_EXPORTS}")
@@ -64,6 +78,7 @@ endfunction()
 function(epccl_add_tool name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LINK")
   add_executable(${name} ${arg_SOURCES})
+  epccl_use_precompiled_headers(${name})
   target_link_libraries(${name} PRIVATE ${arg_LINK} epccl_headers)
   epccl_add_include_roots(${name} PRIVATE)
   set_target_properties(${name} PROPERTIES INSTALL_RPATH "${EPCCL_TOOL_RPATH}" BUILD_WITH_INSTALL_RPATH ON)
@@ -102,6 +117,7 @@ endfunction()
 function(epccl_add_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "LABEL;FILTER;TIMEOUT" "SOURCES;LINK;ENVIRONMENT")
   add_executable(${name} ${arg_SOURCES})
+  epccl_use_precompiled_headers(${name})
   target_link_libraries(${name} PRIVATE ${arg_LINK} epccl_headers GTest::gmock GTest::gtest_main)
   epccl_add_include_roots(${name} PRIVATE)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests")

@@ -26,6 +26,6 @@ find_program(EPCCL_CCACHE_PROGRAM ccache)
 if(EPCCL_CCACHE AND EPCCL_CCACHE_PROGRAM)
   foreach(language C CXX CUDA)
     set(CMAKE_${language}_COMPILER_LAUNCHER env "CCACHE_BASEDIR=${CMAKE_CURRENT_SOURCE_DIR}" CCACHE_NOHASHDIR=1
-                                            "${EPCCL_CCACHE_PROGRAM}")
+                                            CCACHE_SLOPPINESS=pch_defines,time_macros "${EPCCL_CCACHE_PROGRAM}")
   endforeach()
 endif()
