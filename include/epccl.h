@@ -55,9 +55,10 @@ typedef struct {
   double timeoutSeconds; /* bounds every wait; 0: EPCCL_TIMEOUT */
   int64_t splitTokens;   /* [agreed] reserves room in the first half of a split call for this many tokens */
   int64_t splitRowBytes; /* [agreed] ... of this size; what does not fit moves in epcclComplete */
+  int64_t masking;       /* [agreed] non-zero: go on without ranks that are masked or gone */
 } epcclConfig_t;
 #define EPCCL_CONFIG_INITIALIZER \
-  { sizeof(epcclConfig_t), epcclDeviceAuto, 0, 0, 0.0, 0, 0 }
+  { sizeof(epcclConfig_t), epcclDeviceAuto, 0, 0, 0.0, 0, 0, 0 }
 
 /* Call on one rank and broadcast. That process must live until the communicator has been created. */
 ncclResult_t epcclGetUniqueId(epcclUniqueId* id);
@@ -140,9 +141,12 @@ typedef struct {
   int alignment;         /* expert-major: each expert starts at a multiple of this many rows; 0: 1 */
   int64_t maxTokens;     /* the most tokens that this rank sends in a call */
   int64_t maxRecvTokens; /* the most (token, rank) pairs that it receives; 0: R x maxTokens */
+  /* [agreed] Across nodes. 0: a token goes once to each node, whose relay passes it on and sums the results.
+   * Non-zero: it goes once to each rank, which suits decode and split calls. Masking implies this. */
+  int64_t direct;
 } epcclShape_t;
 #define EPCCL_SHAPE_INITIALIZER \
-  { sizeof(epcclShape_t), 0, 0, epcclRankMajor, 0, 0, 0, 0 }
+  { sizeof(epcclShape_t), 0, 0, epcclRankMajor, 0, 0, 0, 0, 0 }
 
 /* The plan's own memory, and the output capacity that no routing of maxRecvTokens pairs exceeds while
  * the ids within each token are distinct. Either pointer may be NULL. */
@@ -161,7 +165,7 @@ ncclResult_t epcclPlanDestroy(epcclPlan_t plan);
 
 /* ---- Collective calls. They are legal inside ncclGroupStart/End and under stream capture. ---- */
 
-/* Flags; all but the last two are [agreed]. */
+/* Flags; all but EPCCL_DROP_OVERFLOW and EPCCL_HOST_COUNTS are [agreed]. */
 #define EPCCL_REUSE_ROUTING 0x01u /* dispatch: keep the plan's routing; ids and placement are ignored */
 #define EPCCL_WEIGHTED 0x02u      /* dispatch: carry weights, which the plan keeps; combine: apply them */
 #define EPCCL_SCALE_ROWS 0x04u   /* weighted dispatch: multiply rows by their weights (backward of combine) */
@@ -169,6 +173,7 @@ ncclResult_t epcclPlanDestroy(epcclPlan_t plan);
 #define EPCCL_SPLIT 0x10u        /* send only, waiting for no peer; epcclComplete does the rest */
 #define EPCCL_DROP_OVERFLOW 0x20u /* dispatch: rows beyond the capacity are dropped without an error */
 #define EPCCL_HOST_COUNTS 0x40u   /* route, dispatch: answer epcclPlanWaitCounts; not under capture */
+#define EPCCL_TOKEN_WEIGHTS 0x80u /* combine: apply tokenWeights; the plan loses its own weights */
 
 /* With a = the largest magnitude that is not NaN, clamped to [1e-4, FLT_MAX], a value becomes e4m3 of
  * x * (448 / a) with the scale a / 448; or, for a power of two, of x / s with s = a / 448 rounded up.
@@ -279,9 +284,12 @@ typedef struct {
   ncclDataType_t type;      /* [agreed] ncclBfloat16, ncclFloat16 or ncclFloat32 */
   int64_t hidden;           /* [agreed] need not be that of the dispatch */
   const float* weightGrads; /* slot array, with EPCCL_WEIGHT_GRADS */
+  /* [T, K], with EPCCL_TOKEN_WEIGHTS, which makes the plan's maxTokens [agreed]. For callers who have no
+   * weights at dispatch. It costs a trip to the experts, before which a split call can send no rows. */
+  const float* tokenWeights;
 } epcclCombineIn_t;
 #define EPCCL_COMBINE_IN_INITIALIZER \
-  { sizeof(epcclCombineIn_t), 0, 0, NULL, ncclBfloat16, 0, NULL }
+  { sizeof(epcclCombineIn_t), 0, 0, NULL, ncclBfloat16, 0, NULL, NULL }
 
 typedef struct {
   size_t size;

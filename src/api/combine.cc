@@ -32,7 +32,7 @@ void describeRows(CombineCall& call, const WorkspaceMap& map) {
   call.common.fields[kFieldHidden] = in.hidden;
   call.common.tiling =
       tileCombine(map, call.rowBytes, (in.flags & EPCCL_WEIGHT_GRADS) != 0 ? call.plan.topk : 0,
-                  (in.flags & EPCCL_SPLIT) != 0);
+                  (in.flags & EPCCL_SPLIT) != 0, call.plan.routing);
   checkItems(std::min<int64_t>(call.out.tokens, call.plan.maxTokens), call.common.tiling);
 }
 

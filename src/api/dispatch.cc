@@ -124,7 +124,7 @@ void describeRows(DispatchCall& call, const WorkspaceMap& map) {
   call.common.tiling = tileDispatch(
       map,
       {call.plan.topk, call.inRowBytes, call.scaleCount, call.scaleBytes, quantized, channelsPerScale(in)},
-      hasFlag(call, EPCCL_SPLIT));
+      hasFlag(call, EPCCL_SPLIT), call.plan.routing);
   checkItems(in.tokens, call.common.tiling);
 }
 
@@ -222,7 +222,8 @@ ncclResult_t epcclRoute(epcclPlan_t plan, const epcclDispatchIn_t* in, const epc
     const Buffers buffers(plan->communicator->engine());
     checkRouting(call, *plan, buffers);
     checkCounts(call, buffers);
-    call.common.tiling = tileDispatch(plan->communicator->map(), {.topk = plan->view.topk}, false);
+    call.common.tiling =
+        tileDispatch(plan->communicator->map(), {.topk = plan->view.topk}, false, plan->view.routing);
     run(*plan, call, stream);
   });
 }

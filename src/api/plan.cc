@@ -12,7 +12,8 @@ namespace {
 constexpr int kMaxAlignment = 1 << 16;
 constexpr size_t kPlanAlignment = 16;
 
-PlanView readShape(const epcclShape_t* given, int ranks) {
+PlanView readShape(const epcclShape_t* given, const WorkspaceMap& map) {
+  const int ranks = map.ranks;
   epcclShape_t shape = readStruct<epcclShape_t>(given, EPCCL_SHAPE_INITIALIZER, "shape");
   checkRange(shape.experts, 1, EPCCL_MAX_EXPERTS, "shape->experts");
   checkRange(shape.topk, 1, EPCCL_MAX_TOPK, "shape->topk");
@@ -35,6 +36,7 @@ PlanView readShape(const epcclShape_t* given, int ranks) {
           .localExperts = shape.localExperts,
           .alignment = shape.layout == epcclExpertMajor ? std::max(shape.alignment, 1) : 1,
           .layout = shape.layout,
+          .routing = shape.direct != 0 || map.masking ? Routing::kDirect : Routing::kRelay,
           .maxTokens = static_cast<int32_t>(shape.maxTokens),
           .maxRecvTokens = static_cast<int32_t>(shape.maxRecvTokens)};
 }
@@ -53,7 +55,7 @@ uint64_t newCookie() {
 }
 
 std::unique_ptr<epcclPlan> newPlan(epcclComm_t comm, const epcclShape_t* shape) {
-  const PlanView view = readShape(shape, communicatorOf(comm).ranks());
+  const PlanView view = readShape(shape, communicatorOf(comm).map());
   auto plan = std::make_unique<epcclPlan>();
   plan->communicator = comm->communicator;
   plan->view = view;
@@ -86,7 +88,7 @@ CallCommon describeCall(const epcclPlan& plan, Operation operation, unsigned fla
   common.fields[kFieldFlags] = flags & ~(EPCCL_DROP_OVERFLOW | EPCCL_HOST_COUNTS);
   common.fields[kFieldExperts] = plan.view.experts | plan.view.localExperts << 16;
   common.fields[kFieldTopk] = plan.view.topk;
-  common.fields[kFieldLayout] = plan.view.layout;
+  common.fields[kFieldLayout] = plan.view.layout | static_cast<uint32_t>(plan.view.routing) << 8;
   return common;
 }
 
@@ -111,9 +113,9 @@ using namespace epccl::api;
 ncclResult_t epcclPlanGetSizes(epcclComm_t comm, const epcclShape_t* shape, size_t* planBytes,
                                int64_t* worstCapacity) {
   return enter(__func__, [&] {
-    const int ranks = communicatorOf(comm).ranks();
-    PlanView view = readShape(shape, ranks);
-    if (planBytes != nullptr) *planBytes = view.layOut(ranks, nullptr);
+    const WorkspaceMap& map = communicatorOf(comm).map();
+    PlanView view = readShape(shape, map);
+    if (planBytes != nullptr) *planBytes = view.layOut(map.ranks, map.spansNodes(), nullptr);
     if (worstCapacity != nullptr) *worstCapacity = worstCapacityOf(view);
   });
 }
@@ -122,9 +124,10 @@ ncclResult_t epcclPlanCreate(epcclPlan_t* plan, epcclComm_t comm, const epcclSha
   return enter(__func__, [&] {
     required(plan, "plan") = nullptr;
     std::unique_ptr<epcclPlan> made = newPlan(comm, shape);
-    const int ranks = made->communicator->ranks();
-    made->memory = made->communicator->engine().allocate(made->view.layOut(ranks, nullptr));
-    made->view.layOut(ranks, made->memory->data());
+    const WorkspaceMap& map = made->communicator->map();
+    made->memory =
+        made->communicator->engine().allocate(made->view.layOut(map.ranks, map.spansNodes(), nullptr));
+    made->view.layOut(map.ranks, map.spansNodes(), made->memory->data());
     *plan = made.release();
   });
 }
@@ -135,11 +138,11 @@ ncclResult_t epcclPlanCreateIn(epcclPlan_t* plan, epcclComm_t comm, const epcclS
     required(plan, "plan") = nullptr;
     std::unique_ptr<epcclPlan> made = newPlan(comm, shape);
     Buffers(made->communicator->engine()).need(memory, true, "memory", kPlanAlignment);
-    const int ranks = made->communicator->ranks();
-    if (const size_t needed = made->view.layOut(ranks, nullptr); bytes < needed) {
+    const WorkspaceMap& map = made->communicator->map();
+    if (const size_t needed = made->view.layOut(map.ranks, map.spansNodes(), nullptr); bytes < needed) {
       fail(ncclInvalidArgument, "bytes is {}, but this shape needs {} (epcclPlanGetSizes)", bytes, needed);
     }
-    made->view.layOut(ranks, static_cast<std::byte*>(memory));
+    made->view.layOut(map.ranks, map.spansNodes(), static_cast<std::byte*>(memory));
     *plan = made.release();
   });
 }

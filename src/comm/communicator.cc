@@ -36,7 +36,7 @@ WorkspaceMap agreeOnMap(Rendezvous& rendezvous, const Engine& engine, std::span<
     const uint64_t suggested = engine.defaultRingBytes(rendezvous.ranks(), fewestRanksOnDevice(profiles));
     ringBytes = std::ranges::max(rendezvous.gather(suggested));
   }
-  return WorkspaceMap::make(rendezvous.ranks(), ringBytes, options.splitTokens, options.splitRowBytes);
+  return WorkspaceMap::make({rendezvous.ranks(), ringBytes, options.splitTokens, options.splitRowBytes});
 }
 
 std::unique_ptr<Memory> makeWorkspace(Engine& engine, const WorkspaceMap& map, uint32_t firstStep) {

@@ -91,6 +91,11 @@ class CudaEngine final : public Engine {
   void run(const CombineCall& call, cudaStream_t stream) override { enqueue(call, stream); }
   void run(const AllToAllCall& call, cudaStream_t stream) override { enqueue(call, stream); }
 
+  void setMask(int rank, bool masked, cudaStream_t stream) override {
+    enqueue({.rank = rank, .masked = masked}, stream);
+  }
+  void getMask(int32_t* mask, cudaStream_t stream) override { enqueue({.copy = mask}, stream); }
+
   void drain() override {
     const SetupScope scope(device_->context());
     chain_->awaitEagerCalls();
@@ -104,6 +109,11 @@ class CudaEngine final : public Engine {
     chain_->append(stream, [&] {
       launch(comm_, call, {blocks, device_->traits().sharedBytes, stream, sharedGpuSms_});
     });
+  }
+
+  void enqueue(const MaskRequest& request, cudaStream_t stream) {
+    const ContextScope scope(device_->context());
+    chain_->append(stream, [&] { launch(comm_, request, stream); });
   }
 
   std::shared_ptr<Device> device_;

@@ -27,11 +27,19 @@ struct Launch {
   int sharedGpuSms;  // this rank's share, rounded down to even, of a GPU that other ranks use too; else 0
 };
 
+// Copies the masks if `copy` is set, and else changes them.
+struct MaskRequest {
+  int32_t* copy;
+  int32_t rank;
+  bool masked;
+};
+
 // Loads every kernel on the current device, since a lazy load can wait for a kernel that waits for it.
 void preloadKernels(uint32_t sharedBytes);
 
 void launch(const DeviceComm& comm, const DispatchCall& call, const Launch& where);
 void launch(const DeviceComm& comm, const CombineCall& call, const Launch& where);
 void launch(const DeviceComm& comm, const AllToAllCall& call, const Launch& where);
+void launch(const DeviceComm& comm, const MaskRequest& request, cudaStream_t stream);
 
 }  // namespace epccl::gpu

@@ -58,6 +58,16 @@ class HostEngine final : public Engine {
   void run(const AllToAllCall& call, cudaStream_t /*stream*/) override {
     Step::run(node_, call.common, nullptr, [&](Step& step) { runAllToAll(step, call); });
   }
+  void setMask(int rank, bool masked, cudaStream_t /*stream*/) override {
+    for (int peer = 0; peer < node_.map.ranks; ++peer) {
+      if (peer == node_.rank || (rank >= 0 && peer != rank)) continue;
+      Mask before = masked ? kMaskClear : kMaskSet;
+      node_.maskOf(peer).compare_exchange_strong(before, masked ? kMaskSet : kMaskClear);
+    }
+  }
+  void getMask(int32_t* mask, cudaStream_t /*stream*/) override {
+    for (int peer = 0; peer < node_.map.ranks; ++peer) mask[peer] = node_.maskOf(peer).load() != kMaskClear;
+  }
   void drain() override {}
 
  private:

@@ -19,6 +19,10 @@ struct Node {
   std::vector<std::byte*> workspaces;
   HostLink* link = nullptr;
   bool crowded = false;  // ranks outnumber cores
+
+  std::atomic_ref<Mask> maskOf(int peer) const {
+    return std::atomic_ref(reinterpret_cast<Mask*>(workspaces[rank] + map.maskOffset)[peer]);
+  }
 };
 
 // What one round of an operation's work achieved.

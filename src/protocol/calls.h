@@ -30,6 +30,9 @@ struct CallCommon {
 // Counts for the host, each word a signalWord() under the ticket of the call that it answers.
 enum HostCountsWord : int { kCountsDemandLow, kCountsDemandHigh, kCountsTokens, kCountsExperts /* [L] */ };
 
+// In DispatchCall::in.flags, with reused routing, weights and no rows: only the plan's weights change.
+inline constexpr unsigned kWeightsOnly = 1U << 31;
+
 // Also epcclRoute, which moves no rows and leaves the plan undispatched.
 struct DispatchCall {
   CallCommon common;
@@ -47,7 +50,7 @@ struct DispatchCall {
 struct CombineCall {
   CallCommon common;
   PlanView plan;
-  epcclCombineIn_t in;
+  epcclCombineIn_t in;    // EPCCL_TOKEN_WEIGHTS only on the GPU, where the weights fit a rank's counts
   epcclCombineOut_t out;  // weightGrads null without its flag
   int64_t rowBytes;
   // The rows could be read where they lie: rank-major, no weights or gradients, aligned to 16 bytes.

@@ -10,6 +10,7 @@
 
 #include "protocol/calls.h"
 #include "protocol/fault.h"
+#include "protocol/port.h"
 #include "protocol/workspace.h"
 
 namespace epccl {
@@ -29,10 +30,11 @@ using DeviceUuid = std::array<uint8_t, 16>;  // all zero for the CPU
 struct Wiring {
   int rank;
   WorkspaceMap map;
-  std::span<std::byte* const> workspaces;  // [R], this rank's view of each
+  std::span<std::byte* const> workspaces;  // [R], this rank's view of each; null on other nodes
   HostLink* link;                          // in allocateHost() memory
   int ranksOnDevice;                       // that share this rank's GPU, itself included
   int sms;                                 // the configured default; 0: automatic
+  Port port;
 };
 
 class Engine {
@@ -63,6 +65,9 @@ class Engine {
   virtual void run(const DispatchCall& call, cudaStream_t stream) = 0;
   virtual void run(const CombineCall& call, cudaStream_t stream) = 0;
   virtual void run(const AllToAllCall& call, cudaStream_t stream) = 0;
+  // Masking, in stream order. Rank -1 is all other ranks, and kMaskEvicted stays. `mask` gets 0 or 1 a rank.
+  virtual void setMask(int rank, bool masked, cudaStream_t stream) = 0;
+  virtual void getMask(int32_t* mask, cudaStream_t stream) = 0;
   virtual void drain() = 0;  // waits for the eager calls made so far
 };
 

@@ -35,7 +35,9 @@ std::string difference(int64_t field, uint32_t ours, uint32_t theirs) {
       if ((ours ^ theirs) & 0xffff) return both("experts", ours & 0xffff, theirs & 0xffff);
       return both("localExperts", ours >> 16, theirs >> 16);
     case kFieldTopk: return both("topk", ours, theirs);
-    case kFieldLayout: return both("layout", ours, theirs);
+    case kFieldLayout:
+      if ((ours ^ theirs) & 0xff) return both("layout", ours & 0xff, theirs & 0xff);
+      return both("direct", ours >> 8, theirs >> 8);
     case kFieldRouting: return both("the plan, whose routing is that of step", ours, theirs);
     case kFieldPlacement: return "the placement table";
     default: return both("a header word", ours, theirs);
@@ -89,6 +91,8 @@ Error explain(const Fault& fault) {
     case FaultKind::kAborted:
       return {ncclRemoteError, fault.peer >= 0 ? peer + " aborted" : "the communicator was aborted"};
     case FaultKind::kPeerLost: return {ncclRemoteError, peer + " is gone"};
+    case FaultKind::kEvicted:
+      return {ncclRemoteError, "this rank was evicted: " + peer + " has masked it and gone on without it"};
   }
   return {ncclInternalError, fmt::format("unknown fault {}", static_cast<uint32_t>(fault.kind))};
 }

@@ -26,7 +26,8 @@ enum class FaultKind : uint32_t {
   kPlanNotReady,  // the plan's memory holds no routing, or no dispatch for a combine
   kPlanTokens,    // a: tokens that the plan was routed with, b: tokens that the call's buffers hold
   kAborted,       // peer: who aborted
-  kPeerLost       // peer
+  kPeerLost,      // peer
+  kEvicted        // peer: who masked this rank
 };
 
 struct Fault {

@@ -18,7 +18,7 @@ enum HeaderField : int {
   kFieldScaleFormat,  // bytes a scale | quantize << 8 | scaleFormat << 16
   kFieldExperts,      // experts | localExperts << 16
   kFieldTopk,
-  kFieldLayout,
+  kFieldLayout,  // layout | direct << 8
   kHostFields,
   // Known when the call runs, and equal on all ranks; 0 where the operation has none.
   kFieldRouting = kHostFields,  // the step at which the plan was routed
@@ -26,11 +26,15 @@ enum HeaderField : int {
   kAgreedFields,
   // Different for each reader.
   kFieldCount = kAgreedFields,  // route, dispatch: tokens for the reader; combine: its rows held in place
-  kFieldLow,                    // combine: the reader's address of those rows, or 0 if they are staged;
-  kFieldHigh,                   //   all-to-all: bytes for the reader
+  // Combine: the reader's address of those rows, or 0 if they are staged. All-to-all: bytes for the reader.
+  // Route and dispatch, to another node: tokens for the reader's whole group.
+  kFieldLow,
+  kFieldHigh,
   kHeaderFields,
   // Not part of the header: tells a rank whose rows were read in place that the reader has finished.
   kFieldFinished = kHeaderFields,
+  // Nor is this, which a rank writes for itself when masking is on: 1 if the peer takes part in the call.
+  kFieldVerdict,
   kHeaderStride = 16
 };
 

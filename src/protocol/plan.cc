@@ -2,7 +2,7 @@
 
 namespace epccl {
 
-size_t PlanView::layOut(int ranks, std::byte* memory) {
+size_t PlanView::layOut(int ranks, bool spansNodes, std::byte* memory) {
   size_t used = 0;
   const auto take = [&]<class T>(T*& array, size_t count) {
     array = memory == nullptr ? nullptr : reinterpret_cast<T*>(memory + used);
@@ -15,6 +15,11 @@ size_t PlanView::layOut(int ranks, std::byte* memory) {
   take(rankOffsets, ranks + 1);
   take(recvRows, maxRecvTokens * slots);
   take(recvWeights, maxRecvTokens * slots);
+  if (!spansNodes) return used;
+  take(linkIndices, maxTokens * slots);
+  take(sentLinkCounts, ranks);
+  take(recvLinkIndices, maxRecvTokens);
+  take(recvLinkCounts, ranks);
   return used;
 }
 

@@ -6,6 +6,7 @@
 
 #include "epccl.h"
 #include "protocol/portable.h"
+#include "protocol/topology.h"
 
 namespace epccl {
 
@@ -57,6 +58,7 @@ struct PlanView {
   int32_t localExperts;
   int32_t alignment;
   epcclLayout_t layout;
+  Routing routing;
   int32_t maxTokens;
   int32_t maxRecvTokens;
   uint64_t cookie;  // random, never 0
@@ -70,8 +72,14 @@ struct PlanView {
   int32_t* recvRows;     // [maxRecvTokens, K] each slot's output row; -1 if another rank's or dropped
   float* recvWeights;    // [maxRecvTokens, K]
 
+  // Only across nodes. A link's tokens are all those for the group behind it, numbered in order.
+  int32_t* linkIndices;      // [maxTokens, K] the token's number, at its last slot for each link; else -1
+  int32_t* sentLinkCounts;   // [R] tokens for the link to each rank; 0 for a rank that is nobody's `via`
+  int32_t* recvLinkIndices;  // [maxRecvTokens] of each pair from another node
+  int32_t* recvLinkCounts;   // [R] tokens that each source on another node sent to our group
+
   // Points the arrays into `memory`, which may be null, and returns the bytes that they take.
-  size_t layOut(int ranks, std::byte* memory);
+  size_t layOut(int ranks, bool spansNodes, std::byte* memory);
 };
 
 }  // namespace epccl

@@ -5,13 +5,15 @@
 #include <cstdint>
 
 #include "protocol/portable.h"
+#include "protocol/topology.h"
 
 namespace epccl {
 
 struct WorkspaceMap;
 
 inline constexpr uint32_t kMaxTileBytes = 16384;
-inline constexpr uint32_t kTileGranule = 128;  // tiles and records are whole cache lines
+inline constexpr uint32_t kMaxRecordBytes = 20480;  // a tile with the largest prefix and scales
+inline constexpr uint32_t kTileGranule = 128;       // tiles and records are whole cache lines
 inline constexpr uint32_t kQuantizeGroup = 128;
 
 // A dispatch record starts with one of these for each of the token's K slots.
@@ -22,8 +24,9 @@ struct alignas(16) RecordSlot {
   int32_t token;
 };
 
-// A record is [prefix][the tile's scales][the tile's data]. The prefix is RecordSlot[K] in dispatch, and
-// in combine K weight gradients, which only tile 0 fills.
+// A record is [prefix][the tile's scales][the tile's data]. The prefix is RecordSlot[K] in dispatch, followed
+// across nodes by each slot's SlotRoute::pairIndex; in combine it is K weight gradients, which only tile 0
+// fills.
 struct Tiling {
   uint32_t tiles;       // a row, at least 1
   uint32_t tileBytes;   // of an input row, a multiple of 16; half as many travel when quantised
@@ -32,6 +35,8 @@ struct Tiling {
   uint32_t dataOffset;
   uint32_t recordBytes;  // a slot
   uint32_t depth;        // slots of the dispatch ring, or of each reader's ring
+  uint32_t linkDepth;    // slots of each link ring and relay ring; 0 on one node
+  Routing routing;
 
   // What `tile` holds of `total`, when each holds `each`. Later tiles may hold nothing.
   EPCCL_HD static uint32_t share(int64_t total, uint32_t each, uint32_t tile) {
@@ -41,6 +46,9 @@ struct Tiling {
   // Offset of a slot within the bank, in operations that give each reader its own ring.
   EPCCL_HD uint64_t pairSlot(int reader, uint32_t slot) const {
     return (static_cast<uint64_t>(reader) * depth + slot) * recordBytes;
+  }
+  EPCCL_HD uint64_t linkSlot(int share, uint32_t slot) const {
+    return (static_cast<uint64_t>(share) * linkDepth + slot) * recordBytes;
   }
 };
 
@@ -53,9 +61,11 @@ struct DispatchRow {
   int channelsPerScale;  // when quantised by group, else 0
 };
 
-Tiling tileDispatch(const WorkspaceMap& map, const DispatchRow& row, bool split);
-Tiling tileCombine(const WorkspaceMap& map, int64_t rowBytes, int weightGrads, bool split);
-Tiling tileAllToAll(const WorkspaceMap& map);
+Tiling tileDispatch(const WorkspaceMap& map, const DispatchRow& row, bool split,
+                    Routing routing = Routing::kRelay);
+Tiling tileCombine(const WorkspaceMap& map, int64_t rowBytes, int weightGrads, bool split,
+                   Routing routing = Routing::kRelay);
+Tiling tileAllToAll(const WorkspaceMap& map);  // always direct
 
 // Ring bytes that a row takes at most in combine, whatever its prefix.
 uint64_t stagedRowBound(int64_t rowBytes);

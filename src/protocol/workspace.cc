@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "protocol/tiling.h"
+#include "protocol/topology.h"
 
 namespace epccl {
 namespace {
@@ -16,24 +17,40 @@ constexpr uint32_t kMaxMailboxDepth = 1U << kSlotBits;
 
 }  // namespace
 
-WorkspaceMap WorkspaceMap::make(int ranks, uint64_t ringBytes, int64_t splitTokens, int64_t splitRowBytes) {
-  const auto peers = static_cast<uint32_t>(ranks);
+WorkspaceMap WorkspaceMap::make(const WorkspaceNeeds& needs) {
+  const auto peers = static_cast<uint32_t>(needs.ranks);
   WorkspaceMap map{};
-  map.ranks = ranks;
+  map.ranks = needs.ranks;
+  map.masking = needs.masking;
   map.mailboxDepth = std::min(std::bit_floor(kMailboxEntries / peers), kMaxMailboxDepth);
   map.countsStride = EPCCL_MAX_EXPERT_PLACES / peers;
-  map.bankSignals = roundUp(peers * (kHeaderStride + map.countsStride + 2 * map.mailboxDepth), 32U);
 
   // In a split combine any peer may hold a row for each of a rank's tokens.
-  const uint64_t splitBytes = peers * splitTokens * stagedRowBound(splitRowBytes);
-  map.bankBytes = roundUp(std::max({kMinBankBytes, ringBytes, splitBytes}), kPageBytes);
-  map.ringBytes = ringBytes;
+  const uint64_t splitBytes = peers * needs.splitTokens * stagedRowBound(needs.splitRowBytes);
+  map.bankBytes = roundUp(std::max({kMinBankBytes, needs.ringBytes, splitBytes}), kPageBytes);
+  map.ringBytes = needs.ringBytes;
 
-  map.zerosOffset = roundUp<uint64_t>(signal(map.signalCount()), kPageBytes);
+  if (const Topology* topology = needs.topology) {
+    for (const Routing routing : {Routing::kRelay, Routing::kDirect}) {
+      map.linkShares[static_cast<int>(routing)] = topology->shares(routing);
+    }
+    for (int rank = 0; rank < needs.ranks; ++rank) {
+      const auto members = static_cast<uint32_t>(topology->groupOf(rank, Routing::kRelay).size());
+      if (members > 1) map.relayPairs = std::max(map.relayPairs, roundUp(peers, members));
+    }
+    map.linkBankBytes =
+        roundUp(std::max({needs.linkRingBytes, uint64_t{peers} * kMaxRecordBytes, splitBytes}), kPageBytes);
+  }
+  map.bankSignals = roundUp(
+      peers * (kHeaderStride + map.countsStride) + (2 * peers + map.relayPairs) * map.mailboxDepth, 32U);
+
+  map.maskOffset = signal(map.signalCount());
+  map.zerosOffset = roundUp<uint64_t>(map.maskOffset + peers * sizeof(Mask), kPageBytes);
   map.scratchOffset = map.zerosOffset + kMaxTileBytes;
-  const uint64_t scratchBytes = sizeof(int32_t) * kMaxRoutingParts * (EPCCL_MAX_EXPERT_PLACES + peers);
+  const uint64_t scratchBytes = sizeof(int32_t) * kMaxRoutingParts * (EPCCL_MAX_EXPERT_PLACES + 2 * peers);
   map.ringsOffset = roundUp(map.scratchOffset + scratchBytes, kPageBytes);
-  map.bytes = map.ringsOffset + kBanks * map.bankBytes;
+  map.relayRingsOffset = map.ringsOffset + kBanks * map.bankBytes;
+  map.bytes = map.relayRingsOffset + (map.relayPairs != 0 ? kBanks * map.linkBankBytes : 0);
   return map;
 }
 

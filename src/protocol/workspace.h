@@ -28,6 +28,26 @@ struct RankState {
   uint32_t reportedLaunch;  // the latest launch that reported a recoverable fault
   uint32_t readersDone;     // blocks of this launch that have finished reading peers in place
   uint64_t peerRows;
+  uint64_t netRows;
+  uint32_t evictedBy;  // the one word that peers write: 1 + a rank that has left this one out
+};
+
+// One int32 for each rank, in the workspace, when masking is on.
+enum Mask : int32_t {
+  kMaskClear,
+  kMaskSet,     // by the caller, who may clear it again
+  kMaskEvicted  // the rank has gone, or a call has left it out, and so it can never catch up
+};
+
+// What a map depends on. Ranks on one node leave `topology` null.
+struct WorkspaceNeeds {
+  int ranks;
+  uint64_t ringBytes;
+  int64_t splitTokens = 0;  // a bank grows to hold these
+  int64_t splitRowBytes = 0;
+  const class Topology* topology = nullptr;
+  uint64_t linkRingBytes = 0;
+  bool masking = false;
 };
 
 // Byte offsets into a workspace. Mailboxes lie with whoever polls them, indexed by the peer that writes.
@@ -42,13 +62,21 @@ struct WorkspaceMap {
   uint64_t scratchOffset;
   uint64_t ringsOffset;
   uint64_t bytes;
+  bool masking;
+  uint32_t maskOffset;  // Mask[R]
+
+  // All 0 on one node.
+  uint32_t relayPairs;     // above every relayPair(); 0 if no group has two ranks
+  uint32_t linkShares[2];  // for each Routing
+  uint64_t linkBankBytes;  // of link rings, and of relay rings
+  uint64_t relayRingsOffset;
 
   static constexpr uint32_t kSignalsOffset = 256;  // RankState comes first
   static constexpr uint32_t kBarrierSignals = 2 * kMaxRoutingParts;
 
-  // `ringBytes` and the split capacity as configured; a bank grows to hold either.
-  static WorkspaceMap make(int ranks, uint64_t ringBytes, int64_t splitTokens, int64_t splitRowBytes);
+  static WorkspaceMap make(const WorkspaceNeeds& needs);
 
+  EPCCL_HD bool spansNodes() const { return linkBankBytes != 0; }
   EPCCL_HD uint32_t signalCount() const { return kBarrierSignals + kBanks * bankSignals; }
   EPCCL_HD static uint32_t signal(uint32_t index) {
     return kSignalsOffset + index * uint32_t{sizeof(Signal)};
@@ -68,6 +96,16 @@ struct WorkspaceMap {
   }
   EPCCL_HD uint32_t credit(uint32_t step, int peer, uint32_t entry) const {
     return mailbox(step, ranks + peer, entry);
+  }
+
+  // At a relay, from the member of its group that `pair` (a relayPair()) names: credits in dispatch, and
+  // ready signals in combine.
+  EPCCL_HD uint32_t relayed(uint32_t step, int pair, uint32_t entry) const {
+    return mailbox(step, 2 * ranks + pair, entry);
+  }
+  // Where a relay stages again, for its group, what dispatch brings over each link. Add Tiling::linkSlot().
+  EPCCL_HD uint64_t relayRing(uint32_t step) const {
+    return relayRingsOffset + step % kBanks * linkBankBytes;
   }
 
   // Dispatch uses a bank as one ring that all peers read; the other operations give each reader a share.

@@ -73,7 +73,7 @@ class Ranks {
   std::vector<std::byte*> workspaces_;
 };
 
-WorkspaceMap usualMap(int ranks) { return WorkspaceMap::make(ranks, 1 << 20, 0, 0); }
+WorkspaceMap usualMap(int ranks) { return WorkspaceMap::make({ranks, 1 << 20}); }
 
 // Mailboxes of two entries, so that they wrap at once and take little memory.
 WorkspaceMap shallowMap(int ranks) {
@@ -100,8 +100,8 @@ class Layer {
              .maxTokens = tokens,
              .maxRecvTokens = kTopk * tokens,
              .cookie = 1};
-    memory_ = ranks.engine(rank).allocate(plan_.layOut(size, nullptr));
-    plan_.layOut(size, memory_->data());
+    memory_ = ranks.engine(rank).allocate(plan_.layOut(size, false, nullptr));
+    plan_.layOut(size, false, memory_->data());
     for (int token = 0; token < tokens; ++token) {
       rows_.push_back(static_cast<float>(rank * tokens + token));
       ids_.insert(ids_.end(), {(rank + 1) % size, (rank + 2 + token % (size - 1)) % size});

@@ -53,9 +53,9 @@ void checkBankSignals(const WorkspaceMap& map, uint32_t step, Regions& regions) 
 }
 
 WorkspaceMap randomMap(Random& random, int ranks) {
-  return WorkspaceMap::make(ranks,
-                            random.pick<uint64_t>({1, 4096, 1 << 20, (9 << 20) + 1, uint64_t{5} << 30}),
-                            random.pick({0, 1, 128}), random.pick({0, 16, 14336, 100000}));
+  return WorkspaceMap::make({ranks,
+                             random.pick<uint64_t>({1, 4096, 1 << 20, (9 << 20) + 1, uint64_t{5} << 30}),
+                             random.pick({0, 1, 128}), random.pick({0, 16, 14336, 100000})});
 }
 
 int randomRanks(Random& random) {
@@ -93,7 +93,7 @@ TEST(Workspace, RegionsNeverOverlap) {
 }
 
 TEST(Workspace, BanksKeepTheirTurnAcrossWrapAround) {
-  const WorkspaceMap map = WorkspaceMap::make(3, 1 << 20, 0, 0);
+  const WorkspaceMap map = WorkspaceMap::make({3, 1 << 20});
   for (uint32_t step = -8U; step != 8; ++step) {
     for (uint32_t ahead = 1; ahead <= kBanks; ++ahead) {
       EXPECT_EQ(map.ring(step) == map.ring(step + ahead), ahead == kBanks);
@@ -104,7 +104,7 @@ TEST(Workspace, BanksKeepTheirTurnAcrossWrapAround) {
 }
 
 TEST(Workspace, NoInitialSignalMatchesAnEarlyStep) {
-  const WorkspaceMap map = WorkspaceMap::make(2, 1 << 20, 0, 0);
+  const WorkspaceMap map = WorkspaceMap::make({2, 1 << 20});
   for (const uint32_t firstStep : {0U, 1U, 16U, 0x80000000U, -3U}) {
     std::vector<std::byte> image(map.scratchOffset, std::byte{0xee});
     writeInitialImage(map, firstStep, image.data());
@@ -197,7 +197,7 @@ TEST(Tiling, FirstHalfHoldsTheAgreedTokens) {
     Random random(seed);
     const int64_t tokens = random.between(1, 256);
     const int64_t rowBytes = random.between(1, 40000);
-    const WorkspaceMap map = WorkspaceMap::make(greater(2, randomRanks(random)), 4096, tokens, rowBytes);
+    const WorkspaceMap map = WorkspaceMap::make({greater(2, randomRanks(random)), 4096, tokens, rowBytes});
     for (const Tiling& tiling : {tileCombine(map, rowBytes, EPCCL_MAX_TOPK, true),
                                  tileDispatch(map, {.topk = EPCCL_MAX_TOPK, .bytes = rowBytes}, true)}) {
       ASSERT_GE(tiling.depth, lesser<int64_t>(tokens * tiling.tiles, map.mailboxDepth));
@@ -214,8 +214,8 @@ TEST(Plan, ArraysAreAlignedAndNeverOverlap) {
                   .localExperts = static_cast<int32_t>(random.between(1, EPCCL_MAX_EXPERT_PLACES / ranks)),
                   .maxTokens = static_cast<int32_t>(random.between(0, 50)),
                   .maxRecvTokens = static_cast<int32_t>(random.between(0, 50))};
-    std::vector<std::byte> memory(plan.layOut(ranks, nullptr));
-    ASSERT_EQ(plan.layOut(ranks, memory.data()), memory.size());
+    std::vector<std::byte> memory(plan.layOut(ranks, false, nullptr));
+    ASSERT_EQ(plan.layOut(ranks, false, memory.data()), memory.size());
     Regions regions;
     const auto add = [&](const auto* array, int count) {
       const uint64_t offset = reinterpret_cast<const std::byte*>(array) - memory.data();
@@ -234,7 +234,7 @@ TEST(Plan, ArraysAreAlignedAndNeverOverlap) {
 
 TEST(Plan, SizeDoesNotWrapAtFourGibibytes) {
   PlanView plan{.topk = EPCCL_MAX_TOPK, .localExperts = 1, .maxTokens = 1 << 26, .maxRecvTokens = 1 << 27};
-  EXPECT_GT(plan.layOut(1, nullptr), uint64_t{128} << 30);
+  EXPECT_GT(plan.layOut(1, false, nullptr), uint64_t{128} << 30);
 }
 
 TEST(Placement, EvenPlacementFillsRanksInOrder) {

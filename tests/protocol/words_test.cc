@@ -54,7 +54,7 @@ TEST(Scrubbing, SparesLiveWordsAndWritesNone) {
 // A word is inspected once a sweep; twice that allows for the sweep that wrap-around cuts short.
 TEST(Scrubbing, CatchesEveryWordBeforeItCouldMatchAgain) {
   for (int ranks = 1; ranks <= EPCCL_MAX_RANKS; ++ranks) {
-    const uint32_t sweep = ceilDiv(WorkspaceMap::make(ranks, 1, 0, 0).signalCount(), kScrubbedPerStep);
+    const uint32_t sweep = ceilDiv(WorkspaceMap::make({ranks, 1}).signalCount(), kScrubbedPerStep);
     for (const uint32_t written : kEdgeSteps) {
       const uint32_t firstAncient = written + (1U << 30) + 1;
       ASSERT_TRUE(isAncient(signalWord(written, 0), firstAncient));

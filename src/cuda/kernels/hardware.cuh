@@ -70,9 +70,10 @@ __device__ __forceinline__ void storeRelaxed(T* word, T value) {
   cuda::atomic_ref<T, cuda::thread_scope_system>(*word).store(value, cuda::memory_order_relaxed);
 }
 
-__device__ __forceinline__ void swapIfEqual(uint64_t* word, uint64_t expected, uint64_t value) {
-  cuda::atomic_ref<uint64_t, cuda::thread_scope_system>(*word).compare_exchange_strong(
-      expected, value, cuda::memory_order_relaxed);
+template <class T>
+__device__ __forceinline__ void swapIfEqual(T* word, T expected, T value) {
+  cuda::atomic_ref<T, cuda::thread_scope_system>(*word).compare_exchange_strong(expected, value,
+                                                                                cuda::memory_order_relaxed);
 }
 
 // Not __threadfence_system(), which is sequentially consistent and slower.

@@ -5,6 +5,7 @@
 #include "cuda/kernels/all_to_all.cuh"
 #include "cuda/kernels/combine.cuh"
 #include "cuda/kernels/dispatch.cuh"
+#include "cuda/kernels/masks.cuh"
 #include "cuda/launch.h"
 
 namespace epccl::gpu {
@@ -117,6 +118,7 @@ void preloadKernels(uint32_t sharedBytes) {
   for (auto* kernel : {allToAllKernel<Variant::kLeanAtAnyAddress>, allToAllKernel<Variant::kGeneral>}) {
     check(loadKernel(kernel, sharedBytes), "loading the all-to-all kernel");
   }
+  check(loadKernel(maskKernel, 0), "loading the mask kernel");
 }
 
 void launch(const DeviceComm& comm, const DispatchCall& call, const Launch& where) {
@@ -186,6 +188,10 @@ void launch(const DeviceComm& comm, const AllToAllCall& call, const Launch& wher
   start(
       suitsLeanKernel(comm) ? allToAllKernel<Variant::kLeanAtAnyAddress> : allToAllKernel<Variant::kGeneral>,
       params, arena.used(), gridFor(comm, where, tiles + comm.map.ranks), where.stream);
+}
+
+void launch(const DeviceComm& comm, const MaskRequest& request, cudaStream_t stream) {
+  check(launchKernel(maskKernel, 1, kLanes, 0, stream, MaskParams{comm, request}), "launching a kernel");
 }
 
 }  // namespace epccl::gpu

@@ -45,7 +45,8 @@ void storeRelaxed(T* word, T value) {
   emulator::startStore(word, bits, sizeof value);
 }
 
-inline void swapIfEqual(uint64_t* word, uint64_t expected, uint64_t value) {
+template <class T>
+void swapIfEqual(T* word, T expected, T value) {
   atomicCAS(word, expected, value);
 }
 
