@@ -36,7 +36,7 @@ ncclResult_t epcclAllToAllv(const void* sendBuffer, int64_t sendCapacity, const 
         AllToAllCall{common, static_cast<const std::byte*>(sendBuffer), sendCounts, sendCapacity,
                      static_cast<std::byte*>(recvBuffer), recvCounts, recvCapacity, elementBytes},
         stream);
-    communicator.splits().start(false);
+    communicator.splits().start();
     finishCall(communicator);
   });
 }

@@ -7,12 +7,16 @@
 namespace epccl::api {
 namespace {
 
-constexpr unsigned kCombineFlags = EPCCL_WEIGHTED | EPCCL_WEIGHT_GRADS | EPCCL_SPLIT;
+constexpr unsigned kCombineFlags = EPCCL_WEIGHTED | EPCCL_WEIGHT_GRADS | EPCCL_SPLIT | EPCCL_TOKEN_WEIGHTS;
+constexpr unsigned kWeightFlags = EPCCL_WEIGHTED | EPCCL_TOKEN_WEIGHTS;
 constexpr uint64_t kInPlaceAlignment = 16;
 
 void checkPlan(const epcclPlan& plan, const CombineCall& call) {
   if (!plan.has(&PlanContent::dispatched)) {
     fail(ncclInvalidUsage, "the plan has had no dispatch since it was created or routed");
+  }
+  if ((call.in.flags & kWeightFlags) == kWeightFlags) {
+    fail(ncclInvalidArgument, "in->flags: EPCCL_TOKEN_WEIGHTS excludes EPCCL_WEIGHTED");
   }
   if ((call.in.flags & EPCCL_WEIGHTED) != 0 && !plan.has(&PlanContent::weighted)) {
     fail(ncclInvalidUsage, "the plan holds no weights: EPCCL_WEIGHTED needs a dispatch with that flag");
@@ -51,6 +55,7 @@ void checkBuffers(CombineCall& call, const epcclPlan& plan) {
                elementBytes);
   buffers.need(in.weightGrads, withGrads && (in.weightGrads != nullptr ? mayHoldRows : plan.holdsRows),
                "in->weightGrads");
+  buffers.need(in.tokenWeights, (in.flags & EPCCL_TOKEN_WEIGHTS) != 0 && out.tokens > 0, "in->tokenWeights");
   buffers.need(out.rows, writesRows, "out->rows", elementBytes);
   buffers.allow(out.biases[0], writesRows, "out->biases[0]", elementBytes);
   buffers.allow(out.biases[1], writesRows, "out->biases[1]", elementBytes);
@@ -66,13 +71,38 @@ void checkBuffers(CombineCall& call, const epcclPlan& plan) {
 
 void offerInPlace(CombineCall& call, const comm::Windows& windows) {
   call.readableInPlace = call.plan.layout == epcclRankMajor &&
-                         (call.in.flags & (EPCCL_WEIGHTED | EPCCL_WEIGHT_GRADS)) == 0 &&
+                         (call.in.flags & (kWeightFlags | EPCCL_WEIGHT_GRADS)) == 0 &&
                          call.in.rows != nullptr &&
                          (reinterpret_cast<uint64_t>(call.in.rows) | call.rowBytes) % kInPlaceAlignment == 0;
   if (!call.readableInPlace) return;
   const comm::Windows::Place place = windows.find(call.in.rows);
   call.windowAddresses = place.addresses;
   call.windowOffset = place.offset;
+}
+
+// A few weights travel as signals, where a dispatch has its counts.
+bool takesTwoSteps(const comm::Communicator& communicator, const PlanView& plan, unsigned flags) {
+  const WorkspaceMap& map = communicator.map();
+  return (flags & EPCCL_TOKEN_WEIGHTS) != 0 && (communicator.isSynchronous() || map.spansNodes() ||
+                                                int64_t{plan.maxTokens} * plan.topk > map.countsStride);
+}
+
+WeightsThenCombine inTwoSteps(const epcclPlan& plan, CombineCall combine) {
+  constexpr unsigned kFlags = EPCCL_REUSE_ROUTING | EPCCL_WEIGHTED | kWeightsOnly;
+  DispatchCall weights{.common = describeCall(plan, Operation::kDispatch, kFlags, combine.in.sms),
+                       .plan = plan.view,
+                       .in = EPCCL_DISPATCH_IN_INITIALIZER,
+                       .out = EPCCL_DISPATCH_OUT_INITIALIZER};
+  weights.in.flags = kFlags;
+  weights.in.tokens = combine.out.tokens;
+  weights.in.weights = combine.in.tokenWeights;
+  weights.common.tiling =
+      tileDispatch(plan.communicator->map(), {.topk = plan.view.topk}, false, plan.view.routing);
+  weights.common.waitNanoseconds = combine.common.waitNanoseconds;
+
+  combine.in.flags = (combine.in.flags & EPCCL_WEIGHT_GRADS) | EPCCL_WEIGHTED;
+  combine.common.half = Half::kWhole;
+  return {weights, combine};
 }
 
 }  // namespace
@@ -93,7 +123,12 @@ ncclResult_t epcclCombine(epcclPlan_t plan, const epcclCombineIn_t* in, const ep
     describeRows(call, plan->communicator->map());
     checkBuffers(call, *plan);
     offerInPlace(call, plan->communicator->windows());
-    launch(*plan, call, stream);
+    if (takesTwoSteps(*plan->communicator, call.plan, call.in.flags)) {
+      launch(*plan, inTwoSteps(*plan, call), call.common.half == Half::kFirst, stream);
+    } else {
+      launch(*plan, call, stream);
+    }
+    if ((call.in.flags & EPCCL_TOKEN_WEIGHTS) != 0) plan->latest.weighted = false;
     finishCall(*plan->communicator);
   });
 }

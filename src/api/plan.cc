@@ -183,17 +183,7 @@ ncclResult_t epcclComplete(epcclPlan_t plan, cudaStream_t stream) {
     if (awaitsCounts(*plan) && communicator.engine().isCapturing(stream)) {
       fail(ncclInvalidUsage, "a call with EPCCL_HOST_COUNTS cannot be completed under stream capture");
     }
-    const auto runSecondHalf = [&](auto call) {
-      call.common.half = Half::kSecond;
-      communicator.engine().run(call, stream);
-    };
-    if (const auto* dispatch = std::get_if<DispatchCall>(&plan->split)) {
-      runSecondHalf(*dispatch);
-    } else {
-      runSecondHalf(std::get<CombineCall>(plan->split));
-    }
-    plan->split = {};
-    communicator.splits().complete(plan->splitPlace);
+    completeSplit(*plan, stream);
     finishCall(communicator);
   });
 }

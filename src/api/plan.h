@@ -15,6 +15,14 @@ struct PlanContent {
   bool weighted = false;
 };
 
+// A combine whose weights travel to the experts in a step of their own.
+struct WeightsThenCombine {
+  DispatchCall weights;
+  CombineCall combine;
+};
+
+struct FinishedEarly {};  // see SplitWindow::finishEarly()
+
 }  // namespace epccl::api
 
 struct epcclPlan {
@@ -31,7 +39,9 @@ struct epcclPlan {
   epccl::comm::HostCounts::Request countsRequest = 0;
 
   // The split call that epcclComplete finishes.
-  std::variant<std::monostate, epccl::DispatchCall, epccl::CombineCall> split;
+  std::variant<std::monostate, epccl::DispatchCall, epccl::CombineCall, epccl::api::WeightsThenCombine,
+               epccl::api::FinishedEarly>
+      split;
   size_t splitPlace = 0;
 
   [[nodiscard]] bool splitPending() const { return split.index() != 0; }
@@ -54,13 +64,13 @@ void checkHoldsRouting(const epcclPlan& plan, int64_t tokens, const char* name);
 void checkItems(int64_t tokens, const Tiling& tiling);
 
 // Hands a checked call to the engine. Follow it with the plan's bookkeeping, and then with finishCall().
-template <class Call>
-void launch(epcclPlan& plan, const Call& call, cudaStream_t stream) {
-  const bool split = call.common.half == Half::kFirst;
-  plan.communicator->engine().run(call, stream);
-  plan.splitPlace = plan.communicator->splits().start(split);
-  if (split) plan.split = call;
-}
+void launch(epcclPlan& plan, const DispatchCall& call, cudaStream_t stream);
+void launch(epcclPlan& plan, const CombineCall& call, cudaStream_t stream);
+// If split, it does nothing until epcclComplete.
+void launch(epcclPlan& plan, const WeightsThenCombine& calls, bool split, cudaStream_t stream);
+
+// Runs what remains of the plan's split call.
+void completeSplit(epcclPlan& plan, cudaStream_t stream);
 
 inline void finishCall(comm::Communicator& communicator) {
   if (communicator.isSynchronous()) communicator.status().checkFinishedCall();

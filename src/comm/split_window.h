@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 
 #include "base/error.h"
 #include "epccl.h"
@@ -12,6 +13,9 @@ namespace epccl::comm {
 // over.
 class SplitWindow {
  public:
+  // Runs what remains of a split call. It may be called again, and then does nothing.
+  using Finish = std::function<void(cudaStream_t)>;
+
   void checkRoom() const {
     if (open_[next_]) {
       fail(
@@ -21,17 +25,24 @@ class SplitWindow {
     }
   }
 
-  // Counts a call. Returns what complete() takes, if the call is split.
-  size_t start(bool split) {
+  // Counts a call, which is split if it has a `finish`. Returns what complete() takes.
+  size_t start(Finish finish = nullptr) {
     const size_t place = next_;
-    open_[place] = split;
+    open_[place] = std::move(finish);
     next_ = (place + 1) % open_.size();
     return place;
   }
-  void complete(size_t place) { open_[place] = false; }
+  void complete(size_t place) { open_[place] = nullptr; }
+
+  // Makes room for a call of several steps. The split calls stay open to their callers.
+  void finishEarly(cudaStream_t stream) const {
+    for (size_t age = 0; age < open_.size(); ++age) {
+      if (const Finish& finish = open_[(next_ + age) % open_.size()]) finish(stream);
+    }
+  }
 
  private:
-  std::array<bool, EPCCL_SPLIT_DEPTH> open_{};
+  std::array<Finish, EPCCL_SPLIT_DEPTH> open_{};
   size_t next_ = 0;
 };
 

@@ -91,6 +91,11 @@ class CudaEngine final : public Engine {
   void run(const CombineCall& call, cudaStream_t stream) override { enqueue(call, stream); }
   void run(const AllToAllCall& call, cudaStream_t stream) override { enqueue(call, stream); }
 
+  void follow(cudaStream_t stream) override {
+    const ContextScope scope(device_->context());
+    chain_->append(stream, [] {});
+  }
+
   void setMask(int rank, bool masked, cudaStream_t stream) override {
     enqueue({.rank = rank, .masked = masked}, stream);
   }

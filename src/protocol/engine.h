@@ -65,6 +65,7 @@ class Engine {
   virtual void run(const DispatchCall& call, cudaStream_t stream) = 0;
   virtual void run(const CombineCall& call, cudaStream_t stream) = 0;
   virtual void run(const AllToAllCall& call, cudaStream_t stream) = 0;
+  virtual void follow(cudaStream_t /*stream*/) {}  // orders the stream after the calls made so far
   // Masking, in stream order. Rank -1 is all other ranks, and kMaskEvicted stays. `mask` gets 0 or 1 a rank.
   virtual void setMask(int rank, bool masked, cudaStream_t stream) = 0;
   virtual void getMask(int32_t* mask, cudaStream_t stream) = 0;

@@ -44,6 +44,13 @@ std::string difference(int64_t field, uint32_t ours, uint32_t theirs) {
   }
 }
 
+std::string awaited(int peer) {
+  if (peer == kProxyPeer)
+    return "its rows to leave for other nodes; if the network is slow, raise EPCCL_TIMEOUT";
+  if (peer < 0) return "its own thread blocks; is the SM budget free on this GPU?";
+  return fmt::format("rank {}; if it is only slow, raise EPCCL_TIMEOUT", peer);
+}
+
 Error explain(const Fault& fault) {
   const int64_t a = fault.a;
   const int64_t b = fault.b;
@@ -71,10 +78,8 @@ Error explain(const Fault& fault) {
       return {ncclInvalidArgument,
               fmt::format("{} tokens arrived but maxRecvTokens is {}; the excess was dropped", a, b)};
     case FaultKind::kTimeout:
-      return {ncclRemoteError,
-              fmt::format("timed out after {:.3g} s waiting for {}", static_cast<double>(a) / 1e9,
-                          fault.peer >= 0 ? peer + "; if it is only slow, raise EPCCL_TIMEOUT"
-                                          : "its own thread blocks; is the SM budget free on this GPU?")};
+      return {ncclRemoteError, fmt::format("timed out after {:.3g} s waiting for {}",
+                                           static_cast<double>(a) / 1e9, awaited(fault.peer))};
     case FaultKind::kMismatch: {
       const auto values = static_cast<uint64_t>(b);
       return {ncclInvalidUsage, fmt::format("{} disagrees on {}", peer,

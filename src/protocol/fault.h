@@ -20,7 +20,7 @@ enum class FaultKind : uint32_t {
   kOverflow,       // a: the demand, b: the capacity
   kPlanOverflow,   // a: pairs received, b: maxRecvTokens
   // Final.
-  kTimeout,       // peer (-1: this rank's own blocks); a: nanoseconds waited
+  kTimeout,       // peer (-1: this rank's own blocks; or kProxyPeer); a: nanoseconds waited
   kMismatch,      // peer; a: the HeaderField, b: our value << 32 | theirs
   kOverlap,       // two calls ran at once
   kPlanNotReady,  // the plan's memory holds no routing, or no dispatch for a combine
@@ -29,6 +29,8 @@ enum class FaultKind : uint32_t {
   kPeerLost,      // peer
   kEvicted        // peer: who masked this rank
 };
+
+inline constexpr int kProxyPeer = -2;
 
 struct Fault {
   FaultKind kind;  // written last, with release

@@ -1,0 +1,67 @@
+// Hands checked calls to the engine, whole or in halves.
+#include "api/plan.h"
+
+namespace epccl::api {
+namespace {
+
+template <class Call>
+bool runSecondHalf(epcclPlan& plan, cudaStream_t stream) {
+  const auto* first = std::get_if<Call>(&plan.split);
+  if (first == nullptr) return false;
+  Call second = *first;
+  second.common.half = Half::kSecond;
+  plan.communicator->engine().run(second, stream);
+  plan.split = FinishedEarly{};
+  return true;
+}
+
+bool runSecondHalf(epcclPlan& plan, cudaStream_t stream) {
+  return runSecondHalf<DispatchCall>(plan, stream) || runSecondHalf<CombineCall>(plan, stream);
+}
+
+void runBoth(comm::Communicator& communicator, const WeightsThenCombine& calls, cudaStream_t stream) {
+  communicator.splits().finishEarly(stream);
+  communicator.engine().run(calls.weights, stream);
+  communicator.engine().run(calls.combine, stream);
+}
+
+template <class Call>
+void count(epcclPlan& plan, const Call& call, bool split) {
+  comm::SplitWindow& window = plan.communicator->splits();
+  if (!split) {
+    window.start();
+    return;
+  }
+  plan.splitPlace = window.start([&plan](cudaStream_t stream) { runSecondHalf(plan, stream); });
+  plan.split = call;
+}
+
+}  // namespace
+
+void launch(epcclPlan& plan, const DispatchCall& call, cudaStream_t stream) {
+  plan.communicator->engine().run(call, stream);
+  count(plan, call, call.common.half == Half::kFirst);
+}
+
+void launch(epcclPlan& plan, const CombineCall& call, cudaStream_t stream) {
+  plan.communicator->engine().run(call, stream);
+  count(plan, call, call.common.half == Half::kFirst);
+}
+
+void launch(epcclPlan& plan, const WeightsThenCombine& calls, bool split, cudaStream_t stream) {
+  if (!split) runBoth(*plan.communicator, calls, stream);
+  count(plan, calls, split);
+}
+
+void completeSplit(epcclPlan& plan, cudaStream_t stream) {
+  comm::Communicator& communicator = *plan.communicator;
+  if (const auto* calls = std::get_if<WeightsThenCombine>(&plan.split)) {
+    runBoth(communicator, *calls, stream);
+  } else if (!runSecondHalf(plan, stream)) {
+    communicator.engine().follow(stream);
+  }
+  plan.split = {};
+  communicator.splits().complete(plan.splitPlace);
+}
+
+}  // namespace epccl::api
