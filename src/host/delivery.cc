@@ -22,6 +22,7 @@ void Delivery::deliver(int source, uint32_t item, const std::byte* record, const
                   Tiling::share(call_.outRowBytes, tileBytes_, index), data, record + tiling.scalesOffset};
   const auto* slots = reinterpret_cast<const RecordSlot*>(record);
   if (index == 0 && pair < call_.plan.maxRecvTokens) noteInPlan(source, pair, slots);
+  if (call_.in.flags & kWeightsOnly) return;
 
   if (call_.plan.layout == epcclRankMajor) {
     const int32_t row = layout_.rowOf(source, pair, slots[0]);
@@ -40,8 +41,9 @@ void Delivery::noteInPlan(int source, int64_t pair, const RecordSlot* slots) con
   for (int slot = 0; slot < plan.topk; ++slot) {
     const bool local = isLocal(slots[slot]);
     const int64_t entry = pair * plan.topk + slot;
-    plan.recvRows[entry] = local ? layout_.rowOf(source, pair, slots[slot]) : OutputLayout::kDropped;
     if (call_.in.flags & EPCCL_WEIGHTED) plan.recvWeights[entry] = local ? slots[slot].weight : 0.0F;
+    if (call_.in.flags & kWeightsOnly) continue;
+    plan.recvRows[entry] = local ? layout_.rowOf(source, pair, slots[slot]) : OutputLayout::kDropped;
   }
 }
 

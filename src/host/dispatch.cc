@@ -106,7 +106,8 @@ void runDispatch(Step& step, const DispatchCall& call) {
   step.awaitHeaders();
   const OutputLayout layout(step, call);
   layout.writeCounts();
-  reportOverflow(step, call, layout);
+  const bool movesRows = (call.in.flags & kWeightsOnly) == 0;
+  if (movesRows) reportOverflow(step, call, layout);
 
   const Delivery delivery(step.rank(), call, layout);
   Puller puller(step, call.common.tiling);
@@ -114,6 +115,7 @@ void runDispatch(Step& step, const DispatchCall& call) {
     staging.advance(delivery, round);
     puller.advance(delivery, round);
   });
+  if (!movesRows) return;
   delivery.fillUnused();
   markDispatched(step, call, layout);
 }

@@ -17,7 +17,7 @@ void exchange(Rank& rank, const Counts& counts, const AllToAllOptions& options =
 int64_t uneven(int from, int to) { return (from * 7 + to * 3) % 5 * 4099; }
 
 TEST_P(AllToAllv, MovesAnyCountsOfAnyType) {
-  run({.ranks = 5}, [](Rank& rank) {
+  run({.ranks = ranksOr(5)}, [](Rank& rank) {
     exchange(rank, [](int, int) { return 0; });
     exchange(rank, [](int from, int to) { return from == 3 && to == 1 ? 1 : 0; });
     for (const ncclDataType_t type : {ncclUint8, ncclFloat16, ncclInt32, ncclFloat64}) {
@@ -29,7 +29,7 @@ TEST_P(AllToAllv, MovesAnyCountsOfAnyType) {
 }
 
 TEST_P(AllToAllv, MessagesOutgrowTheRings) {
-  run({.ranks = 3, .environment = {{"EPCCL_RING_BYTES", "100K"}}}, [](Rank& rank) {
+  run({.ranks = ranksOr(3), .environment = {{"EPCCL_RING_BYTES", "100K"}}}, [](Rank& rank) {
     exchange(rank, [](int from, int to) { return repeats(2'000'000, 200'000) + 16 * from + to; });
   });
 }

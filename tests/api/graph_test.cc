@@ -84,9 +84,9 @@ TEST_P(Streams, ProgressNeedsOnlyTheSmBudget) {
 }
 
 TEST_P(Graphs, ReplayWithNewIdsAndTokenCounts) {
-  run({.ranks = 3, .splitTokens = 16, .splitRowBytes = 1024}, [](Rank& rank) {
+  run({.ranks = ranksOr(3), .splitTokens = 16, .splitRowBytes = 1024}, [](Rank& rank) {
     for (int variant = 0; variant < 6; ++variant) {
-      const reference::Shape shape{.ranks = 3,
+      const reference::Shape shape{.ranks = rank.ranks,
                                    .experts = 12,
                                    .topk = 3,
                                    .layout = kLayouts[variant % 3],
@@ -125,7 +125,7 @@ TEST_P(Graphs, ReplayWithNewIdsAndTokenCounts) {
 }
 
 TEST_P(Graphs, AllToAllvReplaysWithNewCounts) {
-  run({.ranks = 3}, [](Rank& rank) {
+  run({.ranks = ranksOr(3)}, [](Rank& rank) {
     AllToAll call(rank, [](int, int) { return 20'000; });
     const Graph graph = capture(rank, [&] { call.run(); });
     for (int replay = 0; replay < 5; ++replay) {
@@ -259,7 +259,7 @@ class Server {
 };
 
 TEST_P(Graphs, QueuedReplaysMixWithHostCountedSteps) {
-  run({.ranks = 4}, [](Rank& rank) {
+  run({.ranks = ranksOr(4)}, [](Rank& rank) {
     Server server(rank);
     for (int round = 0, steps = 0; steps < environmentNumber("EPCCL_TEST_CASES", repeats(10'000, 30));
          ++round) {

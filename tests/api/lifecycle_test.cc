@@ -22,7 +22,8 @@ TEST_P(Lifecycle, InfoDescribesTheCommunicator) {
     REQUIRE_EQ(version, EPCCL_VERSION_CODE);
     epcclCommInfo_t info = EPCCL_COMM_INFO_INITIALIZER;
     REQUIRE_OK(epcclCommGetInfo(rank.comm, &info));
-    REQUIRE(info.rank == rank.id && info.nranks == 4 && info.nodes == 1 && info.reusesNccl == 0);
+    REQUIRE(info.rank == rank.id && info.nranks == 4 && info.nodes == rank.nodeCount() &&
+            info.reusesNccl == 0);
     REQUIRE_EQ(info.device, rank.config.device);
     REQUIRE_EQ(info.cudaDevice, rank.onGpu ? gpuOf(rank.id) : -1);
     if (rank.onGpu) REQUIRE_EQ(info.sms, rank.config.sms);

@@ -18,7 +18,7 @@ reference::Shape smallShape(const Rank& rank, epcclLayout_t layout = epcclRankMa
 }
 
 TEST_P(Ordering, TwoPlansInterleaveWithChangingPayloads) {
-  run({.ranks = 2}, [](Rank& rank) {
+  run({.ranks = ranksOr(2)}, [](Rank& rank) {
     const RoutingPtr routings[] = {randomRouting(smallShape(rank), {3}, 1),
                                    randomRouting(smallShape(rank, epcclExpertMajor), {2}, 2)};
     Step first(rank, routings[0], {.hidden = 8}, {.hidden = 8});
@@ -68,7 +68,7 @@ TEST_P(Ordering, TwoUnitWeightsDoubleEveryTime) {
 }
 
 TEST_P(Ordering, ManyLayersRunForwardAndThenBackward) {
-  run({.ranks = 4}, [](Rank& rank) {
+  run({.ranks = ranksOr(4)}, [](Rank& rank) {
     std::vector<RoutingPtr> routings;
     std::deque<Step> forward;
     for (int layer = 0; layer < repeats(24, 6); ++layer) {
@@ -97,7 +97,7 @@ TEST_P(Ordering, ManyLayersRunForwardAndThenBackward) {
 }
 
 TEST_P(Ordering, CombineFollowsTheCapacityOfTheLatestDispatch) {
-  run({.ranks = 3}, [](Rank& rank) {
+  run({.ranks = ranksOr(3)}, [](Rank& rank) {
     for (const epcclLayout_t layout : kLayouts) {
       Step roomy(rank, randomRouting(smallShape(rank, layout), {40}, 0, {200}));
       roomy.runAndCheck();
@@ -126,7 +126,8 @@ Step splitStep(Rank& rank, epcclLayout_t layout, int64_t tokens, uint64_t seed, 
 }
 
 TEST_P(Split, TheFirstHalfWaitsForNoPeerAndHoldsNoSm) {
-  run({.ranks = 3, .splitTokens = 32, .splitRowBytes = 512}, [](Rank& rank) {
+  run({.ranks = ranksOr(3), .splitTokens = 32, .splitRowBytes = 512}, [](Rank& rank) {
+    rank.nodes.direct = true;  // a relay passes rows on only in its own second half
     const auto inTurn = [&](const std::function<void()>& call) {
       for (int turn = 0; turn < rank.ranks; ++turn, rank.barrier()) {
         if (turn != rank.id) continue;
@@ -147,7 +148,7 @@ TEST_P(Split, TheFirstHalfWaitsForNoPeerAndHoldsNoSm) {
 }
 
 TEST_P(Split, TwoMicroBatchesOverlap) {
-  run({.ranks = 4, .splitTokens = 16, .splitRowBytes = 512}, [](Rank& rank) {
+  run({.ranks = ranksOr(4), .splitTokens = 16, .splitRowBytes = 512}, [](Rank& rank) {
     for (int round = 0; round < repeats(30, 4); ++round) {
       rank.note(join({"round ", round}));
       Step a = splitStep(rank, kLayouts[round % 3], 16, 2 * round);
@@ -168,7 +169,7 @@ TEST_P(Split, TwoMicroBatchesOverlap) {
 }
 
 TEST_P(Split, WhatExceedsTheCapacityMovesInComplete) {
-  run({.ranks = 2, .splitTokens = 4, .splitRowBytes = 16, .arenaBytes = 96 << 20}, [](Rank& rank) {
+  run({.ranks = ranksOr(2), .splitTokens = 4, .splitRowBytes = 16, .arenaBytes = 96 << 20}, [](Rank& rank) {
     // More records than a first half can announce, and more bytes than it can hold.
     Step many = splitStep(rank, epcclRankMajor, 9000, 1, 8);
     Step wide = splitStep(rank, epcclRankMajor, repeats(600, 3), 2, 8200);
@@ -186,7 +187,7 @@ TEST_P(Split, WhatExceedsTheCapacityMovesInComplete) {
 }
 
 TEST_P(Split, CallsBeyondTheDepthAreRefusedAndNothingIsLost) {
-  run({.ranks = 2}, [](Rank& rank) {
+  run({.ranks = ranksOr(2)}, [](Rank& rank) {
     Step split = splitStep(rank, epcclMasked, 8, 1);
     Step whole(rank, randomRouting(smallShape(rank), {8}, 2));
     REQUIRE_ERROR(epcclComplete(split.plan, rank.stream), ncclInvalidUsage, "EPCCL_SPLIT");
@@ -209,7 +210,7 @@ TEST_P(Split, CallsBeyondTheDepthAreRefusedAndNothingIsLost) {
 // ---- epcclMemAlloc. ----
 
 TEST_P(SharedMemory, AnySubsetOfRanksCombinesInPlace) {
-  run({.ranks = 3}, [](Rank& rank) {
+  run({.ranks = ranksOr(3)}, [](Rank& rank) {
     void* unused = nullptr;
     void* window = nullptr;
     rank.quietly([&] {
@@ -243,14 +244,9 @@ TEST_P(SharedMemory, AnySubsetOfRanksCombinesInPlace) {
 // ---- Counters and host counts. ----
 
 TEST_P(Counting, PeerRowsAreDistinctPairsWithOtherRanks) {
-  run({.ranks = 4}, [](Rank& rank) {
-    const auto peerRows = [&] {
-      rank.wait();
-      epcclCommStats_t stats = EPCCL_COMM_STATS_INITIALIZER;
-      REQUIRE_OK(epcclCommGetStats(rank.comm, &stats));
-      REQUIRE_EQ(stats.netRows, 0);
-      return static_cast<int64_t>(stats.peerRows);
-    };
+  run({.ranks = ranksOr(4)}, [](Rank& rank) {
+    rank.nodes.direct = true;
+    const auto peerRows = [&] { return static_cast<int64_t>(rank.stats().peerRows); };
     int64_t expected = 0;
     for (const epcclLayout_t layout : kLayouts) {
       const RoutingPtr routing = randomRouting(smallShape(rank, layout), {9, 0, 17, 4}, layout);
@@ -268,8 +264,26 @@ TEST_P(Counting, PeerRowsAreDistinctPairsWithOtherRanks) {
   });
 }
 
+TEST_P(Counting, NetRowsAreDistinctPairsWithOtherNodes) {
+  run({.ranks = ranksOr(4)}, [](Rank& rank) {
+    const auto netRows = [&] { return rank.sumOverRanks(static_cast<int64_t>(rank.stats().netRows)); };
+    int64_t expected = 0;
+    for (const epcclLayout_t layout : kLayouts) {
+      const RoutingPtr routing = randomRouting(smallShape(rank, layout), {9, 0, 17, 4}, layout);
+      Step step(rank, routing, {.hidden = 9000}, {.hidden = 9000});
+      step.dispatch.run(step.plan);
+      expected += routing->netRows(rank.nodes);
+      REQUIRE_EQ(netRows(), expected);
+      step.combine.run(step.plan);
+      expected += routing->netRows(rank.nodes);
+      REQUIRE_EQ(netRows(), expected);
+    }
+  });
+}
+
 TEST_P(Counting, WaitingTimesNameTheSlowRank) {
   run({.ranks = 4}, [](Rank& rank) {
+    rank.nodes.direct = true;  // a slow relay holds up the ranks that it relays for too
     Step step(rank, randomRouting(smallShape(rank), {8}));
     rank.barrier();
     if (rank.id == 1) rank.lag(200);
@@ -287,7 +301,7 @@ TEST_P(Counting, WaitingTimesNameTheSlowRank) {
 }
 
 TEST_P(Counting, HostCountsAnswerOnlyTheirOwnCall) {
-  run({.ranks = 2}, [](Rank& rank) {
+  run({.ranks = ranksOr(2)}, [](Rank& rank) {
     const reference::Shape shape = smallShape(rank, epcclExpertMajor);
     const Plan plan(rank, planShape(shape, 50));
     const Plan other(rank, planShape(shape, 50));

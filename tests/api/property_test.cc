@@ -205,7 +205,8 @@ void runRandomStep(Rank& rank, uint64_t seed, std::byte* window) {
   const DispatchOptions routeOptions{
       .routeOnly = true, .sms = dispatch.sms, .idType = dispatch.idType, .tokenRoom = dispatch.tokenRoom};
   if (routeFirst) dispatch.flags |= EPCCL_REUSE_ROUTING;
-  rank.note(join({"EPCCL_TEST_SEED=", seed, describe(*routing, rank.id, dispatch, combine)}));
+  rank.note(join({"EPCCL_TEST_SEED=", seed, rank.nodes.direct ? ", direct" : "",
+                  describe(*routing, rank.id, dispatch, combine)}));
 
   Step step(rank, routing, dispatch, combine, seed);
   std::optional<Dispatch> route;
@@ -245,7 +246,9 @@ std::function<void(Rank&)> randomCases(int64_t firstSeed, int cases) {
     rank.quietly([&] { REQUIRE_OK(epcclMemAlloc(rank.comm, &window, kWindowBytes)); });
     const int64_t first = environmentNumber("EPCCL_TEST_SEED", firstSeed);
     const int64_t count = environmentNumber("EPCCL_TEST_CASES", repeats(cases, cases / 8));
+    const bool direct = rank.nodes.direct;
     for (int64_t seed = first; seed < first + count; ++seed) {
+      rank.nodes.direct = direct || seed % 3 == 2;  // the two routings share the rings
       runRandomStep(rank, seed, static_cast<std::byte*>(window));
       if (seed % 4 == 0) runRandomAllToAll(rank, seed);
     }
@@ -255,7 +258,7 @@ std::function<void(Rank&)> randomCases(int64_t firstSeed, int cases) {
 TEST_P(Property, OneRank) { run({.ranks = 1}, randomCases(1000, 50)); }
 TEST_P(Property, TwoRanks) { run({.ranks = 2}, randomCases(2000, 120)); }
 TEST_P(Property, SixRanks) {
-  run({.ranks = 6, .splitTokens = 128, .splitRowBytes = 16384}, randomCases(3000, 80));
+  run({.ranks = ranksOr(6), .splitTokens = 128, .splitRowBytes = 16384}, randomCases(3000, 80));
 }
 TEST_P(Property, EightRanks) { run({.ranks = 8}, randomCases(4000, 80)); }
 
@@ -263,21 +266,21 @@ TEST_P(Property, EightRanks) { run({.ranks = 8}, randomCases(4000, 80)); }
 TEST_P(Property, ThirtyFiveRanks) { run({.ranks = 35}, randomCases(9000, 24)); }
 
 TEST_P(Property, RingsOfOneRecord) {
-  run({.ranks = 3, .environment = {{"EPCCL_RING_BYTES", "1"}}}, randomCases(5000, 64));
+  run({.ranks = ranksOr(3), .environment = {{"EPCCL_RING_BYTES", "1"}}}, randomCases(5000, 64));
 }
 
 TEST_P(Property, SmallRings) {
-  run({.ranks = 4, .environment = {{"EPCCL_RING_BYTES", "96K"}}}, randomCases(6000, 80));
+  run({.ranks = ranksOr(4), .environment = {{"EPCCL_RING_BYTES", "96K"}}}, randomCases(6000, 80));
 }
 
 TEST_P(Property, WithoutBulkCopies) {
-  run({.ranks = 4, .environment = {{"EPCCL_BULK_COPY", "0"}, {"EPCCL_RING_BYTES", "256K"}}},
+  run({.ranks = ranksOr(4), .environment = {{"EPCCL_BULK_COPY", "0"}, {"EPCCL_RING_BYTES", "256K"}}},
       randomCases(7000, 80));
 }
 
 TEST_P(Property, StepNumbersWrapAround) {
   for (const char* firstStep : {"4294967293", "4294967290", "2147483645"}) {
-    run({.ranks = 3, .environment = {{"EPCCL_FIRST_STEP", firstStep}, {"EPCCL_RING_BYTES", "64K"}}},
+    run({.ranks = ranksOr(3), .environment = {{"EPCCL_FIRST_STEP", firstStep}, {"EPCCL_RING_BYTES", "64K"}}},
         randomCases(8000, 24));
   }
 }

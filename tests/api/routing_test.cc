@@ -41,14 +41,14 @@ void runReported(Step& step, const reference::Shape& shape, int culprit, Words w
 }
 
 TEST_P(Routing, IdleRanksPassNullPointers) {
-  run({.ranks = 4}, inEveryLayout([](Rank& rank, const reference::Shape& shape) {
+  run({.ranks = ranksOr(4)}, inEveryLayout([](Rank& rank, const reference::Shape& shape) {
         Step(rank, randomRouting(shape, {0, 0, 0, 5}), kWeightedDispatch, kWeightedCombine).runAndCheck();
         Step(rank, randomRouting(shape, {0}), kWeightedDispatch, kWeightedCombine).runAndCheck();
       }));
 }
 
 TEST_P(Routing, UnequalCountsRotateOnOnePlan) {
-  run({.ranks = 4}, inEveryLayout([](Rank& rank, const reference::Shape& shape) {
+  run({.ranks = ranksOr(4)}, inEveryLayout([](Rank& rank, const reference::Shape& shape) {
         std::vector<int64_t> tokens = {1, 63, 64, repeats(4097, 65)};
         const Plan plan(rank, planShape(shape, tokens.back()));
         for (int turn = 0; turn < 4; ++turn, std::rotate(tokens.begin(), tokens.begin() + 1, tokens.end())) {
@@ -65,7 +65,7 @@ TEST_P(Routing, UnequalCountsRotateOnOnePlan) {
 }
 
 TEST_P(Routing, DuplicatesCountAndUnroutedTokensGiveZero) {
-  run({.ranks = 3}, inEveryLayout([](Rank& rank, const reference::Shape& shape) {
+  run({.ranks = ranksOr(3)}, inEveryLayout([](Rank& rank, const reference::Shape& shape) {
         auto batches = makeBatches(shape, {4});
         for (auto& batch : batches) batch.ids = {3, 3, 7, 3, -1, -1, -1, -1, 15, -1, 0, 15, 9, 9, 9, 9};
         Step step(rank, makeRouting(shape, batches), kWeightedDispatch,
@@ -76,7 +76,7 @@ TEST_P(Routing, DuplicatesCountAndUnroutedTokensGiveZero) {
 }
 
 TEST_P(Routing, IdsOutOfRangeAreSkippedAndReported) {
-  run({.ranks = 3}, inEveryLayout([](Rank& rank, const reference::Shape& shape) {
+  run({.ranks = ranksOr(3)}, inEveryLayout([](Rank& rank, const reference::Shape& shape) {
         for (const int64_t id : {int64_t{-2}, int64_t{16}, (int64_t{1} << 32) + 3, INT64_MIN}) {
           auto batches = makeBatches(shape, {40});
           batches[1].ids[37 * 4 + 2] = id;
@@ -98,7 +98,7 @@ TEST_P(Routing, PlacesOutOfRangeAreSkippedAndReported) {
 }
 
 TEST_P(Routing, PaddingBeyondTheDeviceCountIsNeverRead) {
-  run({.ranks = 2}, inEveryLayout([](Rank& rank, const reference::Shape& shape) {
+  run({.ranks = ranksOr(2)}, inEveryLayout([](Rank& rank, const reference::Shape& shape) {
         Step(rank, randomRouting(shape, {5, 0}), {.flags = EPCCL_WEIGHTED, .tokenRoom = 16},
              {.flags = EPCCL_WEIGHTED, .tokenRoom = 16})
             .runAndCheck();
@@ -129,7 +129,7 @@ TEST_P(Routing, OverflowIsReportedOrDroppedOnRequest) {
 }
 
 TEST_P(Routing, MorePairsThanThePlanHoldsOverrunNothing) {
-  run({.ranks = 2}, inEveryLayout([](Rank& rank, const reference::Shape& shape) {
+  run({.ranks = ranksOr(2)}, inEveryLayout([](Rank& rank, const reference::Shape& shape) {
         const RoutingPtr routing = randomRouting(shape, {300});
         Step step(rank, planShape(shape, 300, rank.id == 1 ? 7 : 0), routing);
         if (rank.id == 1) {
@@ -148,7 +148,7 @@ TEST_P(Routing, MorePairsThanThePlanHoldsOverrunNothing) {
 }
 
 TEST_P(Routing, TheWorstCapacityHoldsTheWorstRouting) {
-  run({.ranks = 3}, inEveryLayout([](Rank& rank, const reference::Shape& shape) {
+  run({.ranks = ranksOr(3)}, inEveryLayout([](Rank& rank, const reference::Shape& shape) {
         const epcclShape_t planned = planShape(shape, 7);
         int64_t capacity = 0;
         REQUIRE_OK(epcclPlanGetSizes(rank.comm, &planned, nullptr, &capacity));
@@ -162,7 +162,7 @@ TEST_P(Routing, TheWorstCapacityHoldsTheWorstRouting) {
 }
 
 TEST_P(Routing, APlanKeepsThePlacementThatItWasRoutedWith) {
-  run({.ranks = 3}, inEveryLayout([](Rank& rank, reference::Shape shape) {
+  run({.ranks = ranksOr(3)}, inEveryLayout([](Rank& rank, reference::Shape shape) {
         shape.localExperts = 8;
         shape.placement.resize(16);
         std::iota(shape.placement.begin(), shape.placement.end(), 0);
@@ -184,7 +184,7 @@ TEST_P(Routing, APlanKeepsThePlacementThatItWasRoutedWith) {
 }
 
 TEST_P(Routing, ResultsDependOnNeitherBatchNorSmBudget) {
-  run({.ranks = 8}, inEveryLayout([](Rank& rank, const reference::Shape& shape) {
+  run({.ranks = ranksOr(8)}, inEveryLayout([](Rank& rank, const reference::Shape& shape) {
         CombineOptions combine{.flags = EPCCL_WEIGHTED, .hidden = 256};
         combine.makeRow = [&](const reference::Target& target, int source, int64_t token, void* row) {
           const int expert = shape.layout == epcclRankMajor ? -1 : target.localExpert;
@@ -201,7 +201,7 @@ TEST_P(Routing, ResultsDependOnNeitherBatchNorSmBudget) {
 }
 
 TEST_P(Formats, EveryQuantizationIsBitExact) {
-  run({.ranks = 2}, inEveryLayout([](Rank& rank, const reference::Shape& shape) {
+  run({.ranks = ranksOr(2)}, inEveryLayout([](Rank& rank, const reference::Shape& shape) {
         const RoutingPtr routing = randomRouting(shape, {repeats(24, 4)});
         const Plan plan(rank, planShape(*routing, rank.id));
         for (const auto quantize : {epcclQuantizeFp8Per128, epcclQuantizeFp8PerToken}) {
@@ -254,7 +254,7 @@ TEST_P(Formats, NarrowFormatsPassThroughWithTheirScales) {
     ncclDataType_t scaleType;
     int64_t scaleCount;
   };
-  run({.ranks = 3}, inEveryLayout([](Rank& rank, const reference::Shape& shape) {
+  run({.ranks = ranksOr(3)}, inEveryLayout([](Rank& rank, const reference::Shape& shape) {
         // FP8 with float and packed scales, MXFP8 and NVFP4, all of 7168 channels.
         for (const Format format : {Format{7168, ncclFloat32, 56},
                                     {7168, ncclInt32, 14},
@@ -265,7 +265,7 @@ TEST_P(Formats, NarrowFormatsPassThroughWithTheirScales) {
                 .hidden = format.bytes,
                 .scaleType = format.scaleType,
                 .scaleCount = format.scaleCount,
-                .scaleStrides = static_cast<Strides>(rank.id),
+                .scaleStrides = static_cast<Strides>(rank.id % 3),
                 .columnMajorScales = rank.id == 1})
               .runAndCheck();
         }

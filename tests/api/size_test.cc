@@ -13,12 +13,12 @@ EPCCL_SUITE(ManyRanks);
 EPCCL_GPU_SUITE(Huge);
 
 TEST_P(Sizes, HiddenSizesAndTopKAreRunTimeValues) {
-  run({.ranks = 3}, [](Rank& rank) {
+  run({.ranks = ranksOr(3)}, [](Rank& rank) {
     int index = 0;
     for (const int64_t hidden : {0, 1, 8, 2880, 3584, 8193, 70'000}) {
       for (const int topk : {1, 10, 16, 32, EPCCL_MAX_TOPK}) {
         if (hidden * topk > repeats(800'000, 50'000)) continue;
-        const reference::Shape shape{3, 65, topk, kLayouts[index++ % (hidden > 8000 ? 2 : 3)]};
+        const reference::Shape shape{rank.ranks, 65, topk, kLayouts[index++ % (hidden > 8000 ? 2 : 3)]};
         rank.note(join({nameOf(shape.layout), ", H ", hidden, ", K ", topk}));
         Step(rank, randomRouting(shape, {3, 1, 2}, index), {.flags = EPCCL_WEIGHTED, .hidden = hidden},
              {.flags = EPCCL_WEIGHTED | EPCCL_WEIGHT_GRADS, .hidden = hidden})
@@ -40,9 +40,10 @@ TEST_P(Sizes, TheMostExpertsAndPlaces) {
 }
 
 TEST_P(Sizes, FarMoreTokensThanTheRingsHold) {
-  run({.ranks = 4, .environment = {{"EPCCL_RING_BYTES", "16K"}}}, [](Rank& rank) {
+  run({.ranks = ranksOr(4), .environment = {{"EPCCL_RING_BYTES", "16K"}}}, [](Rank& rank) {
     for (const epcclLayout_t layout : kLayouts) {
-      Step(rank, randomRouting({4, 8, 2, layout}, {repeats(22'000, 200), 5}), {.hidden = 16}, {.hidden = 16})
+      Step(rank, randomRouting({rank.ranks, 8, 2, layout}, {repeats(22'000, 200), 5}), {.hidden = 16},
+           {.hidden = 16})
           .runAndCheck();
     }
   });

@@ -40,20 +40,23 @@ TEST_P(Smoke, OneRankOnOneSm) {
 }
 
 TEST_P(Smoke, RankMajor) {
-  run({.ranks = 2}, [](Rank& rank) { runSteps(rank, {2, 8, 2}, 100, {.hidden = 1024}, {.hidden = 1024}); });
+  run({.ranks = ranksOr(2)}, [](Rank& rank) {
+    runSteps(rank, {rank.ranks, 8, 2}, 100, {.hidden = 1024}, {.hidden = 1024});
+  });
 }
 
 TEST_P(Smoke, ExpertMajorWeighted) {
-  run({.ranks = 4}, [](Rank& rank) {
-    runSteps(rank, {.ranks = 4, .experts = 32, .topk = 4, .layout = epcclExpertMajor, .alignment = 8},
+  run({.ranks = ranksOr(4)}, [](Rank& rank) {
+    runSteps(rank,
+             {.ranks = rank.ranks, .experts = 32, .topk = 4, .layout = epcclExpertMajor, .alignment = 8},
              repeats(128, 8), {.flags = EPCCL_WEIGHTED, .hidden = 7168},
              {.flags = EPCCL_WEIGHTED, .hidden = 7168});
   });
 }
 
 TEST_P(Smoke, MaskedFp8) {
-  run({.ranks = 4}, [](Rank& rank) {
-    runSteps(rank, {4, 32, 8, epcclMasked}, repeats(32, 4),
+  run({.ranks = ranksOr(4)}, [](Rank& rank) {
+    runSteps(rank, {rank.ranks, 32, 8, epcclMasked}, repeats(32, 4),
              {.flags = EPCCL_WEIGHTED,
               .hidden = 7168,
               .quantize = epcclQuantizeFp8Per128,
@@ -69,7 +72,7 @@ TEST_P(Smoke, EightRanksThroughFullRings) {
 }
 
 TEST_P(Smoke, AllToAllv) {
-  run({.ranks = 2}, [](Rank& rank) {
+  run({.ranks = ranksOr(2)}, [](Rank& rank) {
     AllToAll exchange(rank, [](int from, int to) { return 40'000 * from + 1024 * to + 16; });
     exchange.run();
     rank.wait();

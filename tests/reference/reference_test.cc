@@ -57,6 +57,29 @@ TEST(Reference, CombinesAWorkedExample) {
   EXPECT_EQ(std::bit_cast<uint32_t>(sum), 0U);
 }
 
+// BF16 holds 8 bits, so 256 + 1 rounds back to 256 wherever it is rounded by itself.
+TEST(Reference, RoundsOnceMoreForEachRelayedNode) {
+  const Routing routing({.ranks = 4, .experts = 4, .topk = 3}, {{1, {3, 1, 2}, {1, 1, 1}}, {}, {}, {}});
+  const float values[] = {0, 1, 256, 1};
+  uint16_t rows[4];
+  fromFloats(values, ncclBfloat16, rows);
+  const auto sum = [&](const Nodes& nodes, std::span<const float> weights = {}) {
+    const auto row = [&](const Target& target) { return &rows[target.rank]; };
+    uint16_t result = 0;
+    combineToken(routing, {ncclBfloat16, 1, true, row, nodes, weights}, 0, 0, &result);
+    return std::bit_cast<float>(uint32_t{result} << 16);
+  };
+  EXPECT_EQ(sum({}), 258);
+  EXPECT_EQ(sum({}, std::vector<float>{2, 3, 0.5}), 133);
+  EXPECT_EQ(sum({{0, 0, 1, 1}}), 256);
+  EXPECT_EQ(sum({{0, 0, 1, 1}, true}), 258);
+  EXPECT_EQ(sum({{0, 1, 0, 1}}), 258);
+  EXPECT_EQ(routing.netRows({}), 0);
+  EXPECT_EQ(routing.netRows({{0, 0, 1, 1}}), 1);
+  EXPECT_EQ(routing.netRows({{0, 0, 1, 1}, true}), 2);
+  EXPECT_EQ(routing.netRows({{0, 1, 2, 2}}), 2);
+}
+
 TEST(Reference, ConvertsAsCudaDoes) {
   std::vector<float> values;
   for (uint32_t high = 0; high < 1U << 16; ++high) {

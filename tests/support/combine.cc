@@ -8,7 +8,7 @@
 namespace epccl::test {
 namespace {
 
-enum Purpose : uint64_t { kRows = 21, kGrads, kFirstBias, kSecondBias };
+enum Purpose : uint64_t { kRows = 21, kGrads, kFirstBias, kSecondBias, kTokenWeights };
 
 }  // namespace
 
@@ -17,10 +17,14 @@ Combine::Combine(Rank& rank, const RoutingPtr& routing, const CombineOptions& op
       options_(options),
       tokens_(options.tokenRoom >= 0 ? options.tokenRoom : routing->batch(rank.id).tokens),
       carriesGrads_((options.flags & EPCCL_WEIGHT_GRADS) != 0),
+      nodes_(rank.nodes),
       block_(rank.engine, options.misalignment),
       rows_(block_.add("in.rows", options.type, routing->arrivals(rank.id).bufferRows, options.hidden)),
       grads_(block_.add("in.weightGrads", ncclFloat32, carriesGrads_ ? rows_.rows() : 0,
                         routing->shape().layout == epcclRankMajor ? routing->shape().topk : 1)),
+      tokenWeights_(block_.add("in.tokenWeights", ncclFloat32,
+                               (options.flags & EPCCL_TOKEN_WEIGHTS) != 0 ? tokens_ : 0,
+                               routing->shape().topk)),
       firstBias_(block_.add("out.biases[0]", options.type, options.biases[0] ? tokens_ : 0, options.hidden)),
       secondBias_(block_.add("out.biases[1]", options.type, options.biases[1] ? tokens_ : 0, options.hidden)),
       sums_(block_.add("out.rows", options.type, tokens_, options.hidden)),
@@ -39,6 +43,7 @@ Combine::Combine(Rank& rank, const RoutingPtr& routing, const CombineOptions& op
   in.type = options.type;
   in.hidden = options.hidden;
   in.weightGrads = grads_.address<float>();
+  in.tokenWeights = tokenWeights_.address<float>();
   out.rows = sums_.address();
   out.tokens = tokens_;
   out.biases[0] = firstBias_.address();
@@ -95,6 +100,8 @@ void Combine::load(RoutingPtr routing, uint64_t seed) {
     fillRow(reference::mix({seed_, purpose}), false, options_.type, bias->rows() * options_.hidden,
             bias->image());
   }
+  reference::fillRandom(reference::mix({seed_, kTokenWeights, static_cast<uint64_t>(rank_.id)}), ncclFloat32,
+                        tokenWeights_.rows() * routing_->shape().topk, tokenWeights_.image());
   block_.upload();
   if (options_.rowsAt != nullptr) rank_.engine.copy(options_.rowsAt, rows_.image(), rows_.bytes());
 }
@@ -107,11 +114,16 @@ void Combine::check() {
   block_.download();
   std::vector<std::byte> row(rows_.rowBytes());
   int64_t token = 0;
-  const reference::Combine combine{options_.type, options_.hidden, (options_.flags & EPCCL_WEIGHTED) != 0,
-                                   [&](const reference::Target& target) {
-                                     makeRow(target, rank_.id, token, row.data());
-                                     return row.data();
-                                   }};
+  const reference::Combine combine{
+      options_.type,
+      options_.hidden,
+      (options_.flags & (EPCCL_WEIGHTED | EPCCL_TOKEN_WEIGHTS)) != 0,
+      [&](const reference::Target& target) {
+        makeRow(target, rank_.id, token, row.data());
+        return row.data();
+      },
+      nodes_,
+      {reinterpret_cast<const float*>(tokenWeights_.image()), tokenWeights_.bytes() / sizeof(float)}};
   for (; token < routing_->batch(rank_.id).tokens; ++token) {
     reference::combineToken(*routing_, combine, rank_.id, token, sums_.image(token),
                             options_.biases[0] ? firstBias_.image(token) : nullptr,

@@ -54,9 +54,10 @@ class Combine {
   uint64_t seed_ = 0;
   const int64_t tokens_;
   const bool carriesGrads_;
+  const reference::Nodes nodes_;
 
   Block block_;
-  Buffer &rows_, &grads_, &firstBias_, &secondBias_;
+  Buffer &rows_, &grads_, &tokenWeights_, &firstBias_, &secondBias_;
   Buffer &sums_, &outGrads_, &waits_, &incomplete_;
 };
 

@@ -4,9 +4,12 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <climits>
 #include <thread>
+
+#include "support/nodes.h"
 
 namespace epccl::test {
 
@@ -33,6 +36,24 @@ void Rank::barrier() {
     const timespec patience{.tv_nsec = 200'000'000};
     syscall(SYS_futex, &board_.generation, FUTEX_WAIT, generation, &patience);
   }
+}
+
+int Rank::nodeCount() const { return nodes.nodeOfRank.empty() ? 1 : std::ranges::max(nodes.nodeOfRank) + 1; }
+
+int64_t Rank::sumOverRanks(int64_t value) {
+  board_.total += value;
+  barrier();
+  const int64_t total = board_.total;
+  barrier();
+  board_.total -= value;
+  return total;
+}
+
+epcclCommStats_t Rank::stats() {
+  wait();
+  epcclCommStats_t stats = EPCCL_COMM_STATS_INITIALIZER;
+  REQUIRE_OK(epcclCommGetStats(comm, &stats));
+  return stats;
 }
 
 void Rank::quietly(const std::function<void()>& action) {
@@ -93,8 +114,9 @@ void Rank::note(std::string text) {
 
 std::string Rank::status() const {
   const std::lock_guard lock(mutex_);
-  return join(
-      {"rank ", id, " of ", ranks, ", latest call ", latestCall_.load(), note_.empty() ? "" : ", ", note_});
+  const std::string where = nodeCount() == 1 ? "" : join({" on nodes ", hostIds(nodes.nodeOfRank)});
+  return join({"rank ", id, " of ", ranks, where, ", latest call ", latestCall_.load(),
+               note_.empty() ? "" : ", ", note_});
 }
 
 }  // namespace epccl::test

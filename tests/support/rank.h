@@ -6,6 +6,7 @@
 #include <mutex>
 #include <string>
 
+#include "reference/routing.h"
 #include "support/engine.h"
 #include "support/require.h"
 
@@ -18,6 +19,7 @@ struct Board {
   std::atomic<uint32_t> generation;
   std::atomic<uint32_t> failures;
   std::atomic<uint32_t> heartbeat;
+  std::atomic<int64_t> total;
 };
 
 // Thrown in the other ranks once one has failed.
@@ -34,8 +36,12 @@ class Rank {
   Engine& engine;
   cudaStream_t stream;
   epcclComm_t comm = nullptr;
+  reference::Nodes nodes;  // a Plan or Combine takes the routing that this says when it is made
 
+  int nodeCount() const;
   void barrier();
+  int64_t sumOverRanks(int64_t value);
+  epcclCommStats_t stats();  // waits first
   // All ranks call this together; `action` runs while no rank has work in flight.
   void quietly(const std::function<void()>& action);
   // For a further communicator of all ranks, whose creation and destruction are quiet.

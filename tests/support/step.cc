@@ -3,6 +3,18 @@
 #include <algorithm>
 
 namespace epccl::test {
+namespace {
+
+// Token weights make a plan's maxTokens agreed.
+int64_t agreedTokens(const reference::Routing& routing, const CombineOptions& options) {
+  int64_t tokens = 0;
+  for (int rank = 0; (options.flags & EPCCL_TOKEN_WEIGHTS) != 0 && rank < routing.shape().ranks; ++rank) {
+    tokens = std::max(tokens, routing.batch(rank).tokens);
+  }
+  return tokens;
+}
+
+}  // namespace
 
 const char* nameOf(epcclLayout_t layout) {
   return layout == epcclRankMajor ? "rank-major" : layout == epcclExpertMajor ? "expert-major" : "masked";
@@ -48,7 +60,8 @@ epcclShape_t planShape(const reference::Routing& routing, int rank, int64_t toke
                    routing.arrivals(rank).rankOffsets.back());
 }
 
-Plan::Plan(Rank& rank, const epcclShape_t& shape) : block_(rank.engine) {
+Plan::Plan(Rank& rank, epcclShape_t shape) : block_(rank.engine) {
+  shape.direct = rank.nodes.direct;
   size_t bytes = 0;
   REQUIRE_OK(epcclPlanGetSizes(rank.comm, &shape, &bytes, nullptr));
   const Buffer& memory = block_.add("the plan's memory", ncclUint8, 1, static_cast<int64_t>(bytes));
@@ -59,8 +72,10 @@ Plan::Plan(Rank& rank, const epcclShape_t& shape) : block_(rank.engine) {
 
 Step::Step(Rank& rank, const RoutingPtr& routing, const DispatchOptions& dispatchOptions,
            const CombineOptions& combineOptions, uint64_t seed)
-    : Step(rank, planShape(*routing, rank.id, dispatchOptions.tokenRoom), routing, dispatchOptions,
-           combineOptions, seed) {}
+    : Step(rank,
+           planShape(*routing, rank.id,
+                     std::max(dispatchOptions.tokenRoom, agreedTokens(*routing, combineOptions))),
+           routing, dispatchOptions, combineOptions, seed) {}
 
 Step::Step(Rank& rank, const epcclShape_t& shape, const RoutingPtr& routing,
            const DispatchOptions& dispatchOptions, const CombineOptions& combineOptions, uint64_t seed)

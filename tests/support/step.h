@@ -26,7 +26,7 @@ epcclShape_t planShape(const reference::Routing& routing, int rank, int64_t toke
 // In poisoned memory of the test's, so that it can be made and destroyed at any time.
 class Plan {
  public:
-  Plan(Rank& rank, const epcclShape_t& shape);
+  Plan(Rank& rank, epcclShape_t shape);
   Plan(const Plan&) = delete;
   ~Plan() { epcclPlanDestroy(handle_); }
 

@@ -14,6 +14,8 @@
 #include <latch>
 #include <optional>
 
+#include "support/nodes.h"
+
 namespace epccl::test {
 namespace {
 
@@ -28,6 +30,24 @@ constexpr double kCreationSeconds = 60;  // a new process must first start CUDA
 constexpr int kMostRanksOnAGpu = 8;
 
 int ranksOnAGpu(const World& world) { return (world.ranks + gpusInUse() - 1) / gpusInUse(); }
+
+std::vector<int> chosenNodes(const World& world = {}) {
+  const char* chosen = std::getenv("EPCCL_TEST_NODES");
+  return parseNodes(world.nodes.empty() && chosen != nullptr ? chosen : world.nodes);
+}
+
+reference::Nodes nodesOf(const World& world) {
+  return {resizeNodes(chosenNodes(world), world.ranks),
+          world.masking || environmentNumber("EPCCL_TEST_DIRECT", 0) != 0};
+}
+
+std::map<std::string, std::string> environmentOf(const World& world) {
+  std::map<std::string, std::string> variables = world.environment;
+  if (const std::vector<int> nodes = nodesOf(world).nodeOfRank; std::ranges::max(nodes) > 0) {
+    variables["EPCCL_HOSTID"] = hostIds(nodes);
+  }
+  return variables;
+}
 
 class ScopedEnvironment {
  public:
@@ -71,6 +91,9 @@ void live(Rank& rank, Board& board, const Body& body, std::latch& finished) {
     config.timeoutSeconds = std::max(config.timeoutSeconds, kCreationSeconds);
     REQUIRE_OK(epcclCommInitRank(&rank.comm, rank.ranks, board.id, rank.id, nullptr, &config));
     REQUIRE_OK(epcclCommSetTimeout(rank.comm, rank.config.timeoutSeconds));
+    epcclCommInfo_t info = EPCCL_COMM_INFO_INITIALIZER;
+    REQUIRE_OK(epcclCommGetInfo(rank.comm, &info));
+    if (rank.nodeCount() > 1) REQUIRE_EQ(info.nodes, rank.nodeCount());
     rank.barrier();
     body(rank);
     rank.engine.synchronize();
@@ -95,6 +118,7 @@ void runThreads(const World& world, const epcclConfig_t& config, Board& board, i
   for (int id = first; id < first + count; ++id) {
     ranks.emplace_back(id, world.ranks, board,
                        config.device == epcclDeviceCuda ? cudaEngine(id, world.arenaBytes) : *host, config);
+    ranks.back().nodes = nodesOf(world);
   }
   std::latch finished(count);
   std::vector<std::future<void>> threads;
@@ -154,6 +178,11 @@ void runProcesses(const World& world, Board& board, int boardDescriptor) {
 
 }  // namespace
 
+int ranksOr(int usual) {
+  const auto ranks = static_cast<int>(chosenNodes().size());
+  return ranks >= 4 ? ranks : usual;
+}
+
 bool smallRun() { return environmentNumber("EPCCL_TEST_SMALL", 0) != 0; }
 
 int repeats([[maybe_unused]] int full, int few) {
@@ -177,6 +206,7 @@ epcclConfig_t EngineTest::configFor(const World& world) {
   config.timeoutSeconds = static_cast<double>(environmentNumber("EPCCL_TEST_TIMEOUT", onGpu() ? 4 : 30));
   config.splitTokens = world.splitTokens;
   config.splitRowBytes = world.splitRowBytes;
+  config.masking = world.masking;
   return config;
 }
 
@@ -190,7 +220,7 @@ void EngineTest::run(const World& world, const Body& body) {
   }
 
   if (onGpu() && ranksOnAGpu(world) > kMostRanksOnAGpu) GTEST_SKIP() << "needs more GPUs (EPCCL_TEST_GPUS)";
-  const ScopedEnvironment environment(world.environment);
+  const ScopedEnvironment environment(environmentOf(world));
   const std::unique_ptr<FILE, int (*)(FILE*)> file(fdopen(memfd_create("board", 0), "w"), fclose);
   REQUIRE(file != nullptr && ftruncate(fileno(file.get()), sizeof(Board)) == 0);
   const auto board = mapBoard(fileno(file.get()));

@@ -4,6 +4,8 @@
 //   EPCCL_TEST_GPUS=n          the ranks take that many GPUs in turn, instead of sharing the first
 //   EPCCL_TEST_TIMEOUT=s       the communicator's time-out, for slow tools such as compute-sanitizer
 //   EPCCL_TEST_SMALL=1         far fewer steps, and no huge cases
+//   EPCCL_TEST_NODES=2x4       splits the ranks into nodes (nodes.h); a test of another size gets the nearest
+//   EPCCL_TEST_DIRECT=1        plans route directly between nodes
 #pragma once
 
 #include <gtest/gtest.h>
@@ -35,7 +37,12 @@ struct World {
   int64_t splitTokens = 0;
   int64_t splitRowBytes = 0;
   size_t arenaBytes = 32 << 20;  // for all of a rank's Blocks on the GPU
+  std::string nodes;             // as EPCCL_TEST_NODES, which it overrides: "1" is always one node
+  bool masking = false;
 };
+
+// For a test that works with any number of ranks from 4 up: those of EPCCL_TEST_NODES, or else `usual`.
+int ranksOr(int usual);
 
 // `full`, or `few` where each step is slow: under a sanitizer or EPCCL_TEST_SMALL.
 int repeats(int full, int few);

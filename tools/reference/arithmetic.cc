@@ -123,22 +123,37 @@ void combineToken(const Routing& routing, const Combine& combine, int source, in
                   const void* firstBias, const void* secondBias) {
   const auto targets = routing.targets(source, token);
   RowSum total(combine.type, combine.hidden);
+  RowSum ofSharers(combine.type, combine.hidden);
   RowSum ofRank(combine.type, combine.hidden);
   std::vector<float> partial(combine.hidden);  // room for a row of any summable type
-  for (const void* bias : {firstBias, secondBias}) {
-    if (bias != nullptr) total.add(bias);
-  }
-  for (auto last = targets.begin(); last != targets.end(); ++last) {
-    const int rank = last->rank;
-    if (rank < 0 || std::ranges::count(last + 1, targets.end(), rank, &Target::rank) != 0) continue;
+  const auto weights = combine.tokenWeights.empty()
+                           ? routing.weights(source, token)
+                           : combine.tokenWeights.subspan(token * targets.size(), targets.size());
+  const auto addRowsOf = [&](int rank) {
     for (int slot = 0; slot < std::ssize(targets); ++slot) {
       const Target& target = targets[slot];
       if (target.rank != rank || target.row < 0) continue;
       const Row row{target.row, source, static_cast<int32_t>(token), slot};
-      ofRank.add(combine.expertRow(target), combine.weighted ? routing.rowWeight(rank, row) : 1);
+      ofRank.add(combine.expertRow(target), combine.weighted ? routing.rowWeight(rank, row, weights) : 1);
       if (routing.shape().layout == epcclRankMajor) break;  // its slots share one row
     }
-    ofRank.take(partial.data());
+  };
+
+  for (const void* bias : {firstBias, secondBias}) {
+    if (bias != nullptr) total.add(bias);
+  }
+  for (auto last = targets.begin(); last != targets.end(); ++last) {
+    if (last->rank < 0) continue;
+    const std::vector<int> sharers = combine.nodes.sharers(source, last->rank);
+    const auto shares = [&](const Target& other) { return std::ranges::count(sharers, other.rank) != 0; };
+    if (std::any_of(last + 1, targets.end(), shares)) continue;
+    for (const int rank : sharers) {
+      if (std::ranges::count(targets, rank, &Target::rank) == 0) continue;
+      addRowsOf(rank);
+      ofRank.take(partial.data());
+      ofSharers.add(partial.data());
+    }
+    ofSharers.take(partial.data());
     total.add(partial.data());
   }
   total.take(result);

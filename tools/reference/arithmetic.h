@@ -30,6 +30,8 @@ struct Combine {
   bool weighted = false;
   // The row that a target's rank passes to combine for it. It need only stay valid until the next call.
   std::function<const void*(const Target&)> expertRow;
+  Nodes nodes{};
+  std::span<const float> tokenWeights{};  // [tokens, K] of the source, in place of the routing's weights
 };
 
 // One token's result. The biases are that token's rows, or null.

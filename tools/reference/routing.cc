@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <set>
 #include <utility>
 
 namespace epccl::reference {
@@ -34,6 +35,16 @@ int64_t demandOf(const Arrivals& arrivals, const Shape& shape) {
 
 }  // namespace
 
+std::vector<int> Nodes::sharers(int source, int rank) const {
+  constexpr size_t kLargestRelayedNode = 96;
+  if (direct || !apart(source, rank)) return {rank};
+  std::vector<int> ranks;
+  for (int other = 0; other < std::ssize(nodeOfRank); ++other) {
+    if (!apart(rank, other)) ranks.push_back(other);
+  }
+  return ranks.size() <= kLargestRelayedNode ? ranks : std::vector{rank};
+}
+
 Routing::Routing(Shape shape, std::vector<Batch> batches, std::span<const int64_t> capacities)
     : shape_(std::move(shape)), batches_(std::move(batches)), arrivals_(shape_.ranks) {
   if (shape_.localExperts == 0) shape_.localExperts = (shape_.experts + shape_.ranks - 1) / shape_.ranks;
@@ -57,8 +68,22 @@ std::span<const float> Routing::weights(int source, int64_t token) const {
   return std::span(batches_[source].weights).subspan(token * shape_.topk, shape_.topk);
 }
 
-float Routing::rowWeight(int rank, const Row& row) const {
-  const auto slotWeights = weights(row.source, row.token);
+int64_t Routing::netRows(const Nodes& nodes) const {
+  int64_t rows = 0;
+  for (int source = 0; source < shape_.ranks; ++source) {
+    for (int64_t token = 0; token < batches_[source].tokens; ++token) {
+      std::set<int> reached;
+      for (const Target& target : targets(source, token)) {
+        if (target.rank < 0 || !nodes.apart(source, target.rank)) continue;
+        reached.insert(nodes.sharers(source, target.rank).front());
+      }
+      rows += std::ssize(reached);
+    }
+  }
+  return rows;
+}
+
+float Routing::rowWeight(int rank, const Row& row, std::span<const float> slotWeights) const {
   if (shape_.layout != epcclRankMajor) return slotWeights[row.slot];
   float sum = -0.0F;
   for (int slot = 0; slot < shape_.topk; ++slot) {

@@ -19,6 +19,18 @@ struct Shape {
   std::vector<int32_t> placement;  // empty: in order
 };
 
+// How ranks reach each other.
+struct Nodes {
+  std::vector<int> nodeOfRank;  // empty: one node
+  bool direct = false;
+
+  bool apart(int rank, int other) const {
+    return !nodeOfRank.empty() && nodeOfRank[rank] != nodeOfRank[other];
+  }
+  // The ranks that share one row to and from `source` with `rank`, in order, itself included.
+  std::vector<int> sharers(int source, int rank) const;
+};
+
 // One rank's router output.
 struct Batch {
   int64_t tokens = 0;
@@ -67,7 +79,14 @@ class Routing {
 
   // What a weighted call multiplies a row of `rank` by: its slot's weight, or in rank-major layout the sum
   // of its local slots' weights.
-  float rowWeight(int rank, const Row& row) const;
+  float rowWeight(int rank, const Row& row) const {
+    return rowWeight(rank, row, weights(row.source, row.token));
+  }
+  float rowWeight(int rank, const Row& row, std::span<const float> slotWeights) const;
+
+  // Rows that a dispatch sends over the network, and a combine back: the distinct (token, other node) pairs,
+  // or with direct routing the (token, rank of another node) pairs.
+  int64_t netRows(const Nodes& nodes) const;
 
  private:
   void findTargets();
