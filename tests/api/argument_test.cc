@@ -159,6 +159,8 @@ TEST_P(Arguments, OfCombine) {
       REFUSED("out->size", out.size = 0)
       REFUSED("flags", in.flags |= EPCCL_REUSE_ROUTING)
       REFUSED("sms", in.sms = -1)
+      REFUSED("in->tokenWeights", in.flags |= EPCCL_TOKEN_WEIGHTS)
+      REFUSED("EPCCL_WEIGHTED", in.flags |= EPCCL_TOKEN_WEIGHTS | EPCCL_WEIGHTED)
       REFUSED("in->rows", in.rows = nullptr)
       REFUSED("in->type", in.type = ncclInt32)
       REFUSED("hidden", in.hidden = -1)

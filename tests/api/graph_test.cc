@@ -124,6 +124,26 @@ TEST_P(Graphs, ReplayWithNewIdsAndTokenCounts) {
   });
 }
 
+TEST_P(Graphs, ReplayWithNewTokenWeights) {
+  run({.ranks = ranksOr(3)}, [](Rank& rank) {
+    for (int variant = 0; variant < 4; ++variant) {
+      const reference::Shape shape{rank.ranks, 12, 3, kLayouts[(variant + 2) % 3]};
+      const int64_t maxTokens = variant % 2 == 0 ? 10 : EPCCL_MAX_EXPERT_PLACES;
+      const int64_t capacity = 30 * int64_t{rank.ranks};
+      const unsigned split = variant < 2 ? 0 : EPCCL_SPLIT;
+      Step step(rank, planShape(shape, maxTokens, capacity), randomRouting(shape, {10}, 0, {capacity}),
+                {.flags = split, .tokenRoom = 10}, {.flags = split | EPCCL_TOKEN_WEIGHTS, .tokenRoom = 10});
+      const Graph graph = capture(rank, [&] { step.run(); });
+      for (int replay = 1; replay <= 3; ++replay) {
+        rank.note(join({"variant ", variant, ", replay ", replay}));
+        step.load(randomRouting(shape, {10, replay - 1}, replay, {capacity}), replay);
+        graph.launch(rank.stream);
+        step.check();
+      }
+    }
+  });
+}
+
 TEST_P(Graphs, AllToAllvReplaysWithNewCounts) {
   run({.ranks = ranksOr(3)}, [](Rank& rank) {
     AllToAll call(rank, [](int, int) { return 20'000; });

@@ -10,6 +10,7 @@ namespace {
 
 EPCCL_SUITE(Ordering);
 EPCCL_SUITE(Split);
+EPCCL_SUITE(TokenWeights);
 EPCCL_SUITE(SharedMemory);
 EPCCL_SUITE(Counting);
 
@@ -204,6 +205,69 @@ TEST_P(Split, CallsBeyondTheDepthAreRefusedAndNothingIsLost) {
     split.complete();
     split.check();
     whole.check();
+  });
+}
+
+// ---- Weights that only the combine has. They travel in one way for small plans and another for large. ----
+
+constexpr int64_t kSmallAndLargePlans[] = {20, EPCCL_MAX_EXPERT_PLACES};
+
+Step tokenWeightsStep(Rank& rank, epcclLayout_t layout, int64_t maxTokens, unsigned flags, uint64_t seed) {
+  const reference::Shape shape = smallShape(rank, layout);
+  rank.note(join({nameOf(layout), ", maxTokens ", maxTokens, ", seed ", seed}));
+  return {rank,
+          planShape(shape, maxTokens, 20 * int64_t{rank.ranks}),
+          randomRouting(shape, {20, 0, 7}, seed),
+          {.flags = flags},
+          {.flags = (flags & EPCCL_SPLIT) | EPCCL_TOKEN_WEIGHTS},
+          seed};
+}
+
+TEST_P(TokenWeights, ReplaceThoseOfTheDispatchAndCountAsNoRows) {
+  run({.ranks = ranksOr(3)}, [](Rank& rank) {
+    for (const int64_t maxTokens : kSmallAndLargePlans) {
+      for (const epcclLayout_t layout : kLayouts) {
+        Step step = tokenWeightsStep(rank, layout, maxTokens, EPCCL_WEIGHTED, layout);
+        const RoutingPtr routing = randomRouting(smallShape(rank, layout), {20, 0, 7}, layout);
+        const auto netRowsBefore = static_cast<int64_t>(rank.stats().netRows);
+        step.runAndCheck();
+        REQUIRE_EQ(rank.sumOverRanks(static_cast<int64_t>(rank.stats().netRows) - netRowsBefore),
+                   2 * routing->netRows(rank.nodes));
+
+        step.combine.load(routing, 77);
+        step.combine.run(step.plan);
+        step.check();
+        step.combine.in.flags = EPCCL_WEIGHTED;
+        REQUIRE_ERROR(epcclCombine(step.plan, &step.combine.in, &step.combine.out, rank.stream),
+                      ncclInvalidUsage, "no weights");
+        step.dispatch.load(routing, 78);
+        step.combine.load(routing, 78);
+        step.combine.in.flags = EPCCL_TOKEN_WEIGHTS;
+        step.runAndCheck();
+      }
+    }
+  });
+}
+
+TEST_P(TokenWeights, TwoSplitCallsAreInFlight) {
+  run({.ranks = ranksOr(3), .splitTokens = 20, .splitRowBytes = 128}, [](Rank& rank) {
+    for (int round = 0; round < 8; ++round) {
+      Step a =
+          tokenWeightsStep(rank, kLayouts[round % 3], kSmallAndLargePlans[round % 2], EPCCL_SPLIT, round);
+      Step b =
+          tokenWeightsStep(rank, epcclMasked, kSmallAndLargePlans[round / 2 % 2], EPCCL_SPLIT, 10 + round);
+      a.dispatch.run(a.plan);
+      b.dispatch.run(b.plan);
+      a.complete();
+      a.combine.run(a.plan);
+      if (rank.id == round % rank.ranks) rank.lag(2);
+      b.complete();
+      b.combine.run(b.plan);
+      (round < 4 ? a : b).complete();
+      (round < 4 ? b : a).complete();
+      a.check();
+      b.check();
+    }
   });
 }
 

@@ -197,6 +197,14 @@ void runRandomStep(Rank& rank, uint64_t seed, std::byte* window) {
   const reference::Arrivals& arrivals = routing->arrivals(rank.id);
   const bool routeFirst = agreed.chance(0.25);
 
+  int64_t maxTokens = 0;
+  if (agreed.chance(0.2)) {
+    combine.flags = (combine.flags & ~EPCCL_WEIGHTED) | EPCCL_TOKEN_WEIGHTS;
+    // The plans must then agree on their size, which decides how the weights travel.
+    maxTokens = std::ranges::max(batches, {}, &reference::Batch::tokens).tokens + 11 +
+                agreed.pick({0, 0, EPCCL_MAX_EXPERT_PLACES / shape.topk});
+  }
+
   Random own(reference::mix({seed, static_cast<uint64_t>(rank.id)}));
   drawOwnChoices(own, rank, batches[rank.id].tokens, dispatch, combine);
   if (own.chance(0.5) && arrivals.bufferRows * combine.hidden * 4 < kWindowBytes - 16) {
@@ -208,7 +216,8 @@ void runRandomStep(Rank& rank, uint64_t seed, std::byte* window) {
   rank.note(join({"EPCCL_TEST_SEED=", seed, rank.nodes.direct ? ", direct" : "",
                   describe(*routing, rank.id, dispatch, combine)}));
 
-  Step step(rank, routing, dispatch, combine, seed);
+  Step step(rank, planShape(*routing, rank.id, std::max(maxTokens, dispatch.tokenRoom)), routing, dispatch,
+            combine, seed);
   std::optional<Dispatch> route;
   if (routeFirst) route.emplace(rank, unbounded, routeOptions).run(step.plan);
   if (arrivals.demand > arrivals.capacity && (dispatch.flags & EPCCL_DROP_OVERFLOW) == 0) {
