@@ -1,9 +1,10 @@
 // All-to-all: plain bytes through a ring for each reader.
 #include <limits>
 
+#include "host/headers.h"
 #include "host/operations.h"
-#include "host/pair_rings.h"
 #include "host/row_kernels.h"
+#include "host/stream.h"
 
 namespace epccl::host {
 namespace {
@@ -30,7 +31,7 @@ std::vector<int64_t> sendOffsets(Step& step, const AllToAllCall& call) {
 std::vector<int64_t> recvOffsets(Step& step, const AllToAllCall& call) {
   std::vector<int64_t> offsets(step.ranks() + 1);
   for (int peer = 0; peer < step.ranks(); ++peer) {
-    const auto bytes = static_cast<int64_t>(step.headerOf(peer).wide);
+    const auto bytes = static_cast<int64_t>(headerOf(step, peer).wide);
     offsets[peer + 1] = offsets[peer] + bytes;
     if (call.recvCounts != nullptr) call.recvCounts[peer] = bytes / call.elementBytes;
   }
@@ -57,53 +58,61 @@ class Parts {
   uint32_t tileBytes_;
 };
 
+Ring ringBetween(const Step& step, int writer, int reader) {
+  if (step.isRemote(reader)) return Ring::outbound(step, reader, step.link(reader).viaShare);
+  if (step.isRemote(writer)) return Ring::inbound(step, writer, step.link(writer).relayShare);
+  return Ring::ofPair(step, writer, reader);
+}
+
 }  // namespace
 
 void runAllToAll(Step& step, const AllToAllCall& call) {
   const Tiling& tiling = call.common.tiling;
   const Parts sent(sendOffsets(step, call), tiling);
-  PairWriter writer(step, call.common, [&](int reader, uint32_t item, std::byte* record) {
+  sendHeaders(step, [&](int peer) -> Greeting {
+    const uint32_t items = sent.items(peer);
+    return {.header = {.wide = static_cast<uint64_t>(sent.bytes(peer))},
+            .streamItems = items,
+            .lastRecordBytes =
+                items == 0 ? 0 : static_cast<uint32_t>(tiling.dataOffset + sent.bytes(peer, items - 1))};
+  });
+  StreamWriter writer(step, [&](int reader, uint32_t item, std::byte* record) {
     copyBytes(record + tiling.dataOffset, call.send + sent.offset(reader, item), sent.bytes(reader, item),
               Store::kCached);
+    return true;
   });
   for (int peer = 0; peer < step.ranks(); ++peer) {
-    step.sendHeader(peer, {.wide = static_cast<uint64_t>(sent.bytes(peer))});
+    if (peer != step.rank()) writer.open(peer, ringBetween(step, step.rank(), peer), sent.items(peer));
   }
-  for (int peer = 0; peer < step.ranks(); ++peer) {
-    if (peer != step.rank()) writer.open(peer, sent.items(peer));
-  }
-  step.awaitHeaders();
+  awaitHeaders(step);
 
   const Parts received(recvOffsets(step, call), tiling);
   const int64_t keptBytes =
       lesser(received.total() / call.elementBytes, call.recvCapacity) * call.elementBytes;
   const OutputStores stores(1, keptBytes);
-  const PairReader reader(step, tiling);
-  const auto pull = [&](int peer, uint32_t item) {
+  const auto pull = [&](const RingStream& source) {
+    const int peer = source.peer;
+    const uint32_t item = source.next;
     const bool own = peer == step.rank();
-    const std::byte* record = own ? nullptr : reader.find(peer, item);
-    if (!own && record == nullptr) return false;
+    if (!own && !source.ring.hasArrived(item)) return peer;
     if (const int64_t offset = received.offset(peer, item); offset < keptBytes) {
-      const std::byte* data = own ? call.send + sent.offset(peer, item) : record + tiling.dataOffset;
+      const std::byte* data =
+          own ? call.send + sent.offset(peer, item) : source.ring.record(item) + tiling.dataOffset;
       copyBytes(call.recv + offset, data, lesser(received.bytes(peer, item), keptBytes - offset),
                 stores.kind());
     }
-    if (!own) reader.release(peer, item);
-    return true;
+    if (!own) source.ring.release(item);
+    return Round::kNobody;
   };
 
-  std::vector<Stream> sources;
+  std::vector<RingStream> sources;
   for (int peer = 0; peer < step.ranks(); ++peer) {
-    if (received.items(peer) > 0) sources.push_back({peer, 0, received.items(peer)});
+    if (received.items(peer) > 0)
+      sources.push_back({{peer, 0, received.items(peer)}, ringBetween(step, peer, step.rank())});
   }
   step.pump([&](Round& round) {
     writer.advance(round);
-    for (Stream& source : sources) {
-      if (!pull(source.peer, source.next)) continue;
-      ++source.next;
-      round.progressed = true;
-    }
-    dropFinished(sources, round);
+    advanceEach(step, sources, round, pull);
   });
 }
 

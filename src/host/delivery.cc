@@ -16,13 +16,15 @@ Delivery::Delivery(int rank, const DispatchCall& call, const OutputLayout& layou
 
 void Delivery::deliver(int source, uint32_t item, const std::byte* record, const std::byte* data) const {
   const Tiling& tiling = call_.common.tiling;
-  const int64_t pair = layout_.firstPair(source) + item / tiling.tiles;
+  // Weights follow the numbering of the dispatch that moved the rows, whose ranks may since have been masked.
+  const int64_t firstPair = movesRows(call_) ? layout_.firstPair(source) : call_.plan.rankOffsets[source];
+  const int64_t pair = firstPair + item / tiling.tiles;
   const uint32_t index = item % tiling.tiles;
   const Tile tile{index, lesser(int64_t{index} * tileBytes_, call_.outRowBytes),
                   Tiling::share(call_.outRowBytes, tileBytes_, index), data, record + tiling.scalesOffset};
   const auto* slots = reinterpret_cast<const RecordSlot*>(record);
   if (index == 0 && pair < call_.plan.maxRecvTokens) noteInPlan(source, pair, slots);
-  if (call_.in.flags & kWeightsOnly) return;
+  if (!movesRows(call_)) return;
 
   if (call_.plan.layout == epcclRankMajor) {
     const int32_t row = layout_.rowOf(source, pair, slots[0]);
@@ -42,9 +44,14 @@ void Delivery::noteInPlan(int source, int64_t pair, const RecordSlot* slots) con
     const bool local = isLocal(slots[slot]);
     const int64_t entry = pair * plan.topk + slot;
     if (call_.in.flags & EPCCL_WEIGHTED) plan.recvWeights[entry] = local ? slots[slot].weight : 0.0F;
-    if (call_.in.flags & kWeightsOnly) continue;
+    if (!movesRows(call_)) continue;
     plan.recvRows[entry] = local ? layout_.rowOf(source, pair, slots[slot]) : OutputLayout::kDropped;
   }
+}
+
+void Delivery::noteLinkIndex(int source, int32_t pairIndex, int32_t linkIndex) const {
+  const int64_t pair = layout_.firstPair(source) + pairIndex;
+  if (pair < call_.plan.maxRecvTokens) call_.plan.recvLinkIndices[pair] = linkIndex;
 }
 
 void Delivery::deliverPair(int source, int32_t row, const RecordSlot* slots, const Tile& tile) const {

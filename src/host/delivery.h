@@ -6,6 +6,11 @@
 
 namespace epccl::host {
 
+inline bool movesRows(const DispatchCall& call) { return (call.in.flags & kWeightsOnly) == 0; }
+inline bool startsRow(const DispatchCall& call, uint32_t item) {
+  return movesRows(call) && item % call.common.tiling.tiles == 0;
+}
+
 class Delivery {
  public:
   Delivery(int rank, const DispatchCall& call, const OutputLayout& layout);
@@ -13,6 +18,9 @@ class Delivery {
   // `item` counts within the pair of ranks, and a row's tiles come in order. `data` is the tile itself,
   // which for this rank's own tokens need not lie in the record.
   void deliver(int source, uint32_t item, const std::byte* record, const std::byte* data) const;
+
+  // For a pair from another node: its token's number on the link, by which combine returns it.
+  void noteLinkIndex(int source, int32_t pairIndex, int32_t linkIndex) const;
 
   // Alignment gaps and the ids of unused rows.
   void fillUnused() const;

@@ -2,6 +2,8 @@
 #include <algorithm>
 
 #include "host/delivery.h"
+#include "host/dispatch_links.h"
+#include "host/headers.h"
 #include "host/operations.h"
 #include "host/routing.h"
 #include "host/staging.h"
@@ -14,23 +16,25 @@ void prepareRouting(Step& step, const DispatchCall& call) {
   const PlanState& state = *call.plan.state;
   if ((call.in.flags & EPCCL_REUSE_ROUTING) == 0) {
     route(step, call.plan, call.in);
-  } else if (state.routedCookie != call.plan.cookie) {
+  } else if ((movesRows(call) ? state.routedCookie : state.dispatchedCookie) != call.plan.cookie) {
     step.giveUp(FaultKind::kPlanNotReady, step.rank());
   } else if (state.tokens > call.in.tokens) {
     step.giveUp(FaultKind::kPlanTokens, step.rank(), state.tokens, call.in.tokens);
   }
 }
 
-void sendCounts(const Step& step, const PlanView& plan) {
-  for (int peer = 0; peer < step.ranks(); ++peer) {
-    for (int expert = 0; expert < plan.localExperts; ++expert) {
-      step.post(peer, step.map().count(step.number(), step.rank(), expert),
-                plan.sentCounts[peer * plan.localExperts + expert]);
-    }
-    step.sendHeader(peer, {.routing = plan.state->routingStep,
-                           .placement = plan.state->placement,
-                           .count = static_cast<uint32_t>(tokensSent(plan, step.ranks())[peer])});
-  }
+Greeting greetingFor(const Step& step, const DispatchCall& call, int peer) {
+  const PlanView& plan = call.plan;
+  Greeting greeting{.header = {.routing = plan.state->routingStep,
+                               .placement = plan.state->placement,
+                               .count = static_cast<uint32_t>(tokensSent(plan, step.ranks())[peer])},
+                    .counts = {plan.sentCounts + static_cast<ptrdiff_t>(peer) * plan.localExperts,
+                               static_cast<size_t>(plan.localExperts)}};
+  if (!step.isRemote(peer)) return greeting;
+  greeting.header.wide = plan.sentLinkCounts[step.link(peer).via];
+  if (call.common.operation() == Operation::kDispatch)
+    greeting.streamItems = plan.sentLinkCounts[peer] * step.tiling().tiles;
+  return greeting;
 }
 
 void reportOverflow(Step& step, const DispatchCall& call, const OutputLayout& layout) {
@@ -47,43 +51,53 @@ void markDispatched(const Step& step, const DispatchCall& call, const OutputLayo
   for (int source = 0; source <= step.ranks(); ++source) {
     plan.rankOffsets[source] = static_cast<int32_t>(layout.firstPair(source));
   }
+  for (int source = 0; step.map().spansNodes() && source < step.ranks(); ++source) {
+    plan.recvLinkCounts[source] = static_cast<int32_t>(headerOf(step, source).wide);
+  }
   plan.state->keptTokens =
       static_cast<int32_t>(std::min<int64_t>({layout.pairs(), call.out.capacity, plan.maxRecvTokens}));
   plan.state->dispatchedCookie = plan.cookie;
 }
 
-// Reads records from the other ranks' rings.
+// Reads records from the rings of this node's other ranks.
 class Puller {
  public:
-  Puller(Step& step, const Tiling& tiling) : step_(step), tiling_(tiling) {
+  Puller(Step& step, const DispatchCall& call) : step_(step), call_(call), tiling_(step.tiling()) {
     for (int peer = 0; peer < step.ranks(); ++peer) {
-      const uint32_t items = step.headerOf(peer).count * tiling.tiles;
-      if (peer != step.rank() && items > 0) sources_.push_back({peer, 0, items});
+      const uint32_t items = headerOf(step, peer).count * tiling_.tiles;
+      if (peer != step.rank() && !step.isRemote(peer) && items > 0) sources_.push_back({peer, 0, items});
     }
   }
 
-  // One item from each source that has one.
   void advance(const Delivery& delivery, Round& round) {
-    for (Stream& source : sources_) round.progressed |= pull(source, delivery);
-    dropFinished(sources_, round);
+    advanceEach(step_, sources_, round, [&](const Stream& source) { return pull(source, delivery); });
   }
 
  private:
-  bool pull(Stream& source, const Delivery& delivery) {
+  int pull(const Stream& source, const Delivery& delivery) {
     const uint32_t item = source.next;
     const uint64_t ready = step_.peek(step_.map().ready(step_.number(), source.peer, item));
-    if (!isReady(ready, step_.number(), item)) return false;
+    if (!isReady(ready, step_.number(), item)) return source.peer;
     const std::byte* record = step_.ring(source.peer) + uint64_t{slotOf(ready)} * tiling_.recordBytes;
-    delivery.deliver(source.peer, item, record, record + tiling_.dataOffset);
+    delivery.deliver(source.peer, item, trustedPrefix(record), record + tiling_.dataOffset);
     step_.post(source.peer, step_.map().credit(step_.number(), step_.rank(), item), item);
-    if (item % tiling_.tiles == 0) step_.countPeerRow();
-    ++source.next;
-    return true;
+    if (startsRow(call_, item)) step_.countPeerRow();
+    return Round::kNobody;
+  }
+
+  // The prefix says where the row goes, and a source that has evicted this rank may be overwriting it.
+  const std::byte* trustedPrefix(const std::byte* record) {
+    if (!step_.map().masking) return record;
+    prefix_.assign(record, record + tiling_.dataOffset);
+    step_.requireMembership();
+    return prefix_.data();
   }
 
   Step& step_;
+  const DispatchCall& call_;
   const Tiling& tiling_;
   std::vector<Stream> sources_;
+  std::vector<std::byte> prefix_;
 };
 
 }  // namespace
@@ -91,31 +105,36 @@ class Puller {
 void runDispatch(Step& step, const DispatchCall& call) {
   if (call.common.half != Half::kSecond) {
     prepareRouting(step, call);
-    sendCounts(step, call.plan);
+    sendHeaders(step, [&](int peer) { return greetingFor(step, call, peer); });
   }
   if (call.common.operation() == Operation::kRoute) {
-    step.awaitHeaders();
+    awaitHeaders(step);
     OutputLayout(step, call).writeCounts();
     return;
   }
 
+  LinkStaging linkStaging(step, call);
   Staging staging(step, call);
   staging.fillRing();
   if (call.common.half == Half::kFirst) return;
 
-  step.awaitHeaders();
+  awaitHeaders(step);
   const OutputLayout layout(step, call);
   layout.writeCounts();
-  const bool movesRows = (call.in.flags & kWeightsOnly) == 0;
-  if (movesRows) reportOverflow(step, call, layout);
+  if (movesRows(call)) reportOverflow(step, call, layout);
 
   const Delivery delivery(step.rank(), call, layout);
-  Puller puller(step, call.common.tiling);
+  Puller puller(step, call);
+  Relay relay(step, call);
+  LinkPuller linkPuller(step, call);
   step.pump([&](Round& round) {
+    linkStaging.advance(round);
     staging.advance(delivery, round);
     puller.advance(delivery, round);
+    relay.advance(round);
+    linkPuller.advance(delivery, round);
   });
-  if (!movesRows) return;
+  if (!movesRows(call)) return;
   delivery.fillUnused();
   markDispatched(step, call, layout);
 }

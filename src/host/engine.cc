@@ -45,7 +45,17 @@ class HostEngine final : public Engine {
              .map = wiring.map,
              .workspaces = {wiring.workspaces.begin(), wiring.workspaces.end()},
              .link = wiring.link,
-             .crowded = wiring.map.ranks > static_cast<int>(std::thread::hardware_concurrency())};
+             .crowded = wiring.map.spansNodes() ||
+                        wiring.map.ranks > static_cast<int>(std::thread::hardware_concurrency()),
+             .port = wiring.port};
+    const Topology* topology = wiring.port.topology;
+    for (const Routing routing : {Routing::kRelay, Routing::kDirect}) {
+      for (int peer = 0; peer < wiring.map.ranks; ++peer) {
+        node_.links[static_cast<int>(routing)].push_back(topology != nullptr
+                                                             ? topology->link(wiring.rank, peer, routing)
+                                                             : Link{Link::kLocal, 0, Link::kLocal, 0});
+      }
+    }
   }
   int defaultSms() const override { return 0; }
 

@@ -4,6 +4,8 @@
 #include <limits>
 #include <numeric>
 
+#include "host/headers.h"
+
 namespace epccl::host {
 namespace {
 
@@ -23,10 +25,10 @@ OutputLayout::OutputLayout(const Step& step, const DispatchCall& call)
       slots_(experts_),
       starts_(experts_ + 1) {
   for (int source = 0; source < step.ranks(); ++source) {
-    rankOffsets_[source + 1] = rankOffsets_[source] + step.headerOf(source).count;
+    rankOffsets_[source + 1] = rankOffsets_[source] + headerOf(step, source).count;
     for (int expert = 0; expert < experts_; ++expert) {
       earlier_[source * experts_ + expert] = slots_[expert];
-      slots_[expert] += valueOf(step.peek(step.map().count(step.number(), source, expert)));
+      slots_[expert] += countOf(step, source, expert);
     }
   }
 

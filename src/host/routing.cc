@@ -1,6 +1,7 @@
 #include "host/routing.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace epccl::host {
 namespace {
@@ -14,6 +15,7 @@ class Router {
     const int32_t tokens = countTokens();
     std::fill_n(plan_.sentCounts, step_.ranks() * (plan_.localExperts + 1), 0);
     for (int32_t token = 0; token < tokens; ++token) routeToken(token);
+    if (step_.map().spansNodes()) numberForLinks(tokens);
 
     PlanState& state = *plan_.state;
     state.routedCookie = plan_.cookie;
@@ -74,6 +76,20 @@ class Router {
       routes[slot].isLast = latestToken_[rank] != token;
       pairs[rank] += routes[slot].isLast;
       latestToken_[rank] = token;
+    }
+  }
+
+  void numberForLinks(int32_t tokens) {
+    std::fill_n(plan_.sentLinkCounts, step_.ranks(), 0);
+    std::ranges::fill(latestToken_, -1);
+    for (int32_t token = 0; token < tokens; ++token) {
+      const std::span routes = routesOf(plan_, token);
+      const std::span indices = linkIndicesOf(plan_, token);
+      for (int slot = plan_.topk - 1; slot >= 0; --slot) {
+        const int via = routes[slot].isLast ? step_.link(rankOf(routes[slot].target)).via : Link::kLocal;
+        const bool isLast = via != Link::kLocal && std::exchange(latestToken_[via], token) != token;
+        indices[slot] = isLast ? plan_.sentLinkCounts[via]++ : -1;
+      }
     }
   }
 

@@ -7,11 +7,15 @@
 
 namespace epccl::host {
 
-// Fills the plan's routes and sentCounts from the call's ids, and leaves the plan routed but undispatched.
+// Fills the plan's routes and counts from the call's ids, and leaves the plan routed but undispatched.
 void route(Step& step, const PlanView& plan, const epcclDispatchIn_t& in);
 
 inline std::span<const SlotRoute> routesOf(const PlanView& plan, int64_t token) {
   return {plan.routes + token * plan.topk, static_cast<size_t>(plan.topk)};
+}
+
+inline std::span<int32_t> linkIndicesOf(const PlanView& plan, int64_t token) {
+  return {plan.linkIndices + token * plan.topk, static_cast<size_t>(plan.topk)};
 }
 
 // [R] tokens for each rank.

@@ -1,7 +1,6 @@
 #include "host/step.h"
 
 #include <algorithm>
-#include <numeric>
 #include <thread>
 
 namespace epccl::host {
@@ -33,18 +32,23 @@ void Step::run(const Node& node, const CallCommon& common, PlanState* plan,
   try {
     step.begin(plan);
     body(step);
+    if (node.map.spansNodes() && common.half != Half::kFirst) step.awaitFlush();
+    step.requireMembership();
   } catch (const GaveUp&) {
     // The reason is in the HostLink, or the host's own.
     std::atomic_ref(step.state_.failed).store(1);
   }
-  if (common.incomplete != nullptr) *common.incomplete = std::atomic_ref(step.state_.failed).load() != 0;
+  if (common.incomplete != nullptr) {
+    *common.incomplete = step.lostPeer_ || std::atomic_ref(step.state_.failed).load() != 0;
+  }
 }
 
 Step::Step(const Node& node, const CallCommon& common)
-    : node_(node), common_(common), state_(*reinterpret_cast<RankState*>(node.workspaces[node.rank])) {}
+    : node_(node), common_(common), state_(node.stateOf(node.rank)) {}
 
 Step::~Step() {
   if (peerRows_ != 0) std::atomic_ref(state_.peerRows).fetch_add(peerRows_, std::memory_order_relaxed);
+  if (netRows_ != 0) std::atomic_ref(state_.netRows).fetch_add(netRows_, std::memory_order_relaxed);
   std::atomic_ref(state_.finished).fetch_add(kLaunch);
 }
 
@@ -55,6 +59,7 @@ void Step::begin(PlanState* plan) {
   number_ = static_cast<uint32_t>(started >> kLaunchShift) - completions.load();
   if (failed()) throw GaveUp{};
   if (overlaps) giveUp(FaultKind::kOverlap, rank());
+  requireMembership();
 
   if (common_.half == Half::kSecond) {
     completions.fetch_add(1);
@@ -69,7 +74,8 @@ void Step::scrub() const {
   const uint32_t signals = map().signalCount();
   auto index = static_cast<uint32_t>(uint64_t{number_} * kScrubbedPerStep % signals);
   for (uint32_t inspected = 0; inspected < kScrubbedPerStep; ++inspected) {
-    const std::atomic_ref word = signal(rank(), WorkspaceMap::signal(index));
+    const std::atomic_ref word(
+        reinterpret_cast<Signal*>(node_.workspaces[rank()] + WorkspaceMap::signal(index))->word);
     uint64_t seen = word.load(std::memory_order_relaxed);
     // A peer may be writing the word right now, and then its value must stay.
     if (isAncient(seen, number_)) word.compare_exchange_strong(seen, expiredWord(number_));
@@ -77,63 +83,66 @@ void Step::scrub() const {
   }
 }
 
-void Step::sendHeader(int peer, const HeaderTail& tail) const {
-  const auto send = [&](int index, uint32_t value) {
-    post(peer, map().header(number_, rank(), index), value);
-  };
-  for (int index = 0; index < kHostFields; ++index) send(index, common_.fields[index]);
-  send(kFieldRouting, tail.routing);
-  send(kFieldPlacement, tail.placement);
-  send(kFieldCount, tail.count);
-  send(kFieldLow, static_cast<uint32_t>(tail.wide));
-  send(kFieldHigh, static_cast<uint32_t>(tail.wide >> 32));  // last, so it stands for the whole header
-}
-
-HeaderTail Step::headerOf(int peer) const {
-  return {field(peer, kFieldRouting), field(peer, kFieldPlacement), field(peer, kFieldCount),
-          uint64_t{field(peer, kFieldHigh)} << 32 | field(peer, kFieldLow)};
-}
-
-void Step::compareHeader(int peer) {
-  for (int index = 0; index < kAgreedFields; ++index) {
-    const uint64_t ours = field(rank(), index);
-    const uint64_t theirs = field(peer, index);
-    if (ours != theirs) giveUp(FaultKind::kMismatch, peer, index, static_cast<int64_t>(ours << 32 | theirs));
-  }
-}
-
-void Step::awaitHeaders() {
-  std::vector<int> absent(ranks());
-  std::iota(absent.begin(), absent.end(), 0);
-  const bool timed = common_.waitNanoseconds != nullptr;
-  const Clock::time_point began = timed ? Clock::now() : Clock::time_point{};
-  bool waited = false;
+// The process may end as soon as the call has, so what it staged for other nodes must have left.
+void Step::awaitFlush() {
+  const Signals flushed = portSignals(portMap().flushed(number_));
   pump([&](Round& round) {
-    const auto joined = [&](int peer) {
-      if (!arrived(map().header(number_, peer, kFieldHigh))) return false;
-      compareHeader(peer);
-      if (timed && waited) common_.waitNanoseconds[peer] += (Clock::now() - began) / 1ns;
-      return true;
-    };
-    round.progressed = std::erase_if(absent, joined) > 0;
-    if (!absent.empty()) round.await(absent.front());
-    waited = true;
+    if (flushed.arrived(0)) return;
+    round.await(kProxyPeer);
+    for (int peer = 0; map().masking && peer < ranks(); ++peer) {
+      if (isRemote(peer) && isEvicted(peer)) evict(peer);
+    }
   });
 }
 
-void Step::idle(Wait& wait, int peer) {
+void Step::idle(Wait& wait, int timeOuts) {
   const Clock::time_point now = Clock::now();
-  if (wait == Wait{}) wait = now;
-  const std::chrono::nanoseconds waited = now - wait;
-  if (waited < kSpinTime) {
+  if (wait.began == Clock::time_point{}) wait.began = now;
+  wait.lasted = now - wait.began;
+  if (wait.lasted < kSpinTime) {
     node_.crowded ? std::this_thread::yield() : relaxCore();
     return;
   }
   if (failed()) throw GaveUp{};
-  if (static_cast<uint64_t>(waited.count()) > std::atomic_ref(node_.link->timeoutNs).load()) {
-    giveUp(FaultKind::kTimeout, peer, waited.count());
+  requireMembership();
+  wait.isOver =
+      static_cast<uint64_t>(wait.lasted.count()) > timeOuts * std::atomic_ref(node_.link->timeoutNs).load();
+  if (wait.isOver) return;
+  std::this_thread::sleep_for(
+      std::min<std::chrono::nanoseconds>(wait.lasted / kSleepsPerWait, kLongestSleep));
+}
+
+void Step::leaveOut(int peer) {
+  evict(peer);
+  absent_.resize(ranks());
+  absent_[peer] = true;
+}
+
+void Step::lose(int peer) {
+  evict(peer);
+  if (common_.operation() == Operation::kAllToAllv)
+    giveUp(FaultKind::kPeerLost, peer);  // it has no `incomplete`
+  lostPeer_ = true;
+}
+
+// Telling a peer twice does no harm, and the watchdog evicts without telling.
+void Step::evict(int peer) {
+  if (failed()) throw GaveUp{};
+  requireMembership();
+  node_.maskOf(peer).store(kMaskEvicted);
+  if (isRemote(peer)) {
+    portSignals(portMap().evict(peer)).post(0, 1);
+    wakeProxy();
+  } else {
+    // An exchange, unlike a store, keeps later writes to the rings after it.
+    std::atomic_ref(node_.stateOf(peer).evictedBy).exchange(1 + rank());
   }
-  std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(waited / kSleepsPerWait, kLongestSleep));
+}
+
+void Step::requireMembership() {
+  if (!map().masking) return;
+  const uint32_t evictedBy = std::atomic_ref(state_.evictedBy).fetch_add(0);  // as in requireAlive()
+  if (evictedBy != 0) giveUp(FaultKind::kEvicted, static_cast<int>(evictedBy) - 1);
 }
 
 bool Step::failed() const {
@@ -141,9 +150,9 @@ bool Step::failed() const {
 }
 
 void Step::requireAlive(int peer) {
-  auto& state = *reinterpret_cast<RankState*>(node_.workspaces[peer]);
   // Adding nothing, unlike a load, keeps the reads of the rows before it.
-  if (std::atomic_ref(state.failed).fetch_add(0) != 0) giveUp(FaultKind::kAborted, peer);
+  if (std::atomic_ref(node_.stateOf(peer).failed).fetch_add(0) == 0) return;
+  map().masking ? lose(peer) : giveUp(FaultKind::kAborted, peer);
 }
 
 void Step::write(Fault& fault, FaultKind kind, int peer, int64_t a, int64_t b) const {
