@@ -41,7 +41,8 @@ set(CMAKE_CXX_COMPILE_OPTIONS_PIE ${CMAKE_CXX_COMPILE_OPTIONS_PIC})
 if(EPCCL_WERROR)
   add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:-Werror=all-warnings;-Xcompiler=-Werror>")
   if(NOT EPCCL_SANITIZE) # GCC warns falsely about instrumented code
-    add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Werror>")
+    add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:-Werror>"
+                        "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wunused-const-variable=1>")
   endif()
 endif()
 
@@ -50,4 +51,9 @@ if(EPCCL_SANITIZE)
   set(sanitize -fsanitize=${EPCCL_SANITIZE} -fno-sanitize-recover=all -O0 -g1)
   add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${sanitize}>")
   add_link_options(-fsanitize=${EPCCL_SANITIZE})
+
+  # Each target is compiled as one file, which instantiates and instruments the templates once.
+  set(CMAKE_UNITY_BUILD ON)
+  set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+  add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>")
 endif()

@@ -4,3 +4,4 @@ epccl_add_library(epccl_test_support
           require.cc step.cc world.cc
   LINK epccl_reference GTest::gtest)
 target_compile_options(epccl_test_support PRIVATE -O1)
+set_source_files_properties(combine.cc host_engine.cc main.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

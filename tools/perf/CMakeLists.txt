@@ -1,6 +1,7 @@
 # Everything but the checks, which live in epccl_reference, is bookkeeping that need not be fast.
 if(NOT EPCCL_SANITIZE)
   add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-O1>)
+  set_source_files_properties(options.cc report.cc PROPERTIES COMPILE_OPTIONS -O0)
 endif()
 
 epccl_add_library(epccl_perf
@@ -8,7 +9,6 @@ epccl_add_library(epccl_perf
           options.cc processes.cc rank.cc report.cc row_kernels.cu rows.cc sweep.cc
   LINK epccl epccl_reference epccl_base epccl::cudart)
 target_link_libraries(epccl_perf PRIVATE epccl::cli11 epccl::json)
-set_source_files_properties(options.cc report.cc PROPERTIES COMPILE_OPTIONS -O0)
 target_compile_definitions(epccl_perf PRIVATE EPCCL_BIN_TO_LIB="${EPCCL_BIN_TO_LIB}"
                                               EPCCL_NCCL_LIBRARY="${EPCCL_NCCL_LIBRARY}")
 
