@@ -17,6 +17,7 @@ include(cmake/targets.cmake)
 
 epccl_add_folders(src/base src/net src/protocol src/proxy src/host src/cuda src/comm src/api plugin)
 include(cmake/library.cmake)
+include(cmake/install.cmake)
 if(EPCCL_SANITIZE)
   target_compile_options(epccl_host PRIVATE -O1)
 endif()

@@ -8,6 +8,8 @@ JOBS ?= $(shell nproc)
 TARGETS ?= all
 CMAKE_FLAGS ?=
 CTEST_FLAGS ?=
+PACKAGES ?=
+MPIRUN ?=
 
 EPCCL_DEPS ?= $(CURDIR)/deps
 export EPCCL_DEPS JOBS
@@ -15,12 +17,14 @@ export PATH := $(EPCCL_DEPS)/bin:$(PATH)
 MAKEFLAGS += --no-print-directory
 
 CONFIGURATION := -DEPCCL_DEPS='$(EPCCL_DEPS)' -DEPCCL_CUDA_ARCHS='$(CUDA_ARCHS)' -DEPCCL_WERROR=$(WERROR) $(CMAKE_FLAGS)
-CTEST := ctest --test-dir '$(BUILD)' --output-on-failure --no-tests=error $(CTEST_FLAGS)
+CTEST = ctest --test-dir '$(BUILD)$(1)' --output-on-failure --no-tests=error $(CTEST_FLAGS)
+HOST_TESTS = $(CTEST) -L host --parallel $(JOBS)
 RDMA_TESTS := tools/with-soft-roce $(CTEST) -L rdma
 COMMA := ,
 
 .NOTPARALLEL:
-.PHONY: all setup configure run test test-host test-gpu test-rdma test-asan test-tsan lint format measure install clean help
+.PHONY: all setup configure run test test-host test-gpu test-rdma test-asan test-tsan lint format measure clean help
+.PHONY: asan tsan report install pkg test-pkg abi
 
 all: configure ## build the library, the plugin, the tools and the tests (or only TARGETS)
 	@cmake --build '$(BUILD)' --parallel $(JOBS) --target $(TARGETS)
@@ -41,12 +45,13 @@ run: ## run a checked sweep on four ranks: on the GPU if there is one, else on t
 	'$(BUILD)/bin/epccl-perf' -t 4 --tokens 1,32,512 --hidden 2048 --experts 64 --layout rank,expert,masked
 
 test: all ## run all tests; those that need a GPU or the Soft-RoCE guest are skipped aloud without one
-	$(CTEST) -L 'host|gpu'
+	$(HOST_TESTS)
+	$(CTEST) -L gpu
 	@$(RDMA_TESTS) || { [ $$? = 125 ] && [ -z "$$EPCCL_TEST_REQUIRE_RDMA" ] && \
 	  echo "SKIPPED: the RDMA tests, because the Soft-RoCE guest does not run here"; }
 
 test-host: all ## run the tests that need neither a GPU nor RDMA
-	$(CTEST) -L host
+	$(HOST_TESTS)
 
 test-gpu: all ## run the GPU tests, and fail without a GPU
 	EPCCL_TEST_REQUIRE_GPU=1 $(CTEST) -L gpu
@@ -54,14 +59,21 @@ test-gpu: all ## run the GPU tests, and fail without a GPU
 test-rdma: all ## run the verbs tests on Soft-RoCE, in an emulated guest
 	$(RDMA_TESTS)
 
-# The kernels are not instrumented, so ccache has them from the main build.
-SANITIZED = $(MAKE) test-host BUILD='$(BUILD)-$(1)' CMAKE_FLAGS='$(CMAKE_FLAGS) -DEPCCL_SANITIZE=$(2)'
+# The kernels are not instrumented, so ccache shares them with the main build. MPI is not either, and is left out.
+SANITIZED = $(MAKE) all BUILD='$(BUILD)-$@' \
+            CMAKE_FLAGS='$(CMAKE_FLAGS) -DEPCCL_SANITIZE=$(1) -DCMAKE_DISABLE_FIND_PACKAGE_MPI=ON'
 
-test-asan: ## run the host tests under AddressSanitizer and UndefinedBehaviorSanitizer
-	@$(call SANITIZED,asan,address$(COMMA)undefined)
+asan:
+	@$(call SANITIZED,address$(COMMA)undefined)
 
-test-tsan: ## run the host tests under ThreadSanitizer
-	@$(call SANITIZED,tsan,thread)
+tsan:
+	@$(call SANITIZED,thread)
+
+test-asan: asan ## run the host tests under AddressSanitizer and UndefinedBehaviorSanitizer
+	$(call HOST_TESTS,-asan)
+
+test-tsan: tsan ## run the host tests under ThreadSanitizer
+	$(call HOST_TESTS,-tsan)
 
 LINT_BUILD := $(if $(filter ON,$(WERROR)),$(BUILD),$(BUILD)-lint)
 
@@ -77,11 +89,27 @@ measure: ## measure the published figures on one GPU, beside their targets
 	@$(MAKE) all TARGETS=epccl-perf BUILD='$(BUILD)-delay' CMAKE_FLAGS='$(CMAKE_FLAGS) -DEPCCL_LINK_DELAY_NS=2000'
 	tools/measure --build '$(BUILD)'
 
-install: all ## install the header, the libraries and the tools under PREFIX
+report: ## check and time a cluster with MPIRUN='mpirun -n GPUS ...', and write a report to send
+	$(if $(MPIRUN),,$(error say how to start one process for each GPU, as in MPIRUN='mpirun -n 16 --hostfile hosts'))
+	@$(MAKE) all
+	tools/cluster-report --build '$(BUILD)' -- $(MPIRUN)
+
+install: ## install the header, the libraries, the tools, and pkg-config and CMake files under PREFIX
+	@$(MAKE) all TARGETS=epccl-installed
 	cmake --install '$(BUILD)' --prefix '$(PREFIX)'
 
-clean: ## remove the BUILD folder and its lint, sanitizer and benchmark twins
-	@for folder in '$(BUILD)' '$(BUILD)-lint' '$(BUILD)-asan' '$(BUILD)-tsan' '$(BUILD)-delay'; do \
+pkg: ## build a tarball, a Debian package and the wheels (or only PACKAGES) into BUILD/pkg
+	@$(MAKE) all TARGETS=epccl-installed
+	pkg/build '$(BUILD)' $(PACKAGES)
+
+test-pkg: pkg ## unpack each package outside the checkout, and run a checked step from it
+	tests/package/package_test '$(BUILD)' $(PACKAGES)
+
+abi: ## add the header's new functions, constants and fields to pkg/abi.txt; refuses any other change
+	@$(MAKE) all TARGETS=abi
+
+clean: ## remove the BUILD folder and its lint, sanitizer, benchmark and wheel twins
+	@for folder in '$(BUILD)' '$(BUILD)-lint' '$(BUILD)-asan' '$(BUILD)-tsan' '$(BUILD)-delay' '$(BUILD)-wheel'; do \
 	  if [ -e "$$folder/CMakeCache.txt" ]; then rm -rf "$$folder"; fi; \
 	done
 

@@ -54,6 +54,9 @@ target_include_directories(epccl::cuda_headers INTERFACE ${CUDAToolkit_INCLUDE_D
 # CUDA 13 moved libcu++ into a folder that only nvcc searches by itself.
 find_path(EPCCL_CCCL_INCLUDE cuda/atomic PATHS ${CUDAToolkit_INCLUDE_DIRS} PATH_SUFFIXES cccl NO_DEFAULT_PATH REQUIRED)
 target_include_directories(epccl::cuda_headers INTERFACE "${EPCCL_CCCL_INCLUDE}")
+# What a script must give a compiler to read epccl.h.
+set(EPCCL_HEADER_FLAGS "${epccl__nccl_headers_include}" ${CUDAToolkit_INCLUDE_DIRS})
+list(TRANSFORM EPCCL_HEADER_FLAGS PREPEND -isystem)
 add_library(epccl::cudart INTERFACE IMPORTED)
 target_link_libraries(epccl::cudart INTERFACE CUDA::cudart_static)
 

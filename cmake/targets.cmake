@@ -24,6 +24,8 @@ endif()
 set(EPCCL_EMPTY_SOURCE "${PROJECT_BINARY_DIR}/empty.cc") # CMake wants a source in every library
 file(CONFIGURE OUTPUT "${EPCCL_EMPTY_SOURCE}" CONTENT "")
 
+add_custom_target(epccl-installed) # whatever is installed, and no test
+
 # Offers a target to precompiled.cmake.
 function(epccl_use_precompiled_headers target)
   set_property(GLOBAL APPEND PROPERTY EPCCL_TARGETS ${target})
@@ -72,7 +74,8 @@ function(epccl_add_shared_library name)
   target_link_libraries(${name} PRIVATE ${arg_LINK} epccl_headers)
   target_link_options(${name} PRIVATE "LINKER:--version-script=${arg_EXPORTS}" LINKER:--as-needed LINKER:-z,defs)
   set_target_properties(${name} PROPERTIES LINK_DEPENDS "${arg_EXPORTS}")
-  install(TARGETS ${name})
+  add_dependencies(epccl-installed ${name})
+  install(TARGETS ${name} EXPORT ${name} INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
 endfunction()
 
 function(epccl_add_tool name)
@@ -82,6 +85,7 @@ function(epccl_add_tool name)
   target_link_libraries(${name} PRIVATE ${arg_LINK} epccl_headers)
   epccl_add_include_roots(${name} PRIVATE)
   set_target_properties(${name} PROPERTIES INSTALL_RPATH "${EPCCL_TOOL_RPATH}" BUILD_WITH_INSTALL_RPATH ON)
+  add_dependencies(epccl-installed ${name})
   install(TARGETS ${name})
 endfunction()
 
@@ -121,6 +125,9 @@ function(epccl_add_test name)
   target_link_libraries(${name} PRIVATE ${arg_LINK} epccl_headers GTest::gmock GTest::gtest_main)
   epccl_add_include_roots(${name} PRIVATE)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests")
+  if(EPCCL_SANITIZE AND arg_LABEL STREQUAL gpu) # only host tests run under sanitizers
+    set_target_properties(${name} PROPERTIES EXCLUDE_FROM_ALL ON)
+  endif()
   # Optimising GoogleTest's macros takes far longer than running them; heavy loops belong in a library.
   target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-O0;-UNDEBUG>")
   epccl_register_tests(${name} LABEL "${arg_LABEL}" FILTER "${arg_FILTER}" TIMEOUT "${arg_TIMEOUT}"
