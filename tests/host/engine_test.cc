@@ -37,6 +37,10 @@ class Ranks {
     return std::atomic_ref(*reinterpret_cast<uint64_t*>(workspaces_[rank] + offset));
   }
 
+  std::atomic_ref<Mask> mask(int rank, int peer) {
+    return std::atomic_ref(reinterpret_cast<Mask*>(workspaces_[rank] + map_.maskOffset)[peer]);
+  }
+
   uint64_t peerRows(int rank) {
     uint64_t rows = 0;
     engine(rank).copy(&rows, workspaces_[rank] + offsetof(RankState, peerRows), sizeof rows);
@@ -109,9 +113,9 @@ class Layer {
     }
   }
 
-  int32_t dispatch() {
+  int32_t dispatch(Half half = Half::kWhole) {
     const Tiling tiling = tileDispatch(ranks_.map(), {.topk = kTopk, .bytes = sizeof(float)}, false);
-    return run(DispatchCall{.common = common(Operation::kDispatch, tiling),
+    return run(DispatchCall{.common = common(Operation::kDispatch, tiling, half),
                             .plan = plan_,
                             .in = {.tokens = std::ssize(rows_),
                                    .ids = ids_.data(),
@@ -124,29 +128,40 @@ class Layer {
                             .outRowBytes = sizeof(float)});
   }
 
-  int32_t combine(bool inPlace) {
+  int32_t combine(bool inPlace, Half half = Half::kWhole) {
     const std::vector<uint64_t> addresses(ranks_.map().ranks, reinterpret_cast<uintptr_t>(received_.data()));
-    return run(
-        CombineCall{.common = common(Operation::kCombine, tileCombine(ranks_.map(), sizeof(float), 0, false)),
-                    .plan = plan_,
-                    .in = {.rows = received_.data(), .type = ncclFloat32, .hidden = 1},
-                    .out = {.rows = sums_.data(), .tokens = std::ssize(sums_)},
-                    .rowBytes = sizeof(float),
-                    .readableInPlace = inPlace,
-                    .windowAddresses = inPlace ? addresses.data() : nullptr});
+    return run(CombineCall{
+        .common = common(Operation::kCombine, tileCombine(ranks_.map(), sizeof(float), 0, false), half),
+        .plan = plan_,
+        .in = {.rows = received_.data(), .type = ncclFloat32, .hidden = 1},
+        .out = {.rows = sums_.data(), .tokens = std::ssize(sums_)},
+        .rowBytes = sizeof(float),
+        .readableInPlace = inPlace,
+        .windowAddresses = inPlace ? addresses.data() : nullptr});
   }
 
-  void checkRoundTrip(bool inPlace) {
+  // Each token has come back once from each of its ranks, other than `missing`.
+  void checkSums(int missing) const {
+    for (size_t token = 0; token < rows_.size(); ++token) {
+      const int terms = (ids_[kTopk * token] != missing) + (ids_[kTopk * token + 1] != missing);
+      ASSERT_EQ(sums_[token], terms * rows_[token]) << "rank " << rank_ << ", token " << token;
+    }
+  }
+
+  void checkRoundTrip(bool inPlace, int missing = -1) {
     std::fill(sums_.begin(), sums_.end(), -1.0F);
     ASSERT_EQ(dispatch(), 0);
     ASSERT_EQ(combine(inPlace), 0);
-    for (size_t token = 0; token < rows_.size(); ++token) ASSERT_EQ(sums_[token], kTopk * rows_[token]);
+    checkSums(missing);
     for (float& row : rows_) row += 1;
   }
 
  private:
-  CallCommon common(Operation operation, const Tiling& tiling) {
-    return {.fields = {static_cast<uint32_t>(operation)}, .tiling = tiling, .incomplete = &incomplete_};
+  CallCommon common(Operation operation, const Tiling& tiling, Half half) {
+    return {.fields = {static_cast<uint32_t>(operation)},
+            .half = half,
+            .tiling = tiling,
+            .incomplete = &incomplete_};
   }
   template <class Call>
   int32_t run(const Call& call) {
@@ -260,6 +275,55 @@ TEST(HostEngine, RowsOfARankThatGaveUpAreNotTrustedInPlace) {
   EXPECT_EQ(layers[1].combine(false), 1);
   EXPECT_EQ(ranks.link(1).final.kind, FaultKind::kAborted);
   EXPECT_EQ(ranks.link(1).final.peer, 0);
+}
+
+WorkspaceMap maskingMap(int ranks) {
+  WorkspaceMap map = shallowMap(ranks);
+  map.masking = true;
+  return map;
+}
+
+// Rank 0 sends its header and its first rows, and no more. The others are told so as the watchdog would.
+TEST(HostMasking, ARankLostInTheMiddleOfACallSpoilsOnlyThatCall) {
+  for (const bool inCombine : {false, true}) {
+    Ranks ranks(maskingMap(3));
+    Layer layers[] = {{ranks, 0, 40}, {ranks, 1, 40}, {ranks, 2, 40}};
+    if (inCombine) ranks.onEach([&](int rank) { EXPECT_EQ(layers[rank].dispatch(), 0); });
+    const auto call = [&](int rank, Half half) {
+      return inCombine ? layers[rank].combine(false, half) : layers[rank].dispatch(half);
+    };
+    EXPECT_EQ(call(0, Half::kFirst), 0);
+    ranks.onEach([&](int rank) {
+      if (rank != 0) {
+        EXPECT_EQ(call(rank, Half::kWhole), 1);
+        layers[rank].checkRoundTrip(false, 0);
+        return;
+      }
+      const uint32_t step = inCombine ? 2 : 1;
+      for (const int survivor : {1, 2}) {  // a credit shows that it has counted rank 0 in
+        while (stepOf(ranks.word(0, ranks.map().credit(step, survivor, 0))) != step)
+          std::this_thread::yield();
+      }
+      for (const int survivor : {1, 2}) ranks.mask(survivor, 0) = kMaskEvicted;
+    });
+    EXPECT_EQ(ranks.link(1).final.kind, FaultKind::kNone);
+    EXPECT_EQ(call(0, Half::kSecond), 1);
+    EXPECT_EQ(ranks.link(0).final.kind, FaultKind::kEvicted);
+  }
+}
+
+TEST(HostMasking, ATimeOutLeavesOutEveryMissingRankAndTellsIt) {
+  Ranks ranks(maskingMap(3));
+  ranks.link(1).timeoutNs = 0;
+  EXPECT_EQ(ranks.greet(1), 0);
+  for (const int late : {0, 2}) {
+    EXPECT_EQ(ranks.mask(1, late), kMaskEvicted);
+    EXPECT_EQ(ranks.greet(late), 1);
+    EXPECT_EQ(ranks.link(late).final.kind, FaultKind::kEvicted);
+    EXPECT_EQ(ranks.link(late).final.peer, 1);
+    EXPECT_EQ(ranks.mask(late, 1), kMaskClear);
+  }
+  EXPECT_EQ(ranks.greet(1), 0);
 }
 
 }  // namespace

@@ -1,1 +1,2 @@
-epccl_add_test(protocol_test LABEL host SOURCES layout_test.cc words_test.cc LINK epccl_protocol epccl_reference)
+epccl_add_test(protocol_test LABEL host SOURCES layout_test.cc links_test.cc words_test.cc
+               LINK epccl_protocol epccl_reference)

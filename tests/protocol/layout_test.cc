@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "protocol/plan.h"
+#include "protocol/regions.h"
 #include "protocol/tiling.h"
 #include "protocol/workspace.h"
 #include "reference/workload.h"
@@ -14,26 +15,6 @@ namespace epccl {
 namespace {
 
 using reference::Random;
-
-// Takes regions in the order in which they must lie.
-class Regions {
- public:
-  testing::AssertionResult add(uint64_t begin, uint64_t end) {
-    if (begin < end_ || end < begin) {
-      return testing::AssertionFailure()
-             << "[" << begin << ", " << end << ") follows a region up to " << end_;
-    }
-    end_ = end;
-    return testing::AssertionSuccess();
-  }
-  testing::AssertionResult addSignals(uint64_t first, uint64_t last) {
-    return add(first, last + sizeof(Signal));
-  }
-  uint64_t end() const { return end_; }
-
- private:
-  uint64_t end_ = 0;
-};
 
 void checkBankSignals(const WorkspaceMap& map, uint32_t step, Regions& regions) {
   const int mostExperts = EPCCL_MAX_EXPERT_PLACES / map.ranks;
@@ -214,8 +195,9 @@ TEST(Plan, ArraysAreAlignedAndNeverOverlap) {
                   .localExperts = static_cast<int32_t>(random.between(1, EPCCL_MAX_EXPERT_PLACES / ranks)),
                   .maxTokens = static_cast<int32_t>(random.between(0, 50)),
                   .maxRecvTokens = static_cast<int32_t>(random.between(0, 50))};
-    std::vector<std::byte> memory(plan.layOut(ranks, false, nullptr));
-    ASSERT_EQ(plan.layOut(ranks, false, memory.data()), memory.size());
+    const bool spansNodes = random.chance(0.5);
+    std::vector<std::byte> memory(plan.layOut(ranks, spansNodes, nullptr));
+    ASSERT_EQ(plan.layOut(ranks, spansNodes, memory.data()), memory.size());
     Regions regions;
     const auto add = [&](const auto* array, int count) {
       const uint64_t offset = reinterpret_cast<const std::byte*>(array) - memory.data();
@@ -228,6 +210,12 @@ TEST(Plan, ArraysAreAlignedAndNeverOverlap) {
     add(plan.rankOffsets, ranks + 1);
     add(plan.recvRows, plan.maxRecvTokens * plan.topk);
     add(plan.recvWeights, plan.maxRecvTokens * plan.topk);
+    if (spansNodes) {
+      add(plan.linkIndices, plan.maxTokens * plan.topk);
+      add(plan.sentLinkCounts, ranks);
+      add(plan.recvLinkIndices, plan.maxRecvTokens);
+      add(plan.recvLinkCounts, ranks);
+    }
     ASSERT_LE(regions.end(), memory.size());
   }
 }
