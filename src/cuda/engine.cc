@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 #include <utility>
+#include <vector>
 
 #include "base/error.h"
 #include "base/log.h"
@@ -26,6 +27,7 @@ class CudaEngine final : public Engine {
  public:
   explicit CudaEngine(std::shared_ptr<Device> device) : device_(std::move(device)) {
     comm_.bulkCopy = settings::flag("EPCCL_BULK_COPY") && device_->traits().hasBulkCopy;
+    comm_.phases = settings::flag("EPCCL_PHASED_KERNELS");
     const SetupScope scope(device_->context());
     chain_.emplace();
   }
@@ -76,13 +78,14 @@ class CudaEngine final : public Engine {
     sharedGpuSms_ = wiring.ranksOnDevice > 1 ? maxSms_ / 2 * 2 : 0;
     defaultSms_ = std::min(wiring.sms > 0 ? wiring.sms : kAutomaticSms, maxSms_);
 
-    workspaces_ = allocate(wiring.workspaces.size_bytes());
-    copy(workspaces_->data(), wiring.workspaces.data(), wiring.workspaces.size_bytes());
+    std::vector<std::byte*> workspaces(wiring.workspaces.begin(), wiring.workspaces.end());
+    std::ranges::replace(workspaces, nullptr, wiring.port.mailboxes);
     comm_.map = wiring.map;
     comm_.rank = wiring.rank;
     comm_.own = wiring.workspaces[wiring.rank];
-    comm_.workspaces = reinterpret_cast<std::byte* const*>(workspaces_->data());
+    comm_.workspaces = upload(workspaces);
     comm_.link = wiring.link;
+    if (wiring.port.topology != nullptr) attachPort(wiring.port);
   }
 
   int defaultSms() const override { return defaultSms_; }
@@ -107,9 +110,35 @@ class CudaEngine final : public Engine {
   }
 
  private:
+  template <class T>
+  const T* upload(const std::vector<T>& table) {
+    const size_t bytes = std::span(table).size_bytes();
+    std::byte* data = tables_.emplace_back(allocate(bytes))->data();
+    copy(data, table.data(), bytes);
+    return reinterpret_cast<const T*>(data);
+  }
+
+  void attachPort(const Port& port) {
+    const Topology& topology = *port.topology;
+    std::vector<Link> links;
+    for (const Routing routing : {Routing::kRelay, Routing::kDirect}) {
+      for (int peer = 0; peer < topology.ranks(); ++peer)
+        links.push_back(topology.link(comm_.rank, peer, routing));
+    }
+    const std::span group = topology.groupOf(comm_.rank, Routing::kRelay);
+    comm_.mailboxes = port.mailboxes;
+    comm_.linkRings = port.rings;
+    comm_.links = upload(links);
+    comm_.group = upload(std::vector<int32_t>(group.begin(), group.end()));
+    comm_.groupRanks = static_cast<int32_t>(group.size());
+    comm_.member = topology.memberIndex(comm_.rank, Routing::kRelay);
+    wakeProxy_ = port.wake;
+  }
+
   template <class Call>
   void enqueue(const Call& call, cudaStream_t stream) {
     const int blocks = call.common.sms > 0 ? std::min(call.common.sms, maxSms_) : defaultSms_;
+    if (wakeProxy_) wakeProxy_();  // first, since a launch may block
     const ContextScope scope(device_->context());
     chain_->append(stream, [&] {
       launch(comm_, call, {blocks, device_->traits().sharedBytes, stream, sharedGpuSms_});
@@ -123,7 +152,8 @@ class CudaEngine final : public Engine {
 
   std::shared_ptr<Device> device_;
   std::optional<CallChain> chain_;  // made and destroyed in the GPU's context
-  std::unique_ptr<Memory> workspaces_;
+  std::vector<std::unique_ptr<Memory>> tables_;
+  std::function<void()> wakeProxy_;
   DeviceComm comm_{};
   int maxSms_ = 1;
   int sharedGpuSms_ = 0;

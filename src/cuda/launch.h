@@ -6,6 +6,7 @@
 
 #include "protocol/calls.h"
 #include "protocol/fault.h"
+#include "protocol/port.h"
 #include "protocol/workspace.h"
 
 namespace epccl::gpu {
@@ -15,9 +16,18 @@ struct DeviceComm {
   WorkspaceMap map;
   int32_t rank;
   bool bulkCopy;                 // SM90 or later, unless switched off
+  bool phases;                   // small batches may skip the pipeline
   std::byte* own;                // this rank's workspace
-  std::byte* const* workspaces;  // [R], in device memory
+  std::byte* const* workspaces;  // [R], in device memory; the port's outbox for a rank on another node
   HostLink* link;
+
+  // Across nodes. The tables are in device memory, and a launch picks those of its call's routing.
+  std::byte* mailboxes;
+  std::byte* linkRings;
+  const Link* links;     // [kRoutings, R]
+  const int32_t* group;  // [groupRanks]
+  int32_t groupRanks;
+  int32_t member;
 };
 
 struct Launch {

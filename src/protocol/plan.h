@@ -17,12 +17,15 @@ EPCCL_HD constexpr int32_t makeTarget(int rank, int localExpert) { return rank <
 EPCCL_HD constexpr int rankOf(int32_t target) { return target >> 16; }  // -1 if unrouted
 EPCCL_HD constexpr int localExpertOf(int32_t target) { return target & 0xffff; }
 
-EPCCL_HD constexpr int32_t evenTarget(int expert, int experts, int ranks) {
-  const int fewer = experts / ranks;
-  const int inLargerRanks = experts % ranks * (fewer + 1);
-  if (expert < inLargerRanks) return makeTarget(expert / (fewer + 1), expert % (fewer + 1));
-  const int rest = expert - inLargerRanks;
-  return makeTarget(experts % ranks + rest / fewer, rest % fewer);
+// The first `largerRanks` ranks have `more` experts, and the rest `fewer`. A kernel brings its own divisors.
+template <class Count>
+EPCCL_HD constexpr int32_t evenTarget(uint32_t expert, uint32_t largerRanks, Count fewer, Count more) {
+  if (expert / more < largerRanks) return makeTarget(expert / more, expert % more);
+  return makeTarget((expert - largerRanks) / fewer, (expert - largerRanks) % fewer);
+}
+
+constexpr int32_t evenTarget(int expert, int experts, int ranks) {
+  return evenTarget<uint32_t>(expert, experts % ranks, experts / ranks, experts / ranks + 1);
 }
 
 // The hash of a placement table is the sum of these over its experts; that of even placement is 0. Each

@@ -1,7 +1,7 @@
 // The all-to-all kernel: plain bytes through combine's rings, and a direct copy for a rank's own share.
 #pragma once
 
-#include "cuda/kernels/greeting.cuh"
+#include "cuda/kernels/pair_rings.cuh"
 #include "cuda/kernels/streams.cuh"
 
 namespace epccl::gpu {
@@ -43,15 +43,21 @@ class Exchanger {
   }
 
   __device__ __forceinline__ void greet() const {
-    sendHeaders(block_, [&](int peer) {
-      return ReaderFields{0, static_cast<uint64_t>(bytesOf(params_.sendOffsets, peer))};
+    sendHeaders(block_, 0, [&](int peer) {
+      ReaderFields fields{0, static_cast<uint64_t>(bytesOf(params_.sendOffsets, peer))};
+      if (block_.spansNodes() && fields.wide != 0) {
+        fields.items = tilesOf(params_.sendOffsets, peer);
+        fields.lastBytes = Tiling::share(bytesOf(params_.sendOffsets, peer), tileBytes(), fields.items - 1);
+      }
+      return fields;
     });
   }
 
   __device__ __forceinline__ void send(int sender, int senders) const {
     streams(sender, senders, sender)
         .drain(
-            block_, [&](int peer) { return peer == block_.rank() ? 0 : tilesOf(params_.sendOffsets, peer); },
+            block_, false, FromTheStart{},
+            [&](int peer) { return peer == block_.rank() ? 0 : tilesOf(params_.sendOffsets, peer); },
             [&](int peer, uint32_t item) { return rings_.hasRoom(peer, item); },
             [&](uint32_t lanes, int peer, uint32_t item) {
               Job job{};
@@ -60,15 +66,15 @@ class Exchanger {
               job.from = call_.send + startOf(params_.sendOffsets, peer, item);
               job.to = rings_.record(peer, item);
               forEachLane(lanes, [&](int lane) {
-                job.entry = pipeline_.reserveNotice();
-                if (laneId() == lane) pipeline_.postsOf(job.entry)[0] = rings_.announcement(peer, item);
+                job.notice = pipeline_.reserveNotice();
+                if (laneId() == lane) pipeline_.postsOf(job.notice)[0] = rings_.announcement(peer, item);
                 pipeline_.push(1U << lane, job);
               });
             });
   }
 
   __device__ __forceinline__ void read(Readers readers) const {
-    receiveHeaders(block_, readers, [&](int peer, int field, uint32_t value) {
+    receiveHeaders(block_, readers, 0, [&](int peer, int field, uint32_t value) {
       if (field != kFieldCount) takeWideField(&params_.recvOffsets[peer + 1], field, value);
     });
     if (!readers.mayGoOn(block_)) return;
@@ -77,7 +83,7 @@ class Exchanger {
     if (blockIdx.x == 0 && readers.warp == readers.warps - 1) publishCounts();
     streams(readers.warp, readers.warps, kLoaderWarps - 1 - readers.warp)
         .drain(
-            block_, [&](int peer) { return tilesOf(params_.recvOffsets, peer); },
+            block_, true, FromTheStart{}, [&](int peer) { return tilesOf(params_.recvOffsets, peer); },
             [&](int peer, uint32_t item) { return peer == block_.rank() || rings_.hasArrived(peer, item); },
             [&](uint32_t lanes, int peer, uint32_t item) {
               // What does not fit is still credited, or its sender would wait for ever.
@@ -87,7 +93,12 @@ class Exchanger {
               job.flags = kJobReads;
               job.bytes = Tiling::share(end - params_.recvOffsets[peer], tileBytes(), item);
               job.from = call_.send + startOf(params_.sendOffsets, peer, item);
-              if (peer != block_.rank()) rings_.aim(job, peer, item);
+              if (peer != block_.rank()) {
+                job.flags |= kJobCredits;
+                job.credit = rings_.creditFor(peer, item);
+                job.item = item;
+                job.from = rings_.recordFrom(peer, item);
+              }
               job.to = call_.recv + startOf(params_.recvOffsets, peer, item);
               pipeline_.push(lanes, job);
             });
@@ -107,7 +118,7 @@ class Exchanger {
     return offsets[peer] + int64_t{item} * tileBytes();
   }
   __device__ Streams streams(int warp, int warps, int loader) const {
-    return {Worker::of(warp, warps), &params_.cursors[loader * Streams::cursorsPerWarp(block_.ranks())], 0,
+    return {Worker::of(warp, warps), &params_.cursors[loader * Streams::cursorsPerWarp(block_.ranks())],
             false};
   }
 
@@ -150,6 +161,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
         [&](int sender, int senders) { exchanger.send(sender, senders); },
         [&](Readers readers) { exchanger.read(readers); },
         [&] { pipeline.serve([&](const Job& job, const std::byte* stage) { pipeline.copy(job, stage); }); });
+    finishTransfers(block);
   }
   __syncthreads();
   block.leave();

@@ -11,6 +11,7 @@ namespace epccl::gpu {
 inline constexpr int kMoverWarps = 8;
 inline constexpr int kSignalWarp = kMoverWarps;
 inline constexpr int kLoaderWarps = 7;  // senders, then readers
+inline constexpr int kRelayWarps = 2;   // of the readers, where rows pass through a relay
 inline constexpr int kFirstLoaderWarp = kSignalWarp + 1;
 inline constexpr int kBlockWarps = kFirstLoaderWarp + kLoaderWarps;
 inline constexpr int kBlockThreads = kBlockWarps * kLanes;
@@ -27,6 +28,23 @@ struct SharedArray {
   __device__ T& operator[](uint32_t index) const { return get()[index]; }
 };
 
+// One signal of one rank, in a word.
+struct SignalAddress {
+  static constexpr uint32_t kPeerShift = 21;
+  static constexpr uint32_t kNobody = ~0U;
+
+  __device__ static SignalAddress of(int peer, uint32_t offset) {
+    return {static_cast<uint32_t>(peer) << kPeerShift | offset / uint32_t{sizeof(uint64_t)}};
+  }
+  __device__ int peer() const { return static_cast<int>(bits >> kPeerShift); }
+  __device__ uint32_t offset() const {
+    return (bits & ((1U << kPeerShift) - 1)) * uint32_t{sizeof(uint64_t)};
+  }
+  __device__ bool exists() const { return bits != kNobody; }
+
+  uint32_t bits;
+};
+
 struct BlockState {
   PlanState plan;                  // as the call found it
   uint32_t fields[kAgreedFields];  // our header
@@ -41,6 +59,7 @@ struct BlockParams {
   DeviceComm comm;
   SharedArray<BlockState> state;
   SharedArray<std::byte*> workspaces;  // [R]
+  SharedArray<Link> links;             // [R], across nodes
   Divisor ranks;
   Divisor tiles;
   Divisor depth;
@@ -49,7 +68,8 @@ struct BlockParams {
 
 // Each kernel is compiled twice. An SM's instruction cache is small, and a miss waits behind
 // the rows in flight, so the lean kernels leave out what few calls need: addresses that are not multiples
-// of 16, more slots or ranks than a warp has lanes, the path without bulk copies, and the rarer options.
+// of 16, more slots or ranks than a warp has lanes, the path without bulk copies, other nodes, masking and
+// the rarer options.
 enum class Variant : uint8_t { kLean, kLeanAtAnyAddress, kGeneral };
 
 // A token's K slots lie across a warp, in one round or two.
@@ -91,6 +111,42 @@ class Block {
   }
   __device__ bool gaveUp() const { return *static_cast<volatile uint32_t*>(&state().gaveUp) != 0; }
 
+  __device__ const DeviceComm& comm() const { return params_.comm; }
+  __device__ bool spansNodes() const { return isGeneral() && map().spansNodes(); }
+  __device__ Link link(int peer) const { return params_.links[peer]; }
+  __device__ bool isRemote(int peer) const { return spansNodes() && link(peer).isRemote(); }
+  // Whether rows between this rank and other nodes pass through the relays of a group.
+  __device__ bool isRelayed() const { return spansNodes() && comm().groupRanks > 1; }
+  __device__ std::byte* workspaceOf(int peer) const { return params_.workspaces[peer]; }
+
+  // The index under which we write to `peer`. The port's outbox has a box for each remote rank instead.
+  __device__ int boxAt(int peer) const { return isRemote(peer) ? peer : rank(); }
+  __device__ SignalAddress readyAt(int peer, uint32_t entry) const {
+    return SignalAddress::of(peer, map().ready(step(), boxAt(peer), entry));
+  }
+  __device__ SignalAddress creditAt(int peer, uint32_t entry) const {
+    return SignalAddress::of(peer, map().credit(step(), boxAt(peer), entry));
+  }
+
+  __device__ bool masks() const { return isGeneral() && map().masking; }
+  __device__ int32_t* maskOf(int peer) const {
+    return reinterpret_cast<int32_t*>(own() + map().maskOffset) + peer;
+  }
+  __device__ bool isEvicted(int peer) const {
+    return masks() && peer >= 0 && loadRelaxed(maskOf(peer)) == kMaskEvicted;
+  }
+  // The call goes on without a rank that had joined it.
+  __device__ void noteLoss(int peer) const {
+    if (call_.operation() == Operation::kAllToAllv) return fail(FaultKind::kPeerLost, peer);
+    if (call_.incomplete != nullptr) *call_.incomplete = 1;
+  }
+  // One thread.
+  __device__ bool failIfEvicted() const {
+    const uint32_t by = masks() ? loadAcquire(&rankState().evictedBy) : 0;
+    if (by != 0) fail(FaultKind::kEvicted, static_cast<int>(by) - 1);
+    return by != 0;
+  }
+
   // All threads: a __syncthreads() after which they all get the same answer. Whoever gave up has voted.
   __device__ bool hasGivenUp() const { return __syncthreads_or(gaveUp()) != 0; }
 
@@ -105,6 +161,7 @@ class Block {
 #pragma unroll 1
       for (int peer = thread - kLanes; peer < ranks(); peer += kBlockThreads - kLanes) {
         params_.workspaces[peer] = params_.comm.workspaces[peer];
+        if (spansNodes()) params_.links[peer] = params_.comm.links[peer];
       }
     }
     meanwhile();
@@ -116,6 +173,10 @@ class Block {
   // Last. Thread 0 must know by now whether the block gave up.
   __device__ void leave() const {
     if (threadIdx.x != 0) return;
+    if (masks()) {
+      fenceSystem();  // a peer evicts us before it overwrites anything that we may have read
+      failIfEvicted();
+    }
     if (gaveUp() && call_.incomplete != nullptr) *call_.incomplete = 1;
     if (call_.half == Half::kSecond && blockIdx.x == 0) atomicAdd(&rankState().completions, 1U);
     add(&rankState().finished, launchShare());
@@ -133,6 +194,10 @@ class Block {
 #else
     storeRelaxed(&signal->word, signalWord(step(), value));
 #endif
+  }
+
+  __device__ void post(SignalAddress address, uint32_t value) const {
+    post(address.peer(), address.offset(), value);
   }
 
   // One of our own signals. peek() suits words that are their own message, and several can be in flight.
@@ -165,12 +230,15 @@ class Block {
   // One thread, now and then during a long wait.
   __device__ bool mustStop(int peer, uint64_t waited) const {
     HostLink* link = params_.comm.link;
+    // With masking, the roll call has the first time-out.
     const uint64_t timeout = loadRelaxed(&link->timeoutNs);
+    const bool isOverdue = (masks() ? waited / 2 : waited) > timeout;
+    if (failIfEvicted()) return true;
     if (loadRelaxed(&rankState().failed) != 0) {
       giveUp();
     } else if (loadRelaxed(&link->aborted) != 0) {
       fail(FaultKind::kAborted, rank());
-    } else if (waited > timeout) {
+    } else if (isOverdue) {
       fail(FaultKind::kTimeout, peer < 0 ? peer : firstAbsentOr(peer), static_cast<int64_t>(waited));
     }
     return gaveUp();
@@ -181,7 +249,8 @@ class Block {
   __device__ int firstAbsentOr(int awaited) const {
 #pragma unroll 1
     for (int peer = 0; peer < ranks(); ++peer) {
-      if (stepOf(peek(map().header(step(), peer, kFieldOperation))) != step()) return peer;
+      if (stepOf(peek(map().header(step(), peer, kFieldOperation))) != step() && !isEvicted(peer))
+        return peer;
     }
     return awaited;
   }
@@ -238,49 +307,6 @@ class Block {
   Variant variant_;
   uint32_t step_ = 0;
 };
-
-// Bounds one warp's wait for other ranks or blocks.
-class Patience {
- public:
-  // The whole warp, after a fruitless poll; `late` are the lanes still waiting, each for its `peer`.
-  __device__ bool runsOut(const Block& block, uint32_t late, int peer) {
-    relax();
-    if (++polls_ % kPollsPerCheck != 0) [[likely]]
-      return false;
-    since_ = check(block, late, peer, since_);
-    return since_ == 0;
-  }
-
-  __device__ void renew() { since_ = 0; }
-
- private:
-  static constexpr uint32_t kPollsPerCheck = 512;  // a check reads host memory
-
-  // Returns when the wait began, or 0 to stop. It takes a copy, since a Block whose address escapes could
-  // no longer read its parameters as constants.
-  __device__ __noinline__ static uint64_t check(const Block block, uint32_t late, int peer, uint64_t since) {
-    const uint64_t now = fromLane(nanoseconds(), 0) | 1;
-    if (since == 0 || since > now) return now;  // the driver may set the clock back
-    return ballot(laneId() == firstLane(late) && block.mustStop(peer, now - since)) != 0 ? 0 : since;
-  }
-
-  uint64_t since_ = 0;
-  uint32_t polls_ = 0;
-};
-
-// Until `arrived()` has held on every lane that `waits`; false if the call must stop instead. What any
-// lane acquired is then ordered before what all lanes do next.
-template <class Arrived>
-__device__ __forceinline__ bool await(const Block& block, bool waits, int peer, Arrived arrived) {
-  for (Patience patience;;) {
-    waits = waits && !arrived();
-    const uint32_t late = ballot(waits);
-    if (late == 0) break;
-    if (patience.runsOut(block, late, peer)) return false;
-  }
-  __syncwarp();
-  return true;
-}
 
 // All threads, after enter(): whether to go on. It answers alike on all of them.
 __device__ __forceinline__ bool planIsUsable(const Block& block, const PlanView& plan, bool needsDispatch,

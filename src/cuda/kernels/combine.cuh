@@ -1,11 +1,13 @@
 // The combine kernel.
 //
 //   senders   at the experts: wait for room in a source's ring, and queue the rows of one of its tokens
+//   relays    across nodes: wait for their group's sums of a token, and queue them for its link
 //   readers   at the source: wait for a token's partial sums, and queue them behind its biases
-//   movers    add up either kind of list in registers, and store it to the ring or to the output
+//   movers    add up any of these lists (combine_terms.cuh), and store it to a ring or to the output
 #pragma once
 
-#include "cuda/kernels/greeting.cuh"
+#include "cuda/kernels/combine_rows.cuh"
+#include "cuda/kernels/combine_terms.cuh"
 #include "cuda/kernels/streams.cuh"
 
 namespace epccl::gpu {
@@ -14,297 +16,270 @@ struct CombineParams {
   BlockParams block;
   PipelineParams pipeline;
   CombineCall call;
-  SharedArray<uint32_t> cursors;              // for each sender
-  SharedArray<int32_t> rankOffsets;           // [R + 1], the plan's
-  SharedArray<const std::byte*> inPlaceRows;  // [R] our tokens' rows at each peer, or null if it stages them
-  SharedArray<uint32_t> inPlaceCounts;        // [R]
-};
-
-inline bool suitsLeanKernel(const CombineCall& call) {
-  const bool weightsRankRows = call.plan.layout == epcclRankMajor && (call.in.flags & EPCCL_WEIGHTED) != 0;
-  return isVectorAligned(call.in.rows, call.rowBytes) && isVectorAligned(call.out.rows, 0) &&
-         !weightsRankRows && (call.in.flags & EPCCL_WEIGHT_GRADS) == 0 && call.out.biases[0] == nullptr &&
-         call.out.biases[1] == nullptr;
-}
-
-// The terms of one sum: each lane holds at most one for each round of slots, and a bias before those.
-class Terms {
- public:
-  struct Term {
-    const std::byte* from;
-    float weight;
-    int32_t sender;  // whose ring it lies in, or -1
-    uint32_t item;
-  };
-  static constexpr int kBiasRound = -1;
-
-  // The whole warp.
-  __device__ __forceinline__ void add(int round, bool counts, Term term) {
-    lanes_[round + 1] = ballot(counts);
-    terms_[round + 1] = term;
-  }
-
-  // An empty sum is what `blank` points to. The last term takes `lastFlags`.
-  __device__ __forceinline__ void push(const Pipeline& pipeline, const PairRings& rings, Job blank,
-                                       uint8_t lastFlags) {
-    if ((lanes_[0] | lanes_[1] | lanes_[2]) == 0) {
-      lanes_[1] = 1;
-      terms_[1] = {blank.from, 1.0F, -1, 0};
-    }
-    uint32_t left = __popc(lanes_[0]) + __popc(lanes_[1]) + __popc(lanes_[2]);
-    uint32_t place = pipeline.reserve(left);
-#pragma unroll
-    for (int round = 0; round <= kSlotRounds; ++round) {
-      if (lanes_[round] == 0) continue;
-      const Term& term = terms_[round];
-      Job job = blank;
-      job.from = term.from;
-      job.weight = term.weight;
-      if (term.sender >= 0) rings.aim(job, term.sender, term.item);
-      left -= __popc(lanes_[round]);
-      if (left == 0 && laneId() == lastLane(lanes_[round])) job.flags |= lastFlags;
-      pipeline.push(place, lanes_[round], job);
-      place += __popc(lanes_[round]);
-    }
-  }
-
- private:
-  Term terms_[kSlotRounds + 1] = {};
-  uint32_t lanes_[kSlotRounds + 1] = {};
+  CombineTables tables;
+  SharedArray<uint32_t> cursors;  // for each loader
 };
 
 class Combiner {
  public:
-  __device__ Combiner(const Block& block, const Pipeline& pipeline, const CombineParams& params)
+  __device__ Combiner(const Block& block, const Pipeline& pipeline, const CombineParams& params,
+                      const CombineRows& rows)
       : block_(block),
         pipeline_(pipeline),
         params_(params),
         call_(params.call),
         tiling_(call_.common.tiling),
-        rings_(block) {}
-
-  // All threads of block 0.
-  __device__ __forceinline__ void greet() const {
-    // Peers may read the rows as soon as they have the header.
-    if (isWindowed()) fenceSystem();
-    sendHeaders(block_, [&](int reader) {
-      if (!isReadInPlaceBy(reader)) return ReaderFields{0, 0};
-      const int32_t first = params_.rankOffsets[reader];
-      const int32_t kept = lesser(block_.state().plan.keptTokens, call_.plan.maxRecvTokens);
-      const uint64_t rows = reader == block_.rank() ? reinterpret_cast<uint64_t>(call_.in.rows)
-                                                    : call_.windowAddresses[reader] + call_.windowOffset;
-      return ReaderFields{static_cast<uint32_t>(greater(0, kept - first)), rows + first * call_.rowBytes};
-    });
-    if (threadIdx.x == 0 && call_.common.half == Half::kFirst) call_.plan.state->splitStep = block_.step();
-  }
+        rows_(rows),
+        rings_(block),
+        links_(block) {}
 
   __device__ __forceinline__ void send(int sender, int senders) const {
-    uint32_t* cursors = &params_.cursors[sender * Streams::cursorsPerWarp(block_.ranks())];
-    Streams{Worker::of(sender, senders), cursors, firstStaged(call_.common), false}.drain(
-        block_,
-        [&](int source) {
-          const uint32_t pairs = params_.rankOffsets[source + 1] - params_.rankOffsets[source];
-          return isReadInPlaceBy(source) ? 0 : endStaged(call_.common, pairs * tiling_.tiles);
-        },
-        [&](int source, uint32_t item) { return rings_.hasRoom(source, item); },
-        [&](uint32_t lanes, int source, uint32_t item) {
-          forEachLane(lanes, [&](int lane) { stage(fromLane(source, lane), fromLane(item, lane)); });
-        });
+    const auto atOnce = [&](int source) { return rows_.stagedAtOnce(rings_.depthFor(source)); };
+    streams(Worker::of(sender, senders))
+        .drain(
+            block_, false, [&](int source) { return firstStaged(call_.common, atOnce(source)); },
+            [&](int source) {
+              const uint32_t items = block_.isRemote(source) ? rows_.linkItemsOf(source)
+                                                             : rows_.pairsFrom(source) * tiling_.tiles;
+              return rows_.isReadInPlaceBy(source) ? 0 : endStaged(call_.common, atOnce(source), items);
+            },
+            [&](int source, uint32_t item) { return rings_.hasRoom(source, item); },
+            [&](uint32_t lanes, int source, uint32_t item) {
+              int32_t pair = rows_.firstPairOf(source) + static_cast<int32_t>(item / block_.byTiles());
+              if (block_.isRelayed()) {
+                const bool isDue = (lanes >> laneId() & 1) != 0;
+                if (isDue && block_.isRemote(source)) pair = findPair(source, item);
+                lanes = ballot(isDue && pair >= 0);
+              }
+              forEachLane(lanes, [&](int lane) {
+                stage(fromLane(source, lane), fromLane(item, lane), fromLane(pair, lane));
+              });
+            });
   }
 
   __device__ __forceinline__ void read(Readers readers) const {
-    if (!learnWhoIsInPlace(readers)) return;
-    const Worker worker = Worker::of(readers.warp, readers.warps);
+    if (!rows_.learnWhoIsInPlace(readers)) return;
+    const Worker worker = readers.worker(block_);
+    if (readers.isRelay(block_)) return relay(worker);
     const uint32_t items = block_.state().plan.tokens * tiling_.tiles;
-    uint32_t peerRows = 0;
+    RowCounts counts;
     for (uint32_t item = worker.index; item < items; item += worker.count) {
-      if (!collect(item / block_.byTiles(), item % block_.byTiles(), peerRows)) break;
+      if (!collect(item / block_.byTiles(), item % block_.byTiles(), counts)) break;
     }
-    countPeerRows(block_, peerRows);
-  }
-
-  template <class Row>
-  __device__ __forceinline__ void sum() const {
-    Row sums[kTileRounds];
-    const auto restart = [&] {
-#pragma unroll
-      for (int i = 0; i < kTileRounds * Row::kCount; ++i)
-        sums[i / Row::kCount].values[i % Row::kCount] = -0.0F;
-    };
-    restart();
-    bool isFirst = true;
-    pipeline_.serve([&](const Job& job, const std::byte* stage) {
-      Vectors vectors = pipeline_.load(job, stage);
-      const bool isLast = (job.flags & kJobLast) != 0;
-      // A rank-major row is its own sum.
-      if (!(isFirst && isLast && job.weight == 1.0F)) {
-#pragma unroll
-        for (int round = 0; round < kTileRounds; ++round) {
-          const Row term = Row::unpack(vectors.of[round]);
-          float* sum = sums[round].values;
-#pragma unroll
-          for (int i = 0; i < Row::kCount; ++i) sum[i] = __fmaf_rn(job.weight, term.values[i], sum[i]);
-        }
-        isFirst = isLast;
-        if (!isLast) return;
-#pragma unroll
-        for (int round = 0; round < kTileRounds; ++round) vectors.of[round] = sums[round].pack();
-        restart();
-      }
-      pipeline_.store(job, vectors);
-    });
-  }
-
-  // One warp of each block, once the block's loads have landed. A rank whose rows are read in place may
-  // not let its stream go on to overwrite them before every reader has finished.
-  __device__ __forceinline__ void finishInPlace() const {
-    bool readPeers = false;
-    for (int peer = laneId(); peer < block_.ranks(); peer += kLanes) {
-      if (!readsInPlace(peer)) continue;
-      readPeers = true;
-      // An owner that gave up waiting for us may have overwritten its rows while we read them.
-      if (block_.hasFailed(peer)) block_.fail(FaultKind::kAborted, peer);
-    }
-    if (ballot(readPeers) != 0) {
-      uint32_t& done = block_.rankState().readersDone;
-      if (fromLane(laneId() == 0 ? atomicAdd(&done, 1U) : 0, 0) == gridDim.x - 1) {
-        if (laneId() == 0) done = 0;
-        for (int peer = laneId(); peer < block_.ranks(); peer += kLanes) {
-          if (readsInPlace(peer))
-            block_.post(peer, block_.map().header(block_.step(), block_.rank(), kFieldFinished), 0);
-        }
-      }
-    }
-    if (blockIdx.x != 0 || !isWindowed()) return;
-    for (int first = 0; first < block_.ranks(); first += kLanes) {
-      const int peer = first + laneId();
-      const bool waits = peer < block_.ranks() && peer != block_.rank();
-      const auto finished = [&] {
-        return stepOf(block_.acquire(block_.map().header(block_.step(), peer, kFieldFinished))) ==
-               block_.step();
-      };
-      if (!await(block_, waits, peer, finished)) return;
-    }
+    countRows(block_, counts.peer, counts.net);
   }
 
  private:
-  __device__ int topk() const { return call_.plan.topk; }
-  __device__ const std::byte* zeros() const { return block_.own() + block_.map().zerosOffset; }
-  __device__ bool hasFlag(unsigned flag) const { return (call_.in.flags & flag) != 0; }
-  __device__ bool isWindowed() const { return call_.readableInPlace && call_.windowAddresses != nullptr; }
-  __device__ bool readsInPlace(int peer) const {
-    return peer != block_.rank() && params_.inPlaceRows[peer] != nullptr;
-  }
+  struct RowCounts {
+    uint32_t peer = 0;
+    uint32_t net = 0;
+  };
+  static constexpr int kBiasRound = 0;
+  static constexpr int kFirstSlotRound = 1;
 
-  __device__ bool isReadInPlaceBy(int reader) const {
-    if (reader != block_.rank()) return isWindowed();
-    // Address 0 means staged; and the link-delay benchmark treats every source as remote.
-    return call_.readableInPlace && call_.in.rows != nullptr && kLinkDelayNs == 0;
+  __device__ int topk() const { return call_.plan.topk; }
+  __device__ bool carriesGrads() const { return block_.isGeneral() && rows_.hasFlag(EPCCL_WEIGHT_GRADS); }
+  __device__ Streams streams(Worker worker) const {
+    return {worker, &params_.cursors[(warpId() - kFirstLoaderWarp) * Streams::cursorsPerWarp(block_.ranks())],
+            false};
   }
 
   __device__ Job blankJob(uint32_t tile, std::byte* to, uint8_t flags) const {
     Job job{};
     job.flags = flags;
     job.bytes = shareOf(call_.rowBytes, tiling_.tileBytes, tile);
-    job.from = zeros();
+    job.from = rows_.zeros();
     job.to = to;
     return job;
   }
 
-  // Rows are under 2 GiB, so one wide multiplication does it.
-  __device__ uint64_t offsetOf(uint32_t row, uint32_t tile) const {
-    return uint64_t{row} * static_cast<uint32_t>(call_.rowBytes) + tile * tiling_.tileBytes;
+  __device__ __forceinline__ void pushForRing(Terms& terms, uint32_t tile, std::byte* record,
+                                              Post announcement) const {
+    Job blank = blankJob(tile, record + tiling_.dataOffset, 0);
+    blank.notice = pipeline_.reserveNotice();
+    if (laneId() == 0) pipeline_.postsOf(blank.notice)[0] = announcement;
+    terms.push(pipeline_, blank, kJobLast | kJobNotifies);
+  }
+
+  // Our pair for one of the items that `source` sent to our group. If there is none, the relay is told.
+  __device__ int32_t findPair(int source, uint32_t item) const {
+    const auto index = static_cast<int32_t>(item / block_.byTiles());
+    int32_t low = rows_.firstPairOf(source);
+    for (int32_t high = lesser(rows_.firstPairOf(source + 1), call_.plan.maxRecvTokens); low < high;) {
+      const int32_t middle = low + (high - low) / 2;
+      const int32_t found = call_.plan.recvLinkIndices[middle];
+      if (found == index) return middle;
+      if (found < index) {
+        low = middle + 1;
+      } else {
+        high = middle;
+      }
+    }
+    const Post nothing = rings_.announcement(source, item, false);
+    block_.post(nothing.to, nothing.value);
+    return -1;
   }
 
   // Queues the sum of our rows for one tile of one of `source`'s tokens.
-  __device__ __forceinline__ void stage(int source, uint32_t item) const {
+  __device__ __forceinline__ void stage(int source, uint32_t item, int32_t pair) const {
     const uint32_t tile = item % block_.byTiles();
-    const int32_t pair = params_.rankOffsets[source] + static_cast<int32_t>(item / block_.byTiles());
     const bool rankMajor = call_.plan.layout == epcclRankMajor;
+    const bool weightsRow = block_.isGeneral() && rows_.hasFlag(EPCCL_WEIGHTED | EPCCL_TOKEN_WEIGHTS);
     const auto* rows = static_cast<const std::byte*>(call_.in.rows);
     std::byte* record = rings_.record(source, item);
     Terms terms;
     bool hasRow = false;
-    float rowWeight = block_.isGeneral() && hasFlag(EPCCL_WEIGHTED) ? -0.0F : 1.0F;
+    bool hasWeights = true;
+    float rowWeight = weightsRow ? -0.0F : 1.0F;
     block_.forEachRound(topk(), [&](int round, int slot) {
-      const bool known = slot < topk() && pair < call_.plan.maxRecvTokens;
-      const uint32_t entry = static_cast<uint32_t>(pair) * topk() + slot;
-      const int32_t row = known ? call_.plan.recvRows[entry] : -1;
-      const float weight = known && hasFlag(EPCCL_WEIGHTED) ? call_.plan.recvWeights[entry] : 1.0F;
-      if (block_.isGeneral() && hasFlag(EPCCL_WEIGHT_GRADS) && tile == 0 && slot < topk()) {
+      CombineRows::Slot ours = rows_.slotOf(pair, slot);
+      if (block_.isGeneral() && rows_.hasFlag(EPCCL_TOKEN_WEIGHTS))
+        hasWeights &= rows_.awaitWeight(source, pair, slot, ours);
+      if (carriesGrads() && tile == 0 && slot < topk()) {
         reinterpret_cast<float*>(record)[slot] =
-            row >= 0 ? call_.in.weightGrads[rankMajor ? entry : row] : 0.0F;
+            ours.row >= 0
+                ? call_.in.weightGrads[rankMajor ? static_cast<uint32_t>(pair) * topk() + slot : ours.row]
+                : 0.0F;
       }
-      if (!rankMajor) return terms.add(round, row >= 0, {rows + offsetOf(row, tile), weight, -1, 0});
+      if (!rankMajor)
+        return terms.add(kFirstSlotRound + round, ours.row >= 0,
+                         {rows + rows_.offsetOf(ours.row, tile), ours.weight});
       // One row stands for all its slots.
-      const uint32_t lanes = ballot(row >= 0);
+      const uint32_t lanes = ballot(ours.row >= 0);
       hasRow |= lanes != 0;
-      if (block_.isGeneral() && hasFlag(EPCCL_WEIGHTED))
-        forEachLane(lanes, [&](int lane) { rowWeight += fromLane(weight, lane); });
+      if (weightsRow) forEachLane(lanes, [&](int lane) { rowWeight += fromLane(ours.weight, lane); });
     });
-    if (hasRow) terms.add(0, laneId() == 0, {rows + offsetOf(pair, tile), rowWeight, -1, 0});
-    Job blank = blankJob(tile, record + tiling_.dataOffset, 0);
-    blank.entry = pipeline_.reserveNotice();
-    if (laneId() == 0) pipeline_.postsOf(blank.entry)[0] = rings_.announcement(source, item);
-    terms.push(pipeline_, rings_, blank, kJobLast | kJobNotifies);
+    if (!hasWeights) return;
+    if (hasRow) terms.add(kFirstSlotRound, laneId() == 0, {rows + rows_.offsetOf(pair, tile), rowWeight});
+    pushForRing(terms, tile, record, rings_.announcement(source, item));
   }
 
-  __device__ __forceinline__ bool learnWhoIsInPlace(Readers readers) const {
-    bool readsPeers = false;
-    receiveHeaders(block_, readers, [&](int peer, int field, uint32_t value) {
-      if (field == kFieldCount) {
-        params_.inPlaceCounts[peer] = value;
-      } else {
-        takeWideField(&params_.inPlaceRows[peer], field, value);
-        readsPeers |= value != 0 && peer != block_.rank();
-      }
+  __device__ __forceinline__ void relay(Worker worker) const {
+    streams(worker).drain(
+        block_, false, FromTheStart{},
+        [&](int source) { return links_.relaysFor(source) ? rows_.linkItemsOf(source) : 0; },
+        [&](int source, uint32_t item) {
+          for (int member = 0; member < links_.members(); ++member) {
+            if (!isReady(heardFrom(member, source, item), block_.step(), item)) return false;
+          }
+          return links_.hasRoom(source, item);
+        },
+        [&](uint32_t lanes, int source, uint32_t item) {
+          forEachLane(lanes, [&](int lane) { sumGroup(fromLane(source, lane), fromLane(item, lane)); });
+        });
+  }
+
+  __device__ uint64_t heardFrom(int member, int source, uint32_t item) const {
+    return block_.acquire(links_.relayed(source, member, rings_.slotFor(item)));
+  }
+
+  // Queues the sum of our group's sums for one of the items of `source`.
+  __device__ __forceinline__ void sumGroup(int source, uint32_t item) const {
+    const uint32_t tile = item % block_.byTiles();
+    const uint32_t ringSlot = rings_.slotFor(item);
+    std::byte* record = links_.outbound(block_.link(source).relayShare, item);
+    Terms terms;
+    uint32_t grads[kSlotRounds] = {};  // one member has a slot's, and the others +0
+#pragma unroll
+    for (int round = 0; round < Terms::kRounds; ++round) {
+      const int member = round * kLanes + laneId();
+      const bool exists = member < links_.members();
+      const bool hasTerm = exists && slotOf(heardFrom(member, source, item)) != 0;
+      const int peer = exists ? links_.memberRank(member) : block_.rank();
+      const std::byte* theirs = block_.ringOf(peer) + tiling_.pairSlot(source, ringSlot);
+      const SignalAddress credit =
+          SignalAddress::of(peer, block_.map().credit(block_.step(), source, ringSlot));
+      if (exists && !hasTerm) block_.post(credit, item);
+      terms.add(round, hasTerm, {theirs + tiling_.dataOffset, 1.0F, credit, item});
+      if (!carriesGrads() || tile != 0) continue;
+      forEachLane(ballot(hasTerm), [&](int lane) {
+        const auto* prefix = reinterpret_cast<const uint32_t*>(fromLane(theirs, lane));
+        block_.forEachRound(topk(), [&](int slotRound, int slot) {
+          if (slot < topk()) grads[slotRound] |= loadRelaxed(prefix + slot);
+        });
+      });
+    }
+    block_.forEachRound(topk(), [&](int round, int slot) {
+      if (carriesGrads() && tile == 0 && slot < topk())
+        reinterpret_cast<uint32_t*>(record)[slot] = grads[round];
     });
-    if (readsPeers) fenceSystem();  // acquires the rows that those headers released
-    return readers.mayGoOn(block_);
+    const uint32_t linkSlot = links_.slotFor(item);
+    pushForRing(terms, tile, record, {block_.readyAt(source, linkSlot), readyValue(item, linkSlot)});
+  }
+
+  // Whose sum holds one of our slots: its rank's, or its link's.
+  struct Sum {
+    int sender;
+    int32_t index;  // among that sender's
+    bool isLast;    // this slot stands for it
+  };
+
+  __device__ __forceinline__ Sum sumOf(const SlotRoute& route, uint32_t token, int slot) const {
+    const int peer = rankOf(route.target);
+    if (peer < 0 || !block_.isRemote(peer)) return {peer, route.pairIndex, route.isLast != 0};
+    // Only the link's last slot has its index.
+    const int via = block_.link(peer).via;
+    const uint32_t first = token * topk();
+    int last = slot;
+    while (carriesGrads() && (call_.plan.linkIndices[first + last] < 0 ||
+                              block_.link(rankOf(call_.plan.routes[first + last].target)).via != via))
+      ++last;
+    const int32_t index = call_.plan.linkIndices[first + last];
+    return {via, index, last == slot && index >= 0};
   }
 
   // Queues the final sum for one tile of one of our tokens.
-  __device__ __forceinline__ bool collect(uint32_t token, uint32_t tile, uint32_t& peerRows) const {
-    const uint64_t offset = offsetOf(token, tile);
+  __device__ __forceinline__ bool collect(uint32_t token, uint32_t tile, RowCounts& counts) const {
+    const uint64_t offset = rows_.offsetOf(token, tile);
     const Job blank = blankJob(tile, static_cast<std::byte*>(call_.out.rows) + offset, kJobReads);
     Terms terms;
     const auto* bias =
         static_cast<const std::byte*>(laneId() == 0 ? call_.out.biases[0] : call_.out.biases[1]);
     const bool addsBias = laneId() < 2 && bias != nullptr;
-    if (block_.isGeneral())
-      terms.add(Terms::kBiasRound, addsBias, {addsBias ? bias + offset : nullptr, 1.0F, -1, 0});
+    if (block_.isGeneral()) terms.add(kBiasRound, addsBias, {addsBias ? bias + offset : nullptr});
 
-    SlotRoute routes[kSlotRounds] = {{kUnrouted, 0, 0, 0}, {kUnrouted, 0, 0, 0}};
+    Sum sums[kSlotRounds] = {};
     bool arrived = true;
     block_.forEachRound(topk(), [&](int round, int slot) {
-      if (slot < topk()) routes[round] = call_.plan.routes[token * topk() + slot];
-      const SlotRoute& route = routes[round];
-      const int peer = rankOf(route.target);
-      const uint32_t item = route.pairIndex * tiling_.tiles + tile;
-      const std::byte* inPlace = route.isLast != 0 ? params_.inPlaceRows[peer] : nullptr;
-      const bool staged = route.isLast != 0 && inPlace == nullptr;
-      const bool kept =
-          inPlace != nullptr && static_cast<uint32_t>(route.pairIndex) < params_.inPlaceCounts[peer];
-      terms.add(round, route.isLast != 0,
-                {kept ? inPlace + offsetOf(route.pairIndex, tile) : zeros(), 1.0F, staged ? peer : -1, item});
-      peerRows += (staged || kept) && peer != block_.rank() && tile == 0;
-      arrived = arrived && await(block_, staged, peer, [&] { return rings_.hasArrived(peer, item); });
+      const SlotRoute route =
+          slot < topk() ? call_.plan.routes[token * topk() + slot] : SlotRoute{kUnrouted, 0, 0, 0};
+      const Sum sum = sums[round] = sumOf(route, token, slot);
+      const uint32_t item = sum.index * tiling_.tiles + tile;
+      const bool staged = sum.isLast && !rows_.isInPlaceAt(sum.sender);
+      arrived =
+          arrived && await(block_, staged, sum.sender, [&] { return rings_.hasArrived(sum.sender, item); });
+
+      Terms::Term term{nullptr};
+      if (sum.isLast && block_.isEvicted(sum.sender)) {
+        if (!RollCall::isAbsent(block_, sum.sender)) block_.noteLoss(sum.sender);
+      } else if (staged) {
+        term = {rings_.recordFrom(sum.sender, item) + tiling_.dataOffset, 1.0F,
+                rings_.creditFor(sum.sender, item), item};
+      } else if (sum.isLast) {
+        term.from = rows_.inPlaceTile(route, tile);
+      }
+      const bool startsRow = term.from != nullptr && tile == 0;
+      counts.peer += startsRow && sum.sender != block_.rank();
+      counts.net += startsRow && block_.isRemote(sum.sender);
+      if (term.from == nullptr) term.from = rows_.zeros();
+      terms.add(kFirstSlotRound + round, sum.isLast, term);
     });
     if (!arrived) return false;
 
     if (block_.isGeneral() && call_.out.weightGrads != nullptr && tile == 0) {
       block_.forEachRound(topk(), [&](int round, int slot) {
         if (slot >= topk()) return;
-        const SlotRoute& route = routes[round];
+        const Sum& sum = sums[round];
         float grad = 0.0F;
-        if (route.target != kUnrouted) {
-          const std::byte* record = rings_.recordFrom(rankOf(route.target), route.pairIndex * tiling_.tiles);
-          grad = loadRelaxed(reinterpret_cast<const float*>(record) + slot);
+        if (sum.sender >= 0 && !block_.isEvicted(sum.sender)) {
+          grad = loadRelaxed(
+              reinterpret_cast<const float*>(rings_.recordFrom(sum.sender, sum.index * tiling_.tiles)) +
+              slot);
         }
         call_.out.weightGrads[token * topk() + slot] = grad;
       });
     }
-    terms.push(pipeline_, rings_, blank, kJobLast);
+    terms.push(pipeline_, blank, kJobLast);
     return true;
   }
 
@@ -313,7 +288,9 @@ class Combiner {
   const CombineParams& params_;
   const CombineCall& call_;
   const Tiling& tiling_;
+  const CombineRows& rows_;
   const PairRings rings_;
+  const Links links_;
 };
 
 template <Variant kVariant>
@@ -322,22 +299,18 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   const CombineCall& call = params.call;
   Block block(params.block, call.common, kVariant);
   const Pipeline pipeline(block, params.pipeline);
+  const CombineRows rows(block, call, params.tables);
   const auto prepare = [&] {
-#pragma unroll 1
-    for (int peer = threadIdx.x; peer <= block.ranks(); peer += kBlockThreads) {
-      params.rankOffsets[peer] = call.plan.rankOffsets[peer];
-    }
+    rows.readOffsets();
     pipeline.init();
   };
   if (block.enter(call.plan.state, prepare) && planIsUsable(block, call.plan, true, call.out.tokens)) {
-    const Combiner combiner(block, pipeline, params);
-    if (blockIdx.x == 0 && call.common.half != Half::kSecond) combiner.greet();
+    const Combiner combiner(block, pipeline, params, rows);
+    rows.greet();
     pipeline.run([&](int sender, int senders) { combiner.send(sender, senders); },
                  [&](Readers readers) { combiner.read(readers); },
-                 [&] { withFloats(call.in.type, [&]<class Row>(Row) { combiner.template sum<Row>(); }); });
-    const bool mayBeInPlace = call.plan.layout == epcclRankMajor && call.common.half != Half::kFirst;
-    if (!block.hasGivenUp() && mayBeInPlace && warpId() == 0) combiner.finishInPlace();
-    __syncwarp();
+                 [&] { withFloats(call.in.type, [&]<class Row>(Row) { addTerms<Row>(pipeline); }); });
+    rows.finish();
   }
   block.leave();
 }

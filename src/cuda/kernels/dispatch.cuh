@@ -3,6 +3,7 @@
 //   all warps   route, unless the plan's routing is reused; block 0 sends headers and counts
 //   senders     wait for a ring slot and queue a token's tile (dispatch_send.cuh)
 //   readers     wait for the counts (dispatch_layout.cuh), then queue the records that sources announce
+//   relays      across nodes: queue what the links bring, for the group (dispatch_receive.cuh)
 //   movers      together copy or quantise a tile into the ring; one at a time deliver a record
 #pragma once
 
@@ -23,40 +24,16 @@ struct DispatchParams {
   SharedArray<float> warpMaxima;
 };
 
-EPCCL_HD bool routesAnew(const DispatchCall& call) {
-  return (call.in.flags & EPCCL_REUSE_ROUTING) == 0 && call.common.half != Half::kSecond;
-}
-
-inline bool suitsLeanKernel(const DispatchCall& call) {
-  return isVectorAligned(call.in.rows, call.inRowBytes) && isVectorAligned(call.out.rows, call.outRowBytes) &&
-         (call.in.flags & EPCCL_SCALE_ROWS) == 0 && call.in.quantize != epcclQuantizeFp8PerToken &&
-         (call.scaleCount == 0 || call.scaleBytes == 4);
-}
-
-// All threads of block 0. `counts` is laid out as PlanView::sentCounts.
-__device__ __forceinline__ void sendCounts(const Block& block, const DispatchParams& params,
-                                           const int32_t* counts) {
-  const DispatchCall& call = params.call;
-  const Divisor& experts = params.tables.experts;
-  const uint32_t places = block.ranks() * experts.value();
-  sendHeaders(block, [&](int peer) { return ReaderFields{static_cast<uint32_t>(counts[places + peer]), 0}; });
-#pragma unroll 1
-  for (uint32_t place = kBlockThreads - 1 - threadIdx.x; place < places; place += kBlockThreads) {
-    block.post(place / experts, block.map().count(block.step(), block.rank(), place % experts),
-               counts[place]);
-  }
-  if (threadIdx.x == 0 && call.common.half == Half::kFirst) call.plan.state->splitStep = block.step();
-}
-
 __device__ __forceinline__ void moveDispatch(const Block& block, const Pipeline& pipeline,
-                                             const DispatchParams& params, const DispatchReceiver& receiver) {
+                                             const DispatchParams& params, const Delivery& delivery) {
   const DispatchCall& call = params.call;
   Quantizer<Floats<ncclBfloat16>> fromBfloat16(block, pipeline, call, params.warpMaxima.get());
   Quantizer<Floats<ncclFloat16>> fromFloat16(block, pipeline, call, params.warpMaxima.get());
   pipeline.serve([&](const Job& job, const std::byte* stage) {
     if ((job.flags & kJobReads) != 0) {
-      if (warpId() == job.mover) receiver.deliver(job, stage);
-    } else if (call.in.quantize == epcclQuantizeNone) {
+      if (warpId() == job.mover) delivery.deliver(job.source, job.item, stage);
+    } else if (call.in.quantize == epcclQuantizeNone ||
+               (block.isRelayed() && (job.flags & kJobCredits) != 0)) {
       pipeline.copy(job, stage);
     } else if (call.in.type == ncclBfloat16) {
       fromBfloat16(job, stage);
@@ -76,10 +53,12 @@ __device__ __forceinline__ void dispatch(Block& block, const DispatchParams& par
     pipeline.init();
   };
   if (!block.enter(anew ? nullptr : call.plan.state, prepare)) return;
-  if (!(anew ? router.route() : planIsUsable(block, call.plan, false, call.in.tokens))) return;
+  if (!(anew ? router.route() : planIsUsable(block, call.plan, isWeightsOnly(block, call), call.in.tokens)))
+    return;
 
   if (blockIdx.x == 0 && call.common.half != Half::kSecond) {
-    sendCounts(block, params, anew ? params.routing.counts.get() : call.plan.sentCounts);
+    sendCounts(block, call, params.tables.experts, anew ? params.routing.counts.get() : call.plan.sentCounts,
+               anew ? router.linkCounts() : call.plan.sentLinkCounts);
     if (anew) router.save();
   }
   if (anew) {
@@ -89,23 +68,26 @@ __device__ __forceinline__ void dispatch(Block& block, const DispatchParams& par
 
   const bool movesRows = call.common.operation() == Operation::kDispatch;
   const OutputLayout layout(block, call, params.tables);
-  const DispatchReceiver receiver(block, pipeline, call, layout);
+  const Delivery delivery(block, call, layout);
   pipeline.run(
       [&](int sender, int senders) {
         if (!movesRows) return;
-        DispatchSender(block, pipeline, call, anew ? router.routes() : call.plan.routes)
+        DispatchSender(block, pipeline, call, anew ? router.routes() : call.plan.routes,
+                       anew ? router.linkIndices() : call.plan.linkIndices)
             .send(Worker::of(sender, senders), anew ? router.tokens() : block.state().plan.tokens);
       },
       [&](Readers readers) {
         if (!layout.receive(readers)) return;
         if (blockIdx.x == 0 && readers.warp == readers.warps - 1) layout.publish();
         if (!movesRows) return;
-        receiver.pull(Worker::of(readers.warp, readers.warps),
-                      &params.cursors[readers.warp * Streams::cursorsPerWarp(block.ranks())]);
+        const DispatchReceiver receiver(block, pipeline, layout, delivery);
+        uint32_t* cursors = &params.cursors[readers.warp * Streams::cursorsPerWarp(block.ranks())];
+        if (readers.isRelay(block)) return receiver.relay(readers.worker(block), cursors);
+        receiver.pull(readers.worker(block), cursors);
       },
-      [&] { moveDispatch(block, pipeline, params, receiver); });
+      [&] { moveDispatch(block, pipeline, params, delivery); });
 
-  if (!block.hasGivenUp() && movesRows && call.common.half != Half::kFirst) layout.fillUnused();
+  if (finishTransfers(block) && movesRows && call.common.half != Half::kFirst) layout.fillUnused();
 }
 
 template <Variant kVariant>

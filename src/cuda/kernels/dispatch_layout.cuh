@@ -11,9 +11,36 @@ __device__ __forceinline__ int scaleBytesOf(const Block& block, const DispatchCa
   return block.isGeneral() ? call.scaleBytes : 4;
 }
 
+__device__ __forceinline__ bool isWeightsOnly(const Block& block, const DispatchCall& call) {
+  return block.isGeneral() && (call.in.flags & kWeightsOnly) != 0;
+}
+
+// All threads of block 0. `counts` is laid out as PlanView::sentCounts, and `linkCounts` as sentLinkCounts.
+__device__ __forceinline__ void sendCounts(const Block& block, const DispatchCall& call,
+                                           const Divisor& experts, const int32_t* counts,
+                                           const int32_t* linkCounts) {
+  const uint32_t places = block.ranks() * experts.value();
+  sendHeaders(block, experts.value(), [&](int peer) {
+    ReaderFields fields{static_cast<uint32_t>(counts[places + peer]), 0};
+    if (block.isRemote(peer)) {
+      fields.wide = linkCounts[block.link(peer).via];
+      if (call.common.operation() == Operation::kDispatch)
+        fields.items = linkCounts[peer] * call.common.tiling.tiles;
+    }
+    return fields;
+  });
+#pragma unroll 1
+  for (uint32_t place = greeter(); place < places; place += kBlockThreads) {
+    const int peer = place / experts;
+    block.post(peer, block.map().count(block.step(), block.boxAt(peer), place % experts), counts[place]);
+  }
+  if (threadIdx.x == 0 && call.common.half == Half::kFirst) call.plan.state->splitStep = block.step();
+}
+
 struct LayoutTables {
   Divisor experts;                   // L
   SharedArray<int32_t> rankOffsets;  // [R + 1]
+  SharedArray<int32_t> linkCounts;   // [R] across nodes: tokens for our group
   SharedArray<int32_t> earlier;      // [R, L] the expert's rows from lower ranks
   SharedArray<int32_t> totals;       // [L]
   SharedArray<int64_t> starts;       // [L + 1] expert-major, or sums of totals
@@ -27,6 +54,11 @@ class OutputLayout {
   __device__ bool isRankMajor() const { return call_.plan.layout == epcclRankMajor; }
   __device__ int32_t pairsFrom(int source) const { return firstPairOf(source + 1) - firstPairOf(source); }
   __device__ int32_t firstPairOf(int source) const { return tables_.rankOffsets[source]; }
+
+  // The tokens that we see of `source`: through a relay, those of our whole group.
+  __device__ int32_t tokensFrom(int source) const {
+    return block_.isRemote(source) ? tables_.linkCounts[source] : pairsFrom(source);
+  }
 
   // The output row of one of our slots, or -1 if there is no room for it.
   __device__ __forceinline__ int32_t rowOf(int source, int32_t pair, const RecordSlot& slot) const {
@@ -51,15 +83,16 @@ class OutputLayout {
   __device__ __forceinline__ bool receive(Readers readers) const {
     const auto takeHeader = [&](int source, int field, uint32_t value) {
       if (field == kFieldCount) tables_.rankOffsets[source + 1] = static_cast<int32_t>(value);
+      if (block_.spansNodes() && field == kFieldLow) tables_.linkCounts[source] = static_cast<int32_t>(value);
     };
     const auto addressOf = [&](uint32_t place) {
       const uint32_t source = place / tables_.experts;
-      return WordAddress{source, block_.map().count(block_.step(), source, place % tables_.experts)};
+      return wordFrom(block_, source, block_.map().count(block_.step(), source, place % tables_.experts));
     };
     const auto takeCount = [&](uint32_t place, uint32_t value) {
       tables_.earlier[place] = static_cast<int32_t>(value);
     };
-    if (receiveHeaders(block_, readers, takeHeader))
+    if (receiveHeaders(block_, readers, experts(), takeHeader))
       gather(block_, readers, block_.ranks() * experts(), addressOf, takeCount);
     if (!readers.mayGoOn(block_)) return false;
 
@@ -86,6 +119,7 @@ class OutputLayout {
   // One warp of block 0, after receive().
   __device__ __forceinline__ void publish() const {
     const epcclDispatchOut_t& out = call_.out;
+    if (isWeightsOnly(block_, call_)) return;
     const bool delivers = call_.common.operation() == Operation::kDispatch;
     const bool masked = call_.plan.layout == epcclMasked;
     const int64_t room = delivers && !isRankMajor() ? out.capacity : INT32_MAX;
@@ -108,6 +142,8 @@ class OutputLayout {
     for (int source = laneId(); source <= block_.ranks(); source += kLanes) {
       if (out.rankOffsets != nullptr) out.rankOffsets[source] = firstPairOf(source);
       if (delivers) call_.plan.rankOffsets[source] = firstPairOf(source);
+      if (delivers && block_.spansNodes() && source < block_.ranks())
+        call_.plan.recvLinkCounts[source] = tables_.linkCounts[source];
     }
     largest = __reduce_max_sync(kAllLanes, largest);
     if (laneId() != 0) return;

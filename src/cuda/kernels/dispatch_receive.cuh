@@ -1,210 +1,144 @@
-// Dispatch at the destination: each record is pulled once, and stored to every row that wants it.
+// Dispatch at the destination: each record is pulled once, from its source's ring or from a link or a relay.
 #pragma once
 
-#include "cuda/kernels/dispatch_layout.cuh"
+#include "cuda/kernels/dispatch_deliver.cuh"
 #include "cuda/kernels/streams.cuh"
 
 namespace epccl::gpu {
 
 class DispatchReceiver {
  public:
-  __device__ DispatchReceiver(const Block& block, const Pipeline& pipeline, const DispatchCall& call,
-                              const OutputLayout& layout)
-      : block_(block), pipeline_(pipeline), call_(call), tiling_(call.common.tiling), layout_(layout) {}
+  __device__ DispatchReceiver(const Block& block, const Pipeline& pipeline, const OutputLayout& layout,
+                              const Delivery& delivery)
+      : block_(block),
+        pipeline_(pipeline),
+        tiling_(block.call().tiling),
+        layout_(layout),
+        delivery_(delivery),
+        links_(block) {}
 
-  // One reader warp queues records as their sources announce them.
+  // One reader warp queues records as they are announced.
   __device__ __forceinline__ void pull(Worker worker, uint32_t* cursors) const {
-    // A dot product adds its tiles in order only if one lane queues them all for one mover.
-    const bool keepsRowsTogether = scalesRows() && call_.out.weightGrads != nullptr && tiling_.tiles > 1;
+    const bool keepsRowsTogether = delivery_.needsRowsTogether();
     uint64_t ready = 0;
     uint32_t peerRows = 0;
-    Streams{worker, cursors, 0, keepsRowsTogether}.drain(
-        block_, [&](int source) { return layout_.pairsFrom(source) * tiling_.tiles; },
+    uint32_t netRows = 0;
+    Streams{worker, cursors, keepsRowsTogether}.drain(
+        block_, true, FromTheStart{}, [&](int source) { return layout_.tokensFrom(source) * tiling_.tiles; },
         [&](int source, uint32_t item) {
-          ready = block_.acquire(block_.map().ready(block_.step(), source, item));
+          if (comesByLink(source)) return links_.hasArrived(source, item);
+          const uint32_t entry = block_.isRemote(source) ? links_.slotFor(item) : item;
+          ready = block_.acquire(block_.map().ready(block_.step(), source, entry));
           return isReady(ready, block_.step(), item);
         },
         [&](uint32_t lanes, int source, uint32_t item) {
-          Job job{};
-          job.flags = kJobReads | kJobCredits | kJobShared;
-          job.bytes = tiling_.dataOffset + dataBytes(item % block_.byTiles());
-          job.peer = static_cast<uint16_t>(source);
-          job.entry = static_cast<uint16_t>(item);
-          job.item = item;
-          job.from = block_.ringOf(source) + uint64_t{slotOf(ready)} * tiling_.recordBytes;
+          bool isDue = (lanes >> laneId() & 1) != 0;
+          Job job = jobFor(source, item, ready);
+          if (block_.isRelayed()) {
+            // A relay announces the records of the whole group, and says which are ours.
+            if (isDue && block_.isRemote(source) && slotOf(ready) == 0) {
+              block_.post(job.credit, item);
+              isDue = false;
+            }
+            lanes = ballot(isDue);
+            if (lanes == 0) return;
+          }
           if (keepsRowsTogether) {
             job.flags |= kJobPinned;
             job.mover = laneId() % kMoverWarps;
           }
-          peerRows += (lanes >> laneId() & 1) != 0 && source != block_.rank() && item % block_.byTiles() == 0;
+          const bool startsRow = isDue && item % block_.byTiles() == 0;
+          peerRows += startsRow && source != block_.rank();
+          netRows += startsRow && comesByLink(source);
           pipeline_.push(lanes, job);
         });
-    countPeerRows(block_, peerRows);
+    countRows(block_, peerRows, netRows);
   }
 
-  // One mover warp delivers a whole record, while the others go on to the next ones.
-  __device__ __forceinline__ void deliver(const Job& job, const std::byte* record) const {
-    const uint32_t tile = job.item % block_.byTiles();
-    const int32_t pair = layout_.firstPairOf(job.peer) + static_cast<int32_t>(job.item / block_.byTiles());
-    const auto* slots = reinterpret_cast<const RecordSlot*>(record);
-    const Tile data{record + tiling_.dataOffset, job.bytes - tiling_.dataOffset, tile};
-    const bool rankMajor = layout_.isRankMajor();
-    float dot = 0.0F;
-
-#pragma unroll 1
-    for (int first = 0; first < (block_.isGeneral() ? topk() : 1); first += kLanes) {
-      const int slot = first + laneId();
-      const RecordSlot mine = slot < topk() ? slots[slot] : RecordSlot{kUnrouted, 0, 0.0F, 0};
-      const bool isOurs = rankOf(mine.target) == block_.rank();
-      const int expert = localExpertOf(mine.target);
-      const int32_t slotRow = isOurs ? layout_.rowOf(job.peer, pair, mine) : -1;
-      // A rank-major row belongs to all its slots, and slot 0 writes it.
-      const int32_t row = !rankMajor ? slotRow : pair < call_.out.capacity ? pair : -1;
-      const bool writes = row >= 0 && (!rankMajor || slot == 0);
-      const uint32_t writers = ballot(writes);
-      const int64_t offset = int64_t{row} * static_cast<int32_t>(call_.outRowBytes) + tile * outTileBytes();
-      if (scalesRows()) {
-        if (first == 0 || !rankMajor)
-          dot = scale(data, writers, offset, rankMajor ? ourWeight(slots) : mine.weight);
-        if (rankMajor) dot = fromLane(dot, 0);
-      } else {
-        copy(data, writers, offset);
-      }
-      if (call_.scaleCount != 0) copyScales(record, tile, writers, layout_.firstScaleOf(row, expert));
-      if (slot >= topk()) continue;
-
-      const uint32_t entry = static_cast<uint32_t>(pair) * topk() + slot;
-      if (tile == 0 && pair < call_.plan.maxRecvTokens) {
-        call_.plan.recvRows[entry] = slotRow;
-        if ((call_.in.flags & EPCCL_WEIGHTED) != 0) call_.plan.recvWeights[entry] = mine.weight;
-      }
-      if (row < 0) continue;
-      const int64_t index = rankMajor ? int64_t{pair} * topk() + slot : row;
-      if (float* grads = call_.out.weightGrads; scalesRows() && grads != nullptr) {
-        grads[index] = !isOurs ? 0.0F : tile == 0 ? dot : grads[index] + dot;
-      }
-      if (tile != 0) continue;
-      layout_.describeSlot(index, isOurs ? expert : kUnrouted, isOurs ? mine.weight : 0.0F);
-      if (writes) layout_.describeRow(row, job.peer, mine.token);
-    }
-    if (block_.bulkCopy()) awaitBulkReads();  // before the stage is given back
+  // One relay warp stages again, where its group can read them, the records that its links bring.
+  __device__ __forceinline__ void relay(Worker worker, uint32_t* cursors) const {
+    uint32_t netRows = 0;
+    Streams{worker, cursors, false}.drain(
+        block_, true, FromTheStart{},
+        [&](int source) { return links_.relaysFor(source) ? layout_.tokensFrom(source) * tiling_.tiles : 0; },
+        [&](int source, uint32_t item) {
+          return groupHasRead(source, item) && links_.hasArrived(source, item);
+        },
+        [&](uint32_t lanes, int source, uint32_t item) {
+          netRows += (lanes >> laneId() & 1) != 0 && item % block_.byTiles() == 0;
+          forEachLane(lanes, [&](int lane) { restage(fromLane(source, lane), fromLane(item, lane)); });
+        });
+    countRows(block_, 0, netRows);
   }
 
  private:
-  struct Tile {
-    const std::byte* data;
-    uint32_t bytes;
-    uint32_t index;
-  };
+  __device__ bool comesByLink(int source) const { return !block_.isRelayed() && block_.isRemote(source); }
 
-  __device__ int topk() const { return call_.plan.topk; }
-  __device__ bool scalesRows() const {
-    return block_.isGeneral() && (call_.in.flags & EPCCL_SCALE_ROWS) != 0;
-  }
-  __device__ uint32_t outTileBytes() const {
-    return call_.in.quantize != epcclQuantizeNone ? tiling_.tileBytes / 2 : tiling_.tileBytes;
-  }
-  __device__ uint32_t dataBytes(uint32_t tile) const {
-    return shareOf(call_.outRowBytes, outTileBytes(), tile);
-  }
-
-  __device__ float ourWeight(const RecordSlot* slots) const {
-    float sum = -0.0F;
-    for (int slot = 0; slot < topk(); ++slot) {
-      if (rankOf(slots[slot].target) == block_.rank()) sum += slots[slot].weight;
-    }
-    return sum;
-  }
-
-  // Each of these stores to the rows of `lanes`, which lie at `offset` in the output.
-  __device__ __forceinline__ void copy(const Tile& tile, uint32_t lanes, int64_t offset) const {
-    auto* rows = static_cast<std::byte*>(call_.out.rows);
-    if (!block_.isGeneral() || (block_.bulkCopy() && isVectorAligned(rows, call_.outRowBytes))) [[likely]] {
-      if ((lanes >> laneId() & 1) != 0 && tile.bytes != 0)
-        bulkStore(rows + offset, tile.data, tile.bytes, rowPolicy());
+  __device__ __forceinline__ Job jobFor(int source, uint32_t item, uint64_t ready) const {
+    Job job{};
+    job.flags = kJobReads | kJobCredits | kJobShared;
+    job.bytes = delivery_.recordBytes(item);
+    job.source = source;
+    job.item = item;
+    if (!block_.isRemote(source)) {
+      job.credit = block_.creditAt(source, item);
+      job.from = block_.ringOf(source) + uint64_t{slotOf(ready)} * tiling_.recordBytes;
+    } else if (block_.isRelayed()) {
+      job.credit = links_.atRelay(source, links_.slotFor(item));
+      job.from = links_.relayRecord(source, item);
     } else {
-      forEachLane(lanes, [&](int lane) { copyByVectors(tile, rows + fromLane(offset, lane)); });
+      job.credit = block_.creditAt(source, links_.slotFor(item));
+      job.from = links_.inbound(block_.link(source).relayShare, item);
     }
+    return job;
   }
 
-  // Gives each of the lanes its dot product.
-  __device__ __forceinline__ float scale(const Tile& tile, uint32_t lanes, int64_t offset,
-                                         float weight) const {
-    const auto* expertRows = static_cast<const std::byte*>(call_.out.expertRows);
-    float dot = 0.0F;
-    forEachLane(lanes, [&](int lane) {
-      const int64_t theirs = fromLane(offset, lane);
-      std::byte* to = static_cast<std::byte*>(call_.out.rows) + theirs;
-      const std::byte* expertRow =
-          call_.out.weightGrads != nullptr && tile.bytes != 0 ? expertRows + theirs : nullptr;
-      withFloats(call_.in.type, [&]<class Row>(Row) {
-        const float product = scaleTile<Row>(tile, to, expertRow, fromLane(weight, lane));
-        if (laneId() == lane) dot = product;
-      });
+  // What `item` would overwrite in the relay ring.
+  __device__ bool groupHasRead(int source, uint32_t item) const {
+    for (int member = 0; item >= links_.depth() && member < links_.members(); ++member) {
+      const uint64_t credit = block_.acquire(links_.relayed(source, member, links_.slotFor(item)));
+      if (!isCredited(credit, block_.step(), item - links_.depth())) return false;
+    }
+    return true;
+  }
+
+  // This warp copies what precedes the data, since it must read the targets anyway.
+  __device__ __forceinline__ void restage(int source, uint32_t item) const {
+    const std::byte* from = links_.inbound(block_.link(source).relayShare, item);
+    std::byte* to = links_.relayRecord(source, item);
+    for (uint32_t offset = laneId() * kVectorBytes; offset < tiling_.dataOffset;
+         offset += kLanes * kVectorBytes) {
+      *reinterpret_cast<uint4*>(to + offset) = *reinterpret_cast<const uint4*>(from + offset);
+    }
+    __syncwarp();
+
+    const uint32_t slot = links_.slotFor(item);
+    Job job{};
+    job.flags = kJobCredits | kJobNotifies;
+    job.bytes = delivery_.recordBytes(item) - tiling_.dataOffset;
+    job.credit = block_.creditAt(source, slot);
+    job.item = item;
+    job.from = from + tiling_.dataOffset;
+    job.to = to + tiling_.dataOffset;
+    job.notice = pipeline_.reserveNotice([&](int member) {
+      if (member >= links_.members()) return Post{{SignalAddress::kNobody}, 0};
+      const int reader = links_.memberRank(member);
+      bool isWanted = false;
+      for (uint32_t index = 0; index < block_.call().fields[kFieldTopk]; ++index) {
+        isWanted |= rankOf(reinterpret_cast<const RecordSlot*>(to)[index].target) == reader;
+      }
+      return Post{SignalAddress::of(reader, block_.map().ready(block_.step(), source, slot)),
+                  readyValue(item, isWanted)};
     });
-    return dot;
-  }
-
-  __device__ __forceinline__ void copyScales(const std::byte* record, uint32_t tile, uint32_t lanes,
-                                             int64_t first) const {
-    const uint32_t count = shareOf(call_.scaleCount, tiling_.tileScales, tile);
-#pragma unroll 1
-    for (uint32_t start = 0; start < count; start += kLanes) {
-      const uint32_t index = start + laneId();
-      const uint32_t value =
-          index < count ? loadScale(record + tiling_.scalesOffset, index, scaleBytesOf(block_, call_)) : 0;
-      const int64_t column = (int64_t{tile} * tiling_.tileScales + index) * layout_.scaleStride();
-      forEachLane(lanes, [&](int lane) {
-        const int64_t theirs = fromLane(first, lane);
-        if (index < count) storeScale(call_.out.scales, theirs + column, scaleBytesOf(block_, call_), value);
-      });
-    }
-  }
-
-  __device__ __noinline__ static void copyByVectors(const Tile tile, std::byte* to) {
-#pragma unroll 4
-    for (uint32_t offset = laneId() * kVectorBytes; offset < tile.bytes; offset += kLanes * kVectorBytes) {
-      storeAt(to, tile.bytes, offset, *reinterpret_cast<const uint4*>(tile.data + offset), rowPolicy());
-    }
-  }
-
-  // Backward of a weighted combine.
-  template <class Row>
-  __device__ __noinline__ static float scaleTile(const Tile tile, std::byte* to, const std::byte* expertRow,
-                                                 float weight) {
-    constexpr int kBatch = 4;  // loads in flight
-    constexpr uint32_t kStride = kLanes * kVectorBytes;
-    float dot = 0.0F;
-    for (uint32_t first = laneId() * kVectorBytes; first < tile.bytes; first += kBatch * kStride) {
-      uint4 expert[kBatch] = {};
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const uint32_t offset = first + i * kStride;
-        if (expertRow != nullptr && offset < tile.bytes) expert[i] = loadAt(expertRow, tile.bytes, offset);
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const uint32_t offset = first + i * kStride;
-        if (offset >= tile.bytes) break;
-        // The sender padded the last vector with zeros.
-        Row row = Row::unpack(*reinterpret_cast<const uint4*>(tile.data + offset));
-        const Row other = Row::unpack(expert[i]);
-#pragma unroll
-        for (int element = 0; element < Row::kCount; ++element) {
-          dot = __fmaf_rn(row.values[element], other.values[element], dot);
-          row.values[element] *= weight;
-        }
-        storeAt(to, tile.bytes, offset, row.pack(), rowPolicy());
-      }
-    }
-    return reduce(dot, [](float a, float b) { return a + b; });
+    pipeline_.push(1, job);
   }
 
   const Block& block_;
   const Pipeline& pipeline_;
-  const DispatchCall& call_;
   const Tiling& tiling_;
   const OutputLayout& layout_;
+  const Delivery& delivery_;
+  const Links links_;
 };
 
 }  // namespace epccl::gpu

@@ -1,4 +1,5 @@
-// Dispatch at the source: each tile of each token is staged once, for all the ranks that want it.
+// Dispatch at the source: each tile of each token is staged once, for all the ranks of the node that want it,
+// and once more for each link that takes it to others.
 #pragma once
 
 #include "cuda/kernels/dispatch_layout.cuh"
@@ -6,24 +7,61 @@
 
 namespace epccl::gpu {
 
+// One warp copies the scales that the caller gave.
+__device__ __forceinline__ void stageScales(const Block& block, const DispatchCall& call, uint32_t token,
+                                            uint32_t tile, std::byte* record) {
+  const Tiling& tiling = call.common.tiling;
+  std::byte* to = record + tiling.scalesOffset;
+  constexpr int kBatch = 2;  // loads in flight
+  const epcclDispatchIn_t& in = call.in;
+  const uint32_t count = shareOf(call.scaleCount, tiling.tileScales, tile);
+  const int64_t start = token * in.scaleStrides[0] + int64_t{tile} * tiling.tileScales * in.scaleStrides[1];
+#pragma unroll 1
+  for (uint32_t first = laneId(); first < count; first += kBatch * kLanes) {
+    uint32_t scales[kBatch] = {};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const uint32_t index = first + i * kLanes;
+      if (index < count)
+        scales[i] = loadScale(in.scales, start + index * in.scaleStrides[1], scaleBytesOf(block, call));
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i * kLanes < count)
+        storeScale(to, first + i * kLanes, scaleBytesOf(block, call), scales[i]);
+    }
+  }
+}
+
 class DispatchSender {
  public:
   __device__ DispatchSender(const Block& block, const Pipeline& pipeline, const DispatchCall& call,
-                            const SlotRoute* routes)
-      : block_(block), pipeline_(pipeline), call_(call), tiling_(call.common.tiling), routes_(routes) {}
+                            const SlotRoute* routes, const int32_t* linkIndices)
+      : block_(block),
+        pipeline_(pipeline),
+        call_(call),
+        tiling_(call.common.tiling),
+        routes_(routes),
+        linkIndices_(linkIndices),
+        links_(block) {}
 
   // One sender warp.
   __device__ __forceinline__ void send(Worker worker, int tokens) const {
-    const uint32_t end = endStaged(call_.common, tokens * tiling_.tiles);
-    for (uint32_t item = firstStaged(call_.common) + worker.index; item < end; item += worker.count) {
+    // Each link numbers its own items, so across nodes either half looks at all of them.
+    const uint32_t items = tokens * tiling_.tiles;
+    const uint32_t first = block_.spansNodes() ? 0 : firstStaged(call_.common, tiling_.depth);
+    const uint32_t end = block_.spansNodes() ? items : endStaged(call_.common, tiling_.depth, items);
+    for (uint32_t item = first + worker.index; item < end; item += worker.count) {
       const Item mine = itemAt(item);
-      if (!mine.isRouted) continue;
       float weights[kSlotRounds] = {};
       if ((call_.in.flags & EPCCL_WEIGHTED) != 0) {
         block_.forEachRound(topk(), [&](int round, int slot) {
           if (slot < topk()) weights[round] = call_.in.weights[mine.token * topk() + slot];
         });
       }
+      if (block_.spansNodes() && !sendToLinks(item, mine, weights)) return;
+      if (!mine.isRouted || (block_.spansNodes() && !isStagedNow(call_.common, tiling_.depth, item)))
+        continue;
       if (item >= tiling_.depth && !awaitRoom(item, mine)) return;
       stage(item, mine, weights);
     }
@@ -31,10 +69,10 @@ class DispatchSender {
 
  private:
   struct Item {
-    SlotRoute slots[kSlotRounds];
+    SlotRoute slots[kSlotRounds];  // isLast only for ranks of this node
     uint32_t token;
     uint32_t tile;
-    bool isRouted;
+    bool isRouted;  // to any of those
   };
 
   __device__ int topk() const { return call_.plan.topk; }
@@ -49,6 +87,9 @@ class DispatchSender {
               false};
     block_.forEachRound(topk(), [&](int round, int slot) {
       if (slot < topk()) item.slots[round] = routes_[item.token * topk() + slot];
+      if (block_.spansNodes() && item.slots[round].isLast != 0 &&
+          block_.isRemote(rankOf(item.slots[round].target)))
+        item.slots[round].isLast = 0;
     });
     item.isRouted = ballot((item.slots[0].isLast | item.slots[1].isLast) != 0) != 0;
     return item;
@@ -81,17 +122,18 @@ class DispatchSender {
     }
   }
 
-  __device__ __forceinline__ void stage(uint32_t index, const Item& item, const float* weights) const {
-    const uint32_t ringSlot = index % block_.byDepth();
-    std::byte* record = block_.ownRing() + uint64_t{ringSlot} * tiling_.recordBytes;
+  // Fills a record up to its data, and gives the job that fills that.
+  __device__ __forceinline__ Job prepare(uint32_t index, const Item& item, const float* weights,
+                                         std::byte* record) const {
+    auto* slots = reinterpret_cast<RecordSlot*>(record);
     block_.forEachRound(topk(), [&](int round, int slot) {
       if (slot >= topk()) return;
       const SlotRoute& route = item.slots[round];
-      reinterpret_cast<RecordSlot*>(record)[slot] = {route.target, route.expertIndex, weights[round],
-                                                     static_cast<int32_t>(item.token)};
+      slots[slot] = {route.target, route.expertIndex, weights[round], static_cast<int32_t>(item.token)};
+      if (block_.spansNodes()) reinterpret_cast<int32_t*>(slots + topk())[slot] = route.pairIndex;
     });
     if (call_.in.quantize == epcclQuantizeNone && call_.scaleCount != 0)
-      copyScales(item, record + tiling_.scalesOffset);
+      stageScales(block_, call_, item.token, item.tile, record);
 
     Job job{};
     job.flags = kJobNotifies;
@@ -100,40 +142,52 @@ class DispatchSender {
     job.from = static_cast<const std::byte*>(call_.in.rows) +
                uint64_t{item.token} * static_cast<uint32_t>(call_.inRowBytes) + item.tile * tiling_.tileBytes;
     job.to = record + tiling_.dataOffset;
+    return job;
+  }
 
-    job.entry = pipeline_.reserveNotice();
-    Post* posts = pipeline_.postsOf(job.entry);
+  __device__ __forceinline__ void stage(uint32_t index, const Item& item, const float* weights) const {
+    const uint32_t ringSlot = index % block_.byDepth();
+    Job job = prepare(index, item, weights, block_.ownRing() + uint64_t{ringSlot} * tiling_.recordBytes);
+    // A relay's notices have more posts than a token has slots.
+    job.notice = block_.isRelayed() ? pipeline_.reserveNotice([](int) {
+      return Post{{SignalAddress::kNobody}, 0};
+    })
+                                    : pipeline_.reserveNotice();
+    Post* posts = pipeline_.postsOf(job.notice);
     block_.forEachRound(topk(), [&](int round, int slot) {
       if (slot >= topk()) return;
       const SlotRoute& route = item.slots[round];
-      posts[slot] = {route.isLast != 0 ? static_cast<uint16_t>(rankOf(route.target)) : Post::kNobody,
-                     static_cast<uint16_t>(pairItem(item, round)),
+      posts[slot] = {route.isLast != 0 ? block_.readyAt(rankOf(route.target), pairItem(item, round))
+                                       : SignalAddress{SignalAddress::kNobody},
                      readyValue(pairItem(item, round), ringSlot)};
     });
     pipeline_.push(1, job);
   }
 
-  __device__ __forceinline__ void copyScales(const Item& item, std::byte* to) const {
-    constexpr int kBatch = 2;  // loads in flight
-    const epcclDispatchIn_t& in = call_.in;
-    const uint32_t count = shareOf(call_.scaleCount, tiling_.tileScales, item.tile);
-    const int64_t start =
-        item.token * in.scaleStrides[0] + int64_t{item.tile} * tiling_.tileScales * in.scaleStrides[1];
+  __device__ __forceinline__ bool sendToLinks(uint32_t index, const Item& item, const float* weights) const {
 #pragma unroll 1
-    for (uint32_t first = laneId(); first < count; first += kBatch * kLanes) {
-      uint32_t scales[kBatch] = {};
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const uint32_t index = first + i * kLanes;
-        if (index < count)
-          scales[i] = loadScale(in.scales, start + index * in.scaleStrides[1], scaleBytesOf(block_, call_));
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + i * kLanes < count)
-          storeScale(to, first + i * kLanes, scaleBytesOf(block_, call_), scales[i]);
+    for (int first = 0; first < topk(); first += kLanes) {
+      const int slot = first + laneId();
+      const int32_t linkIndex = slot < topk() ? linkIndices_[item.token * topk() + slot] : -1;
+      const uint32_t myItem = linkIndex * tiling_.tiles + item.tile;
+      const int myRank = rankOf(first == 0 ? item.slots[0].target : item.slots[1].target);
+#pragma unroll 1
+      for (uint32_t lanes = ballot(linkIndex >= 0 && isStagedNow(call_.common, links_.depth(), myItem));
+           lanes != 0; lanes &= lanes - 1) {
+        const Link link = block_.link(fromLane(myRank, firstLane(lanes)));
+        const uint32_t linkItem = fromLane(myItem, firstLane(lanes));
+        if (!await(block_, laneId() == 0, link.via, [&] { return links_.hasRoom(link.via, linkItem); }))
+          return false;
+        Job job = prepare(index, item, weights, links_.outbound(link.viaShare, linkItem));
+        const uint32_t ringSlot = links_.slotFor(linkItem);
+        job.notice = pipeline_.reserveNotice([&](int post) {
+          return Post{post == 0 ? block_.readyAt(link.via, ringSlot) : SignalAddress{SignalAddress::kNobody},
+                      readyValue(linkItem, ringSlot)};
+        });
+        pipeline_.push(1, job);
       }
     }
+    return true;
   }
 
   const Block& block_;
@@ -141,6 +195,8 @@ class DispatchSender {
   const DispatchCall& call_;
   const Tiling& tiling_;
   const SlotRoute* routes_;
+  const int32_t* linkIndices_;
+  const Links links_;
 };
 
 }  // namespace epccl::gpu

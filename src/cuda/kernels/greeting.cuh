@@ -1,24 +1,32 @@
 // The exchange of headers with which every call begins (protocol/header.h).
 #pragma once
 
-#include "cuda/kernels/block.cuh"
+#include "cuda/kernels/roll_call.cuh"
 
 namespace epccl::gpu {
 
 struct ReaderFields {
   uint32_t count;
-  uint64_t wide;  // kFieldLow and kFieldHigh
+  uint64_t wide;           // kFieldLow and kFieldHigh
+  uint32_t items = 0;      // of the stream to a rank on another node
+  uint32_t lastBytes = 0;  // of its last record; 0: all
 };
 
-// All threads of one block. `fieldsFor(peer)` gives the ReaderFields.
+// Numbers the threads that greet from the last warp but one downwards: at a call's start those have least to
+// do.
+__device__ __forceinline__ uint32_t greeter() {
+  return (2 * kBlockThreads - kLanes - 1 - threadIdx.x) % kBlockThreads;
+}
+
+// All threads of one block. `fieldsFor(peer)` gives the ReaderFields. The caller posts the `counts`.
 template <class FieldsFor>
-__device__ __forceinline__ void sendHeaders(const Block& block, FieldsFor fieldsFor) {
+__device__ __forceinline__ void sendHeaders(const Block& block, uint32_t counts, FieldsFor fieldsFor) {
+  if (block.spansNodes()) Links(block).describeCall(counts);
 #pragma unroll 1
-  for (uint32_t index = threadIdx.x; index < block.byRanks().value() * kHeaderStride;
-       index += kBlockThreads) {
+  for (uint32_t index = greeter(); index < block.byRanks().value() * kHeaderStride; index += kBlockThreads) {
     const int peer = index / kHeaderStride;
     const int field = index % kHeaderStride;
-    if (field >= kHeaderFields) continue;
+    if (field >= kHeaderFields && !block.isRemote(peer)) continue;
     uint32_t value = 0;
     if (field < kAgreedFields) {
       value = block.state().fields[field];
@@ -26,8 +34,11 @@ __device__ __forceinline__ void sendHeaders(const Block& block, FieldsFor fields
       const ReaderFields own = fieldsFor(peer);
       value = field == kFieldCount ? own.count
                                    : static_cast<uint32_t>(own.wide >> (field == kFieldHigh ? 32 : 0));
+      if (block.spansNodes() && field == kStreamItems) value = own.items;
+      if (block.spansNodes() && field == kStreamLastBytes)
+        value = own.lastBytes != 0 ? own.lastBytes : block.call().tiling.recordBytes;
     }
-    block.post(peer, block.map().header(block.step(), block.rank(), field), value);
+    block.post(peer, block.map().header(block.step(), block.boxAt(peer), field), value);
   }
 }
 
@@ -42,6 +53,13 @@ struct Readers {
     __syncwarp();
     syncGroup(kReadersBarrier, warps * kLanes);
   }
+  // In a relayed call the first readers go on as relays, and the rest as readers.
+  __device__ int relays(const Block& block) const { return block.isRelayed() ? kRelayWarps : 0; }
+  __device__ bool isRelay(const Block& block) const { return warp < relays(block); }
+  __device__ Worker worker(const Block& block) const {
+    return isRelay(block) ? Worker::of(warp, kRelayWarps)
+                          : Worker::of(warp - relays(block), warps - relays(block));
+  }
   // Every reader gets the same answer.
   __device__ bool mayGoOn(const Block& block) const {
     __syncwarp();
@@ -53,6 +71,12 @@ struct WordAddress {
   uint32_t peer;
   uint32_t offset;  // 0: there is no such word
 };
+
+// For all that an absent peer would have sent, its verdict stands in, whose value is 0.
+__device__ __forceinline__ WordAddress wordFrom(const Block& block, uint32_t peer, uint32_t offset) {
+  const bool isAbsent = offset != 0 && peer < block.byRanks().value() && RollCall::isAbsent(block, peer);
+  return {peer, isAbsent ? RollCall::verdictOn(block, peer) : offset};
+}
 
 // Waits for `count` words, several loads at a time, and gives each to `take(index, value)`.
 template <class AddressOf, class Take>
@@ -91,33 +115,17 @@ __device__ __forceinline__ bool gather(const Block& block, Readers readers, uint
   return true;
 }
 
-// One warp. It watches all peers at once, or a late one would make those after it look late too.
-__device__ __noinline__ bool timeArrivals(const Block block) {
-  const uint64_t start = nanoseconds();
-  uint32_t pending = 0;  // bit i: peer i * kLanes + lane
-  for (int peer = laneId(); peer < block.ranks(); peer += kLanes) pending |= 1U << (peer / kLanes);
-  for (Patience patience;;) {
-    for (uint32_t left = pending; left != 0; left &= left - 1) {
-      const int peer = firstLane(left) * kLanes + laneId();
-      if (stepOf(block.peek(block.map().header(block.step(), peer, kFieldOperation))) != block.step())
-        continue;
-      if (peer != block.rank())
-        block.call().waitNanoseconds[peer] += static_cast<int64_t>(nanoseconds() - start);
-      pending &= ~(1U << firstLane(left));
-    }
-    const uint32_t late = ballot(pending != 0);
-    if (late == 0) return true;
-    if (patience.runsOut(block, late, firstLane(pending) * kLanes + laneId())) return false;
-  }
-}
-
 // The readers of each block check every peer's header, and give the rest of it to `take(peer, field, value)`.
 template <class Take>
-__device__ __forceinline__ bool receiveHeaders(const Block& block, Readers readers, Take take) {
-  if (block.call().waitNanoseconds != nullptr && blockIdx.x == 0 && readers.warp == 0 &&
-      !timeArrivals(block)) {
-    return false;
+__device__ __forceinline__ bool receiveHeaders(const Block& block, Readers readers, uint32_t counts,
+                                               Take take) {
+  if (readers.warp != 0) {
+    if (block.spansNodes())
+      Links::forwardHeaders(block, Worker::of(readers.warp - 1, readers.warps - 1), counts);
+  } else if ((block.call().waitNanoseconds != nullptr || block.masks()) && blockIdx.x == 0) {
+    if (!RollCall::take(block, counts)) return false;
   }
+  if (!RollCall::awaitVerdicts(block)) return false;
   static_assert(kLanes % kHeaderStride == 0, "a lane reads the same field of every header");
   const int field = laneId() % kHeaderStride;
   // Only the block that sent a fresh routing's header knows the hash of its placement.
@@ -127,11 +135,11 @@ __device__ __forceinline__ bool receiveHeaders(const Block& block, Readers reade
   uint32_t theirs = 0;
   const auto addressOf = [&](uint32_t index) {
     const uint32_t peer = index / kHeaderStride;
-    return WordAddress{peer, field < kHeaderFields ? block.map().header(block.step(), peer, field) : 0};
+    return wordFrom(block, peer, field < kHeaderFields ? block.map().header(block.step(), peer, field) : 0);
   };
   const auto check = [&](uint32_t index, uint32_t value) {
     if (field >= kAgreedFields) take(index / kHeaderStride, field, value);
-    if (checks && value != ours && difference == ~0U) {
+    if (checks && value != ours && difference == ~0U && !RollCall::isAbsent(block, index / kHeaderStride)) {
       difference = field << 16 | index / kHeaderStride;
       theirs = value;
     }

@@ -102,6 +102,15 @@ __device__ __forceinline__ uint64_t rowPolicy() {
   return policy;
 }
 
+__device__ __forceinline__ uint4 loadVector(const void* from, uint64_t policy) {
+  uint4 value;
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(from), "l"(policy)
+               : "memory");
+  return value;
+}
+
 __device__ __forceinline__ void storeVector(void* to, uint4 value, uint64_t policy) {
   asm volatile("st.global.L2::cache_hint.v4.b32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(to), "r"(value.x),
                "r"(value.y), "r"(value.z), "r"(value.w), "l"(policy)

@@ -6,6 +6,9 @@
 #include "cuda/kernels/combine.cuh"
 #include "cuda/kernels/dispatch.cuh"
 #include "cuda/kernels/masks.cuh"
+#include "cuda/kernels/phased_combine.cuh"
+#include "cuda/kernels/phased_dispatch.cuh"
+#include "cuda/kernels/variants.cuh"
 #include "cuda/launch.h"
 
 namespace epccl::gpu {
@@ -13,9 +16,9 @@ namespace {
 
 constexpr int kDispatchSenders = 4;
 constexpr int kCombineSenders = 5;
-constexpr int kInPlaceSenders = 3;  // which have nothing to send, but more readers gain nothing
 constexpr int kAllToAllSenders = 4;
 constexpr int64_t kMaxSharedRouteSlots = 1024;
+constexpr uint32_t kStageAlignment = 128;
 
 // Hands out a block's shared memory from the front.
 class SharedArena {
@@ -44,39 +47,66 @@ class SharedArena {
 };
 
 template <class Params, class Call>
-Params begin(const DeviceComm& comm, const Call& call, int senders, SharedArena& arena) {
+Params begin(const DeviceComm& comm, const Call& call, SharedArena& arena) {
   Params params{};
-  params.block.comm = comm;
+  BlockParams& block = params.block;
   params.call = call;
-  params.pipeline.senders = senders;
-  params.block.ranks = Divisor(comm.map.ranks);
-  params.block.tiles = Divisor(call.common.tiling.tiles);
-  params.block.depth = Divisor(call.common.tiling.depth);
-  params.block.scrubRounds = Divisor(comm.map.signalCount() / kScrubbedPerStep);
+  block.comm = comm;
+  if (comm.map.spansNodes() && call.common.tiling.routing == Routing::kDirect) {
+    block.comm.links += comm.map.ranks;
+    block.comm.groupRanks = 1;
+    block.comm.member = 0;
+  }
+  block.ranks = Divisor(comm.map.ranks);
+  block.tiles = Divisor(call.common.tiling.tiles);
+  block.depth = Divisor(call.common.tiling.depth);
+  block.scrubRounds = Divisor(comm.map.signalCount() / kScrubbedPerStep);
+  arena.place(block.state, 1);
+  arena.place(block.workspaces, comm.map.ranks);
+  arena.place(block.links, comm.map.spansNodes() ? comm.map.ranks : 0);
+  return params;
+}
+
+template <class Params, class Call>
+Params beginPipeline(const DeviceComm& comm, const Call& call, int senders, SharedArena& arena) {
+  auto params = begin<Params>(comm, call, arena);
+  params.pipeline.senders = senders - (params.block.comm.groupRanks > 1 ? kRelayWarps : 0);
   params.pipeline.postsPerNotice = Divisor(1);
   params.pipeline.stageBytes = call.common.tiling.tileBytes;
-  arena.place(params.block.state, 1);
-  arena.place(params.block.workspaces, comm.map.ranks);
   arena.place(params.pipeline.state, 1);
-  arena.place(params.cursors, static_cast<size_t>(kLoaderWarps) * Streams::cursorsPerWarp(comm.map.ranks));
+  arena.place(params.cursors, size_t{kLoaderWarps} * Streams::cursorsPerWarp(comm.map.ranks));
   return params;
+}
+
+TargetParams targetsOf(const PlanView& plan, int ranks) {
+  return {Divisor(plan.localExperts), Divisor(std::max(1, plan.experts / ranks)),
+          Divisor(plan.experts / ranks + 1), plan.experts % ranks};
+}
+
+void placeTables(LayoutTables& tables, const DeviceComm& comm, const PlanView& plan, SharedArena& arena) {
+  const size_t ranks = comm.map.ranks;
+  tables.experts = Divisor(plan.localExperts);
+  arena.place(tables.rankOffsets, ranks + 1);
+  arena.place(tables.linkCounts, comm.map.spansNodes() ? ranks : 0);
+  arena.place(tables.earlier, ranks * plan.localExperts);
+  arena.place(tables.totals, plan.localExperts);
+  arena.place(tables.starts, plan.localExperts + 1);
+}
+
+void placeTables(CombineTables& tables, const DeviceComm& comm, const PlanView& plan, SharedArena& arena) {
+  tables.topk = Divisor(plan.topk);
+  arena.place(tables.rankOffsets, comm.map.ranks + 1);
+  arena.place(tables.inPlaceRows, comm.map.ranks);
+  arena.place(tables.inPlaceCounts, comm.map.ranks);
 }
 
 // The stages take what is left.
 void placeStages(PipelineParams& pipeline, SharedArena& arena) {
-  constexpr uint32_t kAlignment = 128;
   arena.place(pipeline.posts, size_t{kNotices} * pipeline.postsPerNotice.value());
-  arena.place(pipeline.stages, 0, kAlignment);
-  pipeline.stageBytes = std::max(pipeline.stageBytes, kAlignment);
+  arena.place(pipeline.stages, 0, kStageAlignment);
+  pipeline.stageBytes = std::max(pipeline.stageBytes, kStageAlignment);
   pipeline.stageCount = Divisor(std::min(kMaxStages, arena.room(pipeline.stageBytes)));
-  arena.place(pipeline.stages, size_t{pipeline.stageCount.value()} * pipeline.stageBytes, kAlignment);
-}
-
-bool suitsLeanKernel(const DeviceComm& comm) { return comm.bulkCopy && comm.map.ranks <= kLanes; }
-
-template <class Call>
-bool isLean(const DeviceComm& comm, const Call& call) {
-  return suitsLeanKernel(comm) && call.plan.topk <= kLanes && gpu::suitsLeanKernel(call);
+  arena.place(pipeline.stages, size_t{pipeline.stageCount.value()} * pipeline.stageBytes, kStageAlignment);
 }
 
 struct Grid {
@@ -106,6 +136,48 @@ void start(void (*kernel)(Params), const Params& params, uint32_t sharedBytes, G
         "launching a kernel");
 }
 
+void launchPhases(const DeviceComm& comm, const DispatchCall& call, const Launch& where) {
+  const Tiling& tiling = call.common.tiling;
+  const Grid grid = gridFor(comm, where, busyBlocksOf(call.plan, tiling));
+  SharedArena arena(where.sharedBytes);
+  auto params = begin<PhasedDispatchParams>(comm, call, arena);
+  PhasedRoutingParams& routing = params.routing;
+  routing.targets = targetsOf(call.plan, comm.map.ranks);
+  routing.topk = Divisor(call.plan.topk);
+  routing.warpTokens = kLanes / call.plan.topk;
+  routing.blockTokens = ceilDiv<int64_t>(call.in.tokens, grid.blocks);
+  arena.place(routing.routes, size_t{routing.blockTokens} * call.plan.topk);
+  arena.place(routing.weights, size_t{routing.blockTokens} * call.plan.topk);
+  const size_t bins = static_cast<size_t>(comm.map.ranks) * (call.plan.localExperts + 1);
+  arena.place(routing.counts, bins);
+  arena.place(routing.earlier, bins);
+  placeTables(params.tables, comm, call.plan, arena);
+  params.chunks = Divisor(ceilDiv(tiling.tileBytes, kChunkBytes));
+  arena.place(params.full, kPhaseReaders);
+  arena.place(params.stages, 0, kStageAlignment);
+  params.pullers = std::min<int>(kPhaseReaders, arena.room(tiling.recordBytes));
+  arena.place(params.stages, size_t{tiling.recordBytes} * params.pullers, kStageAlignment);
+  start(dispatchInPhasesKernel, params, arena.used(), grid, where.stream);
+}
+
+void launchPhases(const DeviceComm& comm, const CombineCall& call, const Launch& where) {
+  const Tiling& tiling = call.common.tiling;
+  SharedArena arena(where.sharedBytes);
+  auto params = begin<PhasedCombineParams>(comm, call, arena);
+  placeTables(params.tables, comm, call.plan, arena);
+  arena.place(params.firstSlots, kBlockThreads);
+  const Grid grid = gridFor(comm, where, busyBlocksOf(call.plan, tiling));
+  params.blocks = Divisor(grid.blocks);
+  params.tilePieces = ceilDiv(tiling.tileBytes, kPieceBytes);
+  const int64_t readersATile =
+      grid.blocks * kPhaseReaders / std::max<int64_t>(1, tokensOf(call) * tiling.tiles);
+  const uint32_t parts =
+      fitsRing(tokensOf(call), tiling) ? std::clamp<int64_t>(readersATile, 1, params.tilePieces) : 1;
+  params.readPartBytes = ceilDiv(params.tilePieces, parts) * kPieceBytes;
+  params.readParts = Divisor(ceilDiv(tiling.tileBytes, params.readPartBytes));
+  start(combineInPhasesKernel, params, arena.used(), grid, where.stream);
+}
+
 }  // namespace
 
 void preloadKernels(uint32_t sharedBytes) {
@@ -118,31 +190,34 @@ void preloadKernels(uint32_t sharedBytes) {
   for (auto* kernel : {allToAllKernel<Variant::kLeanAtAnyAddress>, allToAllKernel<Variant::kGeneral>}) {
     check(loadKernel(kernel, sharedBytes), "loading the all-to-all kernel");
   }
+  check(loadKernel(dispatchInPhasesKernel, sharedBytes), "loading the dispatch kernel");
+  check(loadKernel(combineInPhasesKernel, sharedBytes), "loading the combine kernel");
   check(loadKernel(maskKernel, 0), "loading the mask kernel");
 }
 
 void launch(const DeviceComm& comm, const DispatchCall& call, const Launch& where) {
+  if (suitsPhases(comm, call)) return launchPhases(comm, call, where);
   const Grid grid = gridFor(comm, where, busyBlocksOf(call.plan, call.common.tiling));
   SharedArena arena(where.sharedBytes);
-  auto params = begin<DispatchParams>(comm, call, kDispatchSenders, arena);
+  auto params = beginPipeline<DispatchParams>(comm, call, kDispatchSenders, arena);
   const size_t ranks = comm.map.ranks;
   const size_t experts = call.plan.localExperts;
   const int64_t slots = call.in.tokens * call.plan.topk;
   RoutingParams& routing = params.routing;
   routing.shared = slots <= kMaxSharedRouteSlots;
   routing.parts = Divisor(routing.shared ? 1 : std::min(grid.blocks, kMaxRoutingParts));
-  routing.topk = params.pipeline.postsPerNotice = Divisor(call.plan.topk);
-  routing.localExperts = params.tables.experts = Divisor(experts);
-  routing.fewerExperts = Divisor(std::max(1, call.plan.experts / comm.map.ranks));
-  routing.moreExperts = Divisor(call.plan.experts / comm.map.ranks + 1);
-  routing.largerRanks = call.plan.experts % comm.map.ranks;
-  arena.place(routing.routes, routing.shared && routesAnew(call) ? slots : 0);
+  routing.topk = Divisor(call.plan.topk);
+  routing.targets = targetsOf(call.plan, comm.map.ranks);
+  params.pipeline.postsPerNotice = Divisor(std::max(call.plan.topk, params.block.comm.groupRanks));
+  const bool keepsRoutes = routing.shared && routesAnew(call);
+  arena.place(routing.routes, keepsRoutes ? slots : 0);
+  arena.place(routing.linkIndices, keepsRoutes && comm.map.spansNodes() ? slots : 0);
   arena.place(params.warpMaxima, size_t{2} * kMoverWarps);
 
   // Routing is over before anything else needs its memory.
   SharedArena whileRouting = arena;
   if (routesAnew(call)) {
-    const size_t bins = ranks * (experts + 1);
+    const size_t bins = ranks * (experts + (comm.map.spansNodes() ? 2 : 1));
     whileRouting.place(routing.counts, bins);
     whileRouting.place(routing.histograms, 0);
     const auto chunks = static_cast<uint32_t>(
@@ -152,33 +227,27 @@ void launch(const DeviceComm& comm, const DispatchCall& call, const Launch& wher
     whileRouting.place(routing.histograms, roundUp<size_t>(routing.segments.value() * bins, 4));
   }
 
-  arena.place(params.tables.rankOffsets, ranks + 1);
-  arena.place(params.tables.earlier, ranks * experts);
-  arena.place(params.tables.totals, experts);
-  arena.place(params.tables.starts, experts + 1);
-
+  placeTables(params.tables, comm, call.plan, arena);
   params.pipeline.stageBytes = std::max(call.common.tiling.tileBytes, call.common.tiling.recordBytes);
   placeStages(params.pipeline, arena);
-  start(isLean(comm, call) ? dispatchKernel<Variant::kLean> : dispatchKernel<Variant::kGeneral>, params,
-        std::max(arena.used(), whileRouting.used()), grid, where.stream);
+  start(suitsLeanKernel(comm, call) ? dispatchKernel<Variant::kLean> : dispatchKernel<Variant::kGeneral>,
+        params, std::max(arena.used(), whileRouting.used()), grid, where.stream);
 }
 
 void launch(const DeviceComm& comm, const CombineCall& call, const Launch& where) {
-  const Grid grid = gridFor(comm, where, busyBlocksOf(call.plan, call.common.tiling));
-  const bool inPlace = call.readableInPlace && call.windowAddresses != nullptr;
+  if (suitsPhases(comm, call)) return launchPhases(comm, call, where);
   SharedArena arena(where.sharedBytes);
-  auto params = begin<CombineParams>(comm, call, inPlace ? kInPlaceSenders : kCombineSenders, arena);
-  arena.place(params.rankOffsets, comm.map.ranks + 1);
-  arena.place(params.inPlaceRows, comm.map.ranks);
-  arena.place(params.inPlaceCounts, comm.map.ranks);
+  auto params = beginPipeline<CombineParams>(comm, call, kCombineSenders, arena);
+  placeTables(params.tables, comm, call.plan, arena);
   placeStages(params.pipeline, arena);
-  start(isLean(comm, call) ? combineKernel<Variant::kLean> : combineKernel<Variant::kGeneral>, params,
-        arena.used(), grid, where.stream);
+  const bool isLean = suitsLeanKernel(comm, call) && (call.in.flags & EPCCL_TOKEN_WEIGHTS) == 0;
+  start(isLean ? combineKernel<Variant::kLean> : combineKernel<Variant::kGeneral>, params, arena.used(),
+        gridFor(comm, where, busyBlocksOf(call.plan, call.common.tiling)), where.stream);
 }
 
 void launch(const DeviceComm& comm, const AllToAllCall& call, const Launch& where) {
   SharedArena arena(where.sharedBytes);
-  auto params = begin<AllToAllParams>(comm, call, kAllToAllSenders, arena);
+  auto params = beginPipeline<AllToAllParams>(comm, call, kAllToAllSenders, arena);
   arena.place(params.sendOffsets, comm.map.ranks + 1);
   arena.place(params.recvOffsets, comm.map.ranks + 1);
   placeStages(params.pipeline, arena);

@@ -30,12 +30,15 @@ enum JobFlag : uint8_t {
 
 struct alignas(16) Job {
   uint8_t flags;
-  uint8_t mover;   // the warp that does what only one should
-  uint16_t bytes;  // of data
-  uint16_t peer;
-  uint16_t entry;  // of the peer's credit mailbox, or the job's notice
+  uint8_t mover : 4;   // the warp that does what only one should
+  uint8_t notice : 4;  // with kJobNotifies
+  uint16_t bytes;      // of data
+  SignalAddress credit;
   uint32_t item;
-  float weight;
+  union {
+    float weight;    // of a term
+    int32_t source;  // of a dispatch record
+  };
   const std::byte* from;
   std::byte* to;
 #if EPCCL_LINK_DELAY_NS
@@ -45,11 +48,9 @@ struct alignas(16) Job {
 
 // A ready signal that waits for its data.
 struct Post {
-  static constexpr uint16_t kNobody = 0xffff;
-  static constexpr uint16_t kStop = 0xfffe;
+  static constexpr uint32_t kStop = SignalAddress::kNobody - 1;
 
-  uint16_t peer;
-  uint16_t entry;
+  SignalAddress to;
   uint32_t value;
 };
 
@@ -104,13 +105,22 @@ class Pipeline {
   // pushed the jobs, since the movers and the signaller go in order.
 
   // For a job with kJobNotifies. The caller fills all its posts.
-  __device__ __forceinline__ uint16_t reserveNotice() const {
+  __device__ __forceinline__ uint8_t reserveNotice() const {
     const uint32_t count = take(state().noticesReserved, 1);
     while (ballot(count - peekShared(state().noticesPosted) >= kNotices) != 0) relax();
     return count % kNotices;
   }
   __device__ Post* postsOf(uint32_t notice) const {
     return &params_.posts[notice * params_.postsPerNotice.value()];
+  }
+  // Both at once, with `postFor(index)` giving each post.
+  template <class PostFor>
+  __device__ __forceinline__ uint8_t reserveNotice(PostFor postFor) const {
+    const uint8_t notice = reserveNotice();
+#pragma unroll 1
+    for (uint32_t index = laneId(); index < params_.postsPerNotice.value(); index += kLanes)
+      postsOf(notice)[index] = postFor(index);
+    return notice;
   }
 
   // Consecutive places in the queue.
@@ -182,14 +192,13 @@ class Pipeline {
       __syncwarp();
 #endif
       // No fence: the copy has landed, so nothing that the peer writes next can change it.
-      if ((job.flags & kJobCredits) != 0 && threadIdx.x == job.mover * kLanes) {
-        block_.post(job.peer, block_.map().credit(block_.step(), block_.rank(), job.entry), job.item);
-      }
+      if ((job.flags & kJobCredits) != 0 && threadIdx.x == job.mover * kLanes)
+        block_.post(job.credit, job.item);
       if ((job.flags & kJobStop) == 0) handle(job, stageOf(stage));
       __syncwarp();
       if (laneId() == 0) {
         shared.empty[stage].arrive();
-        if ((job.flags & kJobNotifies) != 0) shared.noticeDue[job.entry].arrive();
+        if ((job.flags & kJobNotifies) != 0) shared.noticeDue[job.notice].arrive();
       }
       if ((job.flags & kJobStop) != 0) return;
       if (++stage == params_.stageCount.value()) {
@@ -298,8 +307,8 @@ class Pipeline {
   __device__ void stop() const {
     Job job{};
     job.flags = kJobStop | kJobNotifies;
-    job.entry = reserveNotice();
-    if (laneId() == 0) postsOf(job.entry)[0].peer = Post::kStop;
+    job.notice = reserveNotice();
+    if (laneId() == 0) postsOf(job.notice)[0].to.bits = Post::kStop;
     push(1, job);
   }
 
@@ -308,12 +317,12 @@ class Pipeline {
     PipelineState& shared = state();
     for (uint32_t next = 0;;) {
       shared.noticeDue[next % kNotices].wait(next / kNotices % 2);
-      if (postsOf(next % kNotices)[0].peer == Post::kStop) return;
+      if (postsOf(next % kNotices)[0].to.bits == Post::kStop) return;
       // Whatever else is due by now shares the fence. The stop waits for a round of its own.
       const uint32_t mine = next + laneId();
       const bool due = laneId() < static_cast<int>(kNotices) &&
                        shared.noticeDue[mine % kNotices].hasEnded(mine / kNotices % 2) &&
-                       postsOf(mine % kNotices)[0].peer != Post::kStop;
+                       postsOf(mine % kNotices)[0].to.bits != Post::kStop;
       const uint32_t count = firstLane(ballot(!due));
       __syncwarp();
       fenceSystem();  // orders the movers' stores to our ring, seen through the barriers, before the posts
@@ -321,8 +330,7 @@ class Pipeline {
       for (uint32_t index = laneId(); index < count * params_.postsPerNotice.value(); index += kLanes) {
         const Post post =
             postsOf((next + index / params_.postsPerNotice) % kNotices)[index % params_.postsPerNotice];
-        if (post.peer == Post::kNobody) continue;
-        block_.post(post.peer, block_.map().ready(block_.step(), block_.rank(), post.entry), post.value);
+        if (post.to.exists()) block_.post(post.to, post.value);
       }
       __syncwarp();
       next += count;

@@ -2,7 +2,8 @@
 // for itself in shared memory, which saves two barriers between blocks; a large one is shared out in parts.
 #pragma once
 
-#include "cuda/kernels/block.cuh"
+#include "cuda/kernels/patience.cuh"
+#include "cuda/kernels/targets.cuh"
 
 namespace epccl::gpu {
 
@@ -11,13 +12,11 @@ struct RoutingParams {
   Divisor parts;     // blocks that share the work; 1 if `shared`
   Divisor segments;  // warps of a block, each with consecutive slots and its own histogram
   Divisor topk;
-  Divisor localExperts;
-  Divisor fewerExperts;  // even placement: E / R, at least 1
-  Divisor moreExperts;   // E / R + 1, which the first E % R ranks have
-  int32_t largerRanks;   // E % R
+  TargetParams targets;
   SharedArray<SlotRoute> routes;
-  SharedArray<int32_t> counts;      // [bins], as PlanView::sentCounts
-  SharedArray<int32_t> histograms;  // [segments, bins]
+  SharedArray<int32_t> linkIndices;  // beside them, across nodes
+  SharedArray<int32_t> counts;       // [bins]: PlanView::sentCounts, then across nodes sentLinkCounts
+  SharedArray<int32_t> histograms;   // [segments, bins]
 };
 
 class Router {
@@ -26,29 +25,28 @@ class Router {
       : block_(block),
         call_(call),
         params_(params),
-        places_(block.ranks() * call.plan.localExperts),
-        bins_(places_ + block.ranks()),
+        targets_(block, call, params.targets),
+        places_(targets_.places()),
+        bins_(places_ + block.ranks() * (block.spansNodes() ? 2 : 1)),
         part_(params.shared ? 0 : static_cast<int>(blockIdx.x)),
-        routes_(params.shared ? params.routes.get() : call.plan.routes) {}
+        routes_(params.shared ? params.routes.get() : call.plan.routes),
+        linkIndices_(params.shared ? params.linkIndices.get() : call.plan.linkIndices) {}
 
   __device__ const SlotRoute* routes() const { return routes_; }
+  __device__ const int32_t* linkIndices() const { return linkIndices_; }
+  __device__ const int32_t* linkCounts() const { return &params_.counts[firstLinkBin()]; }
   __device__ int tokens() const { return tokens_; }
 
   // All threads, before the first __syncthreads(), so that these loads overlap those of Block::enter().
   __device__ __forceinline__ void readIds() {
-    const epcclDispatchIn_t& in = call_.in;
-    tokens_ = in.deviceTokens != nullptr ? *in.deviceTokens : static_cast<int>(in.tokens);
-    if (tokens_ < 0 || tokens_ > in.tokens) {
-      fault_ = {FaultKind::kBadTokenCount, tokens_, in.tokens};
-      tokens_ = 0;
-    }
+    tokens_ = targets_.readTokens();
     const int64_t partTokens = static_cast<uint32_t>(tokens_) / params_.parts + (parts() > 1 ? 1 : 0);
     begin_ = static_cast<uint32_t>(lesser<int64_t>(tokens_, part_ * partTokens) * call_.plan.topk);
     end_ = static_cast<uint32_t>(lesser<int64_t>(tokens_, (part_ + 1) * partTokens) * call_.plan.topk);
     segmentSlots_ = roundUp<uint32_t>((end_ - begin_ + segments() - 1) / params_.segments, kLanes);
 #pragma unroll 2
     for (uint32_t slot = begin_ + threadIdx.x; slot < end_; slot += kBlockThreads)
-      routes_[slot].target = targetOf(slot);
+      routes_[slot].target = targets_.of(targets_.readId(slot), slot);
     auto* histograms = reinterpret_cast<uint4*>(params_.histograms.get());
 #pragma unroll 1
     for (int quad = threadIdx.x; quad * 4 < segments() * bins_; quad += kBlockThreads)
@@ -57,10 +55,8 @@ class Router {
 
   // All threads; ends with a __syncthreads(). False if the call must stop.
   __device__ __forceinline__ bool route() {
-    if (fault_.kind != FaultKind::kNone && (blockIdx.x == 0 || !params_.shared)) {
-      block_.report(fault_.kind, fault_.a, fault_.b);
-    }
-    if (blockIdx.x == 0 && call_.in.placement != nullptr) hashPlacement();
+    if (blockIdx.x == 0 || !params_.shared) targets_.reportFault();
+    if (blockIdx.x == 0 && call_.in.placement != nullptr) targets_.hashPlacement();
     if (part_ < parts()) {
       if (warpId() < segments()) numberSegment();
       __syncthreads();
@@ -77,66 +73,52 @@ class Router {
   // All threads of block 0, after route().
   __device__ __forceinline__ void save() const {
 #pragma unroll 1
-    for (int bin = threadIdx.x; bin < bins_; bin += kBlockThreads)
-      call_.plan.sentCounts[bin] = params_.counts[bin];
-    if (threadIdx.x != 0) return;
-    PlanState& plan = *call_.plan.state;
-    plan.routedCookie = call_.plan.cookie;
-    plan.dispatchedCookie = 0;
-    plan.routingStep = block_.step();
-    plan.placement = block_.state().fields[kFieldPlacement];
-    plan.tokens = tokens_;
+    for (int bin = threadIdx.x; bin < bins_; bin += kBlockThreads) {
+      const bool isLink = block_.spansNodes() && bin >= firstLinkBin();
+      (isLink ? call_.plan.sentLinkCounts[bin - firstLinkBin()] : call_.plan.sentCounts[bin]) =
+          params_.counts[bin];
+    }
+    if (threadIdx.x == 0) targets_.markRouted(tokens_);
   }
 
  private:
-  struct FoundFault {
-    FaultKind kind;
-    int64_t a;
-    int64_t b;
-  };
-
   __device__ int parts() const { return static_cast<int>(params_.parts.value()); }
   __device__ int segments() const { return static_cast<int>(params_.segments.value()); }
-  __device__ int placeOf(int32_t target) const {
-    return rankOf(target) * call_.plan.localExperts + localExpertOf(target);
+  __device__ int placeOf(int32_t target) const { return targets_.placeOf(target); }
+  __device__ int firstLinkBin() const { return places_ + block_.ranks(); }
+  // The rank that takes a slot to another node, or -1.
+  __device__ int viaOf(int32_t target) const {
+    return target != kUnrouted ? block_.link(rankOf(target)).via : Link::kLocal;
   }
   __device__ int32_t* histogram(int segment) const { return &params_.histograms[segment * bins_]; }
 
-  // evenTarget(), without its divisions.
-  __device__ __forceinline__ int32_t evenTargetOf(uint32_t expert) const {
-    const uint32_t inLargerRanks = params_.largerRanks * params_.moreExperts.value();
-    if (expert < inLargerRanks) return makeTarget(expert / params_.moreExperts, expert % params_.moreExperts);
-    const uint32_t rest = expert - inLargerRanks;
-    return makeTarget(params_.largerRanks + rest / params_.fewerExperts, rest % params_.fewerExperts);
-  }
+  struct Numbered {
+    int32_t index;  // earlier tokens with a slot of the same key
+    bool isLast;    // of its token's slots with that key
+  };
 
-  __device__ __forceinline__ int32_t targetOf(uint32_t slot) {
-    const epcclDispatchIn_t& in = call_.in;
-    const int64_t id = in.idType == ncclInt64 ? static_cast<const int64_t*>(in.ids)[slot]
-                                              : static_cast<const int32_t*>(in.ids)[slot];
-    if (id < 0 || id >= call_.plan.experts) {
-      if (id != kUnrouted && fault_.kind == FaultKind::kNone) fault_ = {FaultKind::kBadId, id, slot};
-      return kUnrouted;
-    }
-    if (in.placement == nullptr) return evenTargetOf(static_cast<uint32_t>(id));
-    const int32_t place = in.placement[id];
-    if (place >= 0 && place < places_)
-      return makeTarget(place / params_.localExperts, place % params_.localExperts);
-    if (fault_.kind == FaultKind::kNone) fault_ = {FaultKind::kBadPlacement, place, id};
-    return kUnrouted;
-  }
-
-  __device__ void hashPlacement() const {
-    uint32_t hash = 0;
+  // The whole warp, for one slot a lane. `keyOf(target)` is a bin of `seen`, or -1.
+  template <class KeyOf>
+  __device__ __forceinline__ Numbered numberTokens(uint32_t slot, int32_t target, int32_t* seen,
+                                                   KeyOf keyOf) const {
+    const int key = keyOf(target);
+    const uint32_t same = __match_any_sync(kAllLanes, key);
+    // The token's later slots are on the next lanes, and may run on beyond the warp.
+    const uint32_t tokenEnd = slot - slot % params_.topk + params_.topk.value();
+    const uint32_t laterLanes = same >> laneId() >> 1;
+    bool isLast = key >= 0 && (laterLanes == 0 || slot + 1 + firstLane(laterLanes) >= tokenEnd);
 #pragma unroll 1
-    for (int expert = threadIdx.x; expert < call_.plan.experts; expert += kBlockThreads) {
-      hash += placementHash(expert, call_.in.placement[expert]);
+    for (uint32_t later = slot - laneId() + kLanes; isLast && later < tokenEnd; ++later) {
+      isLast = keyOf(routes_[later].target) != key;
     }
-    hash = __reduce_add_sync(kAllLanes, hash);
-    if (laneId() == 0) atomicAdd(&block_.state().fields[kFieldPlacement], hash);
+    const uint32_t lasts = same & ballot(isLast);
+    const int index = key >= 0 ? seen[key] + __popc(lasts & lanesBelow()) : 0;
+    __syncwarp();
+    if (isLast && laneId() == lastLane(lasts)) seen[key] = index + 1;
+    return {index, isLast};
   }
 
-  // Numbers the segment's slots and pairs as if nothing came before it.
+  // Numbers the segment's slots, pairs and tokens for each link as if nothing came before it.
   __device__ __forceinline__ void numberSegment() const {
     int32_t* seen = histogram(warpId());
 
@@ -147,26 +129,20 @@ class Router {
       const uint32_t slot = first + laneId();
       const int32_t target = slot < end ? routes_[slot].target : kUnrouted;
       const bool routed = target != kUnrouted;
-      const uint32_t sameRank = __match_any_sync(kAllLanes, rankOf(target));
       const uint32_t samePlace = __match_any_sync(kAllLanes, target);
-      // The token's later slots are on the next lanes, and may run on beyond the warp.
-      const uint32_t tokenEnd = slot - slot % params_.topk + params_.topk.value();
-      const uint32_t laterOnRank = sameRank >> laneId() >> 1;
-      bool isLast = routed && (laterOnRank == 0 || slot + 1 + firstLane(laterOnRank) >= tokenEnd);
-#pragma unroll 1
-      for (uint32_t later = first + kLanes; isLast && later < tokenEnd; ++later) {
-        isLast = rankOf(routes_[later].target) != rankOf(target);
-      }
-      const uint32_t samePair = sameRank & ballot(isLast);
       const int expertIndex = routed ? seen[placeOf(target)] + __popc(samePlace & lanesBelow()) : 0;
-      const int pairIndex = routed ? seen[places_ + rankOf(target)] + __popc(samePair & lanesBelow()) : 0;
-      __syncwarp();
+      const Numbered pair =
+          numberTokens(slot, target, seen + places_, [](int32_t other) { return rankOf(other); });
       if (routed && laneId() == lastLane(samePlace)) seen[placeOf(target)] = expertIndex + 1;
-      if (isLast && laneId() == lastLane(samePair)) seen[places_ + rankOf(target)] = pairIndex + 1;
+      if (block_.spansNodes()) {
+        const Numbered link =
+            numberTokens(slot, target, seen + firstLinkBin(), [&](int32_t other) { return viaOf(other); });
+        if (slot < end) linkIndices_[slot] = link.isLast ? link.index : -1;
+      }
       if (slot < end) {
         routes_[slot].expertIndex = expertIndex;
-        routes_[slot].pairIndex = pairIndex;
-        routes_[slot].isLast = isLast;
+        routes_[slot].pairIndex = pair.index;
+        routes_[slot].isLast = pair.isLast;
       }
       __syncwarp();
     }
@@ -228,6 +204,9 @@ class Router {
       }
       routes_[slot] = route;
       if (params_.shared && blockIdx.x == 0) call_.plan.routes[slot] = route;
+      if (!block_.spansNodes()) continue;
+      if (linkIndices_[slot] >= 0) linkIndices_[slot] += earlier[firstLinkBin() + viaOf(route.target)];
+      if (params_.shared && blockIdx.x == 0) call_.plan.linkIndices[slot] = linkIndices_[slot];
     }
   }
 
@@ -249,15 +228,16 @@ class Router {
   const Block& block_;
   const DispatchCall& call_;
   const RoutingParams& params_;
+  Targets targets_;
   const int places_;
   const int bins_;
   const int part_;
   SlotRoute* const routes_;
+  int32_t* const linkIndices_;
   int tokens_ = 0;
   uint32_t begin_ = 0;  // this part's slots
   uint32_t end_ = 0;
   uint32_t segmentSlots_ = 0;
-  FoundFault fault_{FaultKind::kNone, 0, 0};
 };
 
 }  // namespace epccl::gpu

@@ -14,6 +14,11 @@ EPCCL_HD bool isVectorAligned(const void* pointer, uint32_t bytes) {
   return (static_cast<uint32_t>(reinterpret_cast<uintptr_t>(pointer)) | bytes) % kVectorBytes == 0;
 }
 
+// Tiling::share() in 32 bits, for something under 2 GiB.
+__device__ __forceinline__ uint32_t shareOf(int64_t total, uint32_t each, uint32_t tile) {
+  return lesser(greater(static_cast<uint32_t>(total), tile * each) - tile * each, each);
+}
+
 // Up to a vector from anywhere, padded with zeros.
 __device__ __noinline__ uint4 loadOdd(const std::byte* from, uint32_t bytes) {
   if (bytes >= kVectorBytes && isVectorAligned(from, 0)) return *reinterpret_cast<const uint4*>(from);

@@ -57,6 +57,13 @@ inline void fenceSystem() { __threadfence(); }
 inline uint64_t ringPolicy() { return 0; }
 inline uint64_t rowPolicy() { return 0; }
 
+inline uint4 loadVector(const void* from, uint64_t /*policy*/) {
+  uint4 value;
+  emulator::checkGlobal(from, sizeof value, sizeof value, "loadVector");
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
 inline void storeVector(void* to, uint4 value, uint64_t /*policy*/) {
   emulator::checkGlobal(to, sizeof value, sizeof value, "storeVector");
   std::memcpy(to, &value, sizeof value);
