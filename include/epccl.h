@@ -92,6 +92,13 @@ ncclResult_t epcclCommSetTimeout(epcclComm_t comm, double seconds);
 /* Called by all ranks: the borrowed NCCL communicator, or else one that epccl creates once and owns. */
 ncclResult_t epcclCommGetNccl(epcclComm_t comm, ncclComm_t* ncclComm);
 
+/* Where rows wait on their way to and from other nodes. */
+typedef enum {
+  epcclLinkRingsNone = 0, /* there is one node */
+  epcclLinkRingsHost = 1,
+  epcclLinkRingsGpu = 2 /* GPUDirect RDMA */
+} epcclLinkRings_t;
+
 typedef struct {
   size_t size;
   int rank;
@@ -102,9 +109,11 @@ typedef struct {
   int sms;              /* the default SM budget */
   int reusesNccl;       /* 1 if the NCCL communicator was borrowed */
   size_t workspaceBytes;
+  int64_t node;      /* this rank's, from 0 in the order of the nodes' lowest ranks */
+  int64_t linkRings; /* an epcclLinkRings_t */
 } epcclCommInfo_t;
 #define EPCCL_COMM_INFO_INITIALIZER \
-  { sizeof(epcclCommInfo_t), 0, 0, 0, epcclDeviceAuto, 0, 0, 0, 0 }
+  { sizeof(epcclCommInfo_t), 0, 0, 0, epcclDeviceAuto, 0, 0, 0, 0, 0, 0 }
 ncclResult_t epcclCommGetInfo(epcclComm_t comm, epcclCommInfo_t* info);
 
 /* Totals over this rank's finished dispatches and combines, as its engine counted them. */
@@ -112,9 +121,12 @@ typedef struct {
   size_t size;
   uint64_t peerRows; /* rows read from other ranks */
   uint64_t netRows;  /* rows received over the network */
+  /* What it has sent to other nodes, in calls of any kind, not counting the network's own packet headers. */
+  uint64_t wireBytes;
+  uint64_t wireMessages;
 } epcclCommStats_t;
 #define EPCCL_COMM_STATS_INITIALIZER \
-  { sizeof(epcclCommStats_t), 0, 0 }
+  { sizeof(epcclCommStats_t), 0, 0, 0, 0 }
 ncclResult_t epcclCommGetStats(epcclComm_t comm, epcclCommStats_t* stats);
 
 /* Memory that peers can read: combine takes rank-major rows from it without a copy. Allocation is

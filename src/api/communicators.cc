@@ -141,18 +141,20 @@ ncclResult_t epcclCommGetInfo(epcclComm_t comm, epcclCommInfo_t* info) {
     writeStruct(info,
                 {.rank = communicator.rank(),
                  .nranks = communicator.ranks(),
-                 .nodes = 1,
+                 .nodes = communicator.topology().nodes(),
                  .device = communicator.isSynchronous() ? epcclDeviceHost : epcclDeviceCuda,
                  .cudaDevice = communicator.engine().cudaDevice(),
                  .sms = communicator.engine().defaultSms(),
                  .reusesNccl = communicator.reusesNccl() ? 1 : 0,
-                 .workspaceBytes = communicator.map().bytes},
+                 .workspaceBytes = communicator.map().bytes,
+                 .node = communicator.topology().nodeOf(communicator.rank()),
+                 .linkRings = communicator.linkRings()},
                 "info");
   });
 }
 
 ncclResult_t epcclCommGetStats(epcclComm_t comm, epcclCommStats_t* stats) {
-  return enter(__func__, [&] { writeStruct(stats, {.peerRows = communicatorOf(comm).peerRows()}, "stats"); });
+  return enter(__func__, [&] { writeStruct(stats, communicatorOf(comm).stats(), "stats"); });
 }
 
 ncclResult_t epcclMemAlloc(epcclComm_t comm, void** pointer, size_t bytes) {

@@ -26,6 +26,10 @@ constexpr auto kTable = std::to_array<Setting>({
     {"EPCCL_FIRST_STEP", nullptr, kInteger, "1", "0..4294967295",
      "First sequence number, to test wrap-around."},
 
+    {"EPCCL_HOSTID", nullptr, kText, "", "",
+     "Splits a machine: ranks with different names never share a node. One name, or one for each rank."},
+    {"EPCCL_LINK_RING_BYTES", nullptr, kBytes, "4M", "0..64G",
+     "Bytes that a rank may have in flight to other nodes; its link rings take 8 times that."},
     {"EPCCL_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", kText, "", "",
      "Interfaces for sockets: a list of prefixes, after ^ to exclude or = for exact names."},
     {"EPCCL_TRANSPORT", nullptr, kChoice, "auto", "auto|verbs|tcp",

@@ -6,6 +6,7 @@
 #include "comm/borrowed_nccl.h"
 #include "comm/engines.h"
 #include "comm/hub.h"
+#include "comm/network.h"
 #include "comm/owned_nccl.h"
 #include "comm/profile.h"
 #include "comm/rank_state.h"
@@ -29,14 +30,16 @@ bool decideReuse(std::span<const Profile> profiles, int rank) {
   return verdict.reuse;
 }
 
-WorkspaceMap agreeOnMap(Rendezvous& rendezvous, const Engine& engine, std::span<const Profile> profiles) {
+WorkspaceMap agreeOnMap(Rendezvous& rendezvous, const Engine& engine, std::span<const Profile> profiles,
+                        const Topology& topology) {
   const Options& options = profiles.front().options;
   uint64_t ringBytes = options.ringBytes;
   if (ringBytes == 0) {  // different GPUs may suggest different sizes
     const uint64_t suggested = engine.defaultRingBytes(rendezvous.ranks(), fewestRanksOnDevice(profiles));
     ringBytes = std::ranges::max(rendezvous.gather(suggested));
   }
-  return WorkspaceMap::make({rendezvous.ranks(), ringBytes, options.splitTokens, options.splitRowBytes});
+  return WorkspaceMap::make({rendezvous.ranks(), ringBytes, options.splitTokens, options.splitRowBytes,
+                             topology.nodes() > 1 ? &topology : nullptr, options.linkRingBytes});
 }
 
 std::unique_ptr<Memory> makeWorkspace(Engine& engine, const WorkspaceMap& map, uint32_t firstStep) {
@@ -47,13 +50,15 @@ std::unique_ptr<Memory> makeWorkspace(Engine& engine, const WorkspaceMap& map, u
   return workspace;
 }
 
-// Rank 0 makes it, in host memory whatever the engine.
+// Each node's first rank makes it, in host memory whatever the engine.
 std::unique_ptr<Memory> shareRoll(Rendezvous& rendezvous, const Mailbox& mailbox,
-                                  std::span<const Mailbox::Address> mailboxes) {
+                                  std::span<const Mailbox::Address> mailboxes, const Topology& topology) {
   const std::unique_ptr<Engine> host = makeEngine(epcclDeviceHost, -1);
+  int first = 0;
+  while (topology.nodeOf(first) != topology.nodeOf(rendezvous.rank())) ++first;
   std::unique_ptr<Memory> made =
-      rendezvous.rank() == 0 ? host->allocateShared(Roll::bytesFor(rendezvous.ranks())) : nullptr;
-  return std::move(shareBlocks(rendezvous, mailbox, mailboxes, *host, std::move(made)).front());
+      rendezvous.rank() == first ? host->allocateShared(Roll::bytesFor(rendezvous.ranks())) : nullptr;
+  return std::move(shareBlocks(rendezvous, mailbox, mailboxes, topology, *host, std::move(made))[first]);
 }
 
 }  // namespace
@@ -100,19 +105,25 @@ void Communicator::join(const Seat& seat, const Options& options, Rendezvous& re
   hubInvitation_ = profiles.front().hub;
   if (decideReuse(profiles, rank_)) borrowed_ = seat.ncclComm;
 
-  map_ = agreeOnMap(rendezvous, *engine_, profiles);
-  hostCounts_.emplace(*engine_, map_.countsStride);
-  std::unique_ptr<Memory> workspace = makeWorkspace(*engine_, map_, options.firstStep);
   const Mailbox mailbox;
   const std::vector<Mailbox::Address> mailboxes =
       reusesNccl() ? gatherOverNccl(borrowed_, rendezvous, *engine_, seat.id.token, mailbox.address())
                    : rendezvous.gather(mailbox.address());
-  workspaces_ = shareBlocks(rendezvous, mailbox, mailboxes, *engine_, std::move(workspace));
+  nodes_ = findNodes(rendezvous, mailbox, mailboxes, *engine_, hostIdOf(rank_, ranks_));
 
-  for (const auto& block : workspaces_) workspaceAddresses_.push_back(block->data());
-  engine_->attach({rank_, map_, workspaceAddresses_, link, ranksOnDevice(profiles, rank_), options.sms});
-  watchdog_ = std::make_unique<Watchdog>(shareRoll(rendezvous, mailbox, mailboxes), rank_, *engine_,
-                                         workspaceAddresses_, status_);
+  map_ = agreeOnMap(rendezvous, *engine_, profiles, topology());
+  hostCounts_.emplace(*engine_, map_.countsStride);
+  workspaces_ = shareBlocks(rendezvous, mailbox, mailboxes, topology(), *engine_,
+                            makeWorkspace(*engine_, map_, options.firstStep));
+  if (map_.spansNodes()) {
+    network_ = std::make_unique<Network>(rendezvous, *nodes_, map_, options.firstStep, *engine_, status_);
+  }
+
+  for (const auto& block : workspaces_) workspaceAddresses_.push_back(block ? block->data() : nullptr);
+  engine_->attach({rank_, map_, workspaceAddresses_, link, ranksOnDevice(profiles, rank_), options.sms,
+                   network_ ? network_->port() : Port{}});
+  watchdog_ = std::make_unique<Watchdog>(shareRoll(rendezvous, mailbox, mailboxes, topology()), rank_,
+                                         *engine_, workspaceAddresses_, status_);
   rendezvous.barrier();
   watchdog_->start();
 }
@@ -127,6 +138,7 @@ void Communicator::close() {
   if (owned_ && !status_.failed()) owned_->endGently();
   watchdog_.reset();
   status_.end({ncclInvalidUsage, "the communicator has been destroyed"});
+  network_.reset();
   rendezvous_.reset();
   hub_.reset();
   owned_.reset();
@@ -137,8 +149,17 @@ void Communicator::close() {
   if (failure) std::rethrow_exception(failure);
 }
 
-uint64_t Communicator::peerRows() const {
-  return readRankState(*engine_, workspaceAddresses_[rank_]).peerRows;
+epcclLinkRings_t Communicator::linkRings() const {
+  if (!network_) return epcclLinkRingsNone;
+  return network_->ringsOnGpu() ? epcclLinkRingsGpu : epcclLinkRingsHost;
+}
+
+epcclCommStats_t Communicator::stats() const {
+  const RankState state = readRankState(*engine_, workspaceAddresses_[rank_]);
+  return {.peerRows = state.peerRows,
+          .netRows = state.netRows,
+          .wireBytes = network_ ? network_->mesh().bytesSent() : 0,
+          .wireMessages = network_ ? network_->mesh().messagesSent() : 0};
 }
 
 void Communicator::abort() {
@@ -155,7 +176,7 @@ Rendezvous& Communicator::meet(Purpose purpose) {
 }
 
 void* Communicator::allocateWindow(size_t bytes) {
-  return windows_.allocate(meet(Purpose::kMemAlloc), *engine_, bytes);
+  return windows_.allocate(meet(Purpose::kMemAlloc), topology(), *engine_, bytes);
 }
 
 ncclComm_t Communicator::nccl() {

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "comm/host_counts.h"
+#include "comm/nodes.h"
 #include "comm/options.h"
 #include "comm/split_window.h"
 #include "comm/status.h"
@@ -14,6 +15,7 @@ namespace epccl::comm {
 
 class Hub;
 class NcclFamily;
+class Network;
 class OwnedNccl;
 class Watchdog;
 enum class Purpose : uint32_t;
@@ -45,7 +47,9 @@ class Communicator {
   [[nodiscard]] Engine& engine() const { return *engine_; }
   [[nodiscard]] bool isSynchronous() const { return engine_->cudaDevice() < 0; }
   [[nodiscard]] bool reusesNccl() const { return borrowed_ != nullptr; }
-  [[nodiscard]] uint64_t peerRows() const;
+  [[nodiscard]] const Topology& topology() const { return nodes_->topology; }
+  [[nodiscard]] epcclLinkRings_t linkRings() const;
+  [[nodiscard]] epcclCommStats_t stats() const;
 
   Status& status() { return status_; }
   HostCounts& hostCounts() { return *hostCounts_; }
@@ -63,6 +67,7 @@ class Communicator {
   int rank_;
   int ranks_;
   pid_t process_ = getpid();
+  std::optional<Nodes> nodes_;
   WorkspaceMap map_{};
   Status status_;
   SplitWindow splits_;
@@ -73,6 +78,7 @@ class Communicator {
   Blocks workspaces_;
   std::vector<std::byte*> workspaceAddresses_;
   Windows windows_;
+  std::unique_ptr<Network> network_;  // null on one node
   std::unique_ptr<Watchdog> watchdog_;
 
   // The process that made the id may end after creation, so later meetings are at rank 0's own hub.

@@ -64,6 +64,7 @@ Options resolveOptions(const epcclConfig_t& config, int ranks) {
       .timeoutSeconds =
           config.timeoutSeconds != 0 ? config.timeoutSeconds : settings::seconds("EPCCL_TIMEOUT"),
       .ringBytes = settings::bytes("EPCCL_RING_BYTES"),
+      .linkRingBytes = settings::bytes("EPCCL_LINK_RING_BYTES"),
       .firstStep = static_cast<uint32_t>(settings::integer("EPCCL_FIRST_STEP")),
       .splitTokens = config.splitTokens,
       .splitRowBytes = config.splitRowBytes,

@@ -13,6 +13,7 @@ struct Options {
   bool reuseNccl;
   double timeoutSeconds;
   uint64_t ringBytes;  // 0: the engine's default
+  uint64_t linkRingBytes;
   uint32_t firstStep;
   int64_t splitTokens;
   int64_t splitRowBytes;

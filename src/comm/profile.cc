@@ -18,6 +18,7 @@ void checkAgreement(std::span<const Profile> profiles) {
     return std::string_view(p.options.device == epcclDeviceCuda ? "cuda" : "host");
   });
   agree("EPCCL_RING_BYTES", [](const Profile& p) { return p.options.ringBytes; });
+  agree("EPCCL_LINK_RING_BYTES", [](const Profile& p) { return p.options.linkRingBytes; });
   agree("EPCCL_FIRST_STEP", [](const Profile& p) { return p.options.firstStep; });
   agree("config->splitTokens", [](const Profile& p) { return p.options.splitTokens; });
   agree("config->splitRowBytes", [](const Profile& p) { return p.options.splitRowBytes; });

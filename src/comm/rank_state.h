@@ -19,6 +19,7 @@ inline RankState readRankState(Engine& engine, std::byte* workspace) {
   copy.completions = std::atomic_ref(live.completions);
   copy.failed = std::atomic_ref(live.failed);
   copy.peerRows = std::atomic_ref(live.peerRows);
+  copy.netRows = std::atomic_ref(live.netRows);
   return copy;
 }
 

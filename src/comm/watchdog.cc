@@ -14,7 +14,7 @@ Watchdog::Watchdog(std::unique_ptr<Memory> roll, int rank, Engine& engine,
                    std::span<std::byte* const> workspaces, Status& status)
     : roll_(std::move(roll), rank), rank_(rank), engine_(engine), workspaces_(workspaces), status_(status) {
   for (int peer = 0; peer < std::ssize(workspaces); ++peer) {
-    if (peer != rank) present_.push_back(peer);
+    if (peer != rank && workspaces[peer] != nullptr) present_.push_back(peer);
   }
   std::promise<void> promise;
   std::future<void> signedIn = promise.get_future();

@@ -28,7 +28,7 @@ void Windows::unmapFreedBlocks(Rendezvous& rendezvous) {
   }
 }
 
-void* Windows::allocate(Rendezvous& rendezvous, Engine& engine, size_t bytes) {
+void* Windows::allocate(Rendezvous& rendezvous, const Topology& topology, Engine& engine, size_t bytes) {
   unmapFreedBlocks(rendezvous);
 
   const size_t ranks = rendezvous.ranks();
@@ -43,13 +43,14 @@ void* Windows::allocate(Rendezvous& rendezvous, Engine& engine, size_t bytes) {
   });
   void* pointer = own ? own->data() : nullptr;
   const std::vector<Mailbox::Address> mailboxes = rendezvous.gather(mailbox->address());
-  window.blocks = shareBlocks(rendezvous, *mailbox, mailboxes, engine, std::move(own));
+  window.blocks = shareBlocks(rendezvous, *mailbox, mailboxes, topology, engine, std::move(own));
 
   std::vector<uint64_t> theirsHere;
   for (const auto& block : window.blocks) {
     theirsHere.push_back(block ? reinterpret_cast<uint64_t>(block->data()) : 0);
   }
-  std::vector<uint64_t> oursThere(ranks, theirsHere[rank_]);
+  std::vector<uint64_t> oursThere(ranks);
+  oursThere[rank_] = theirsHere[rank_];
   mailbox->exchange(rendezvous, mailboxes, theirsHere, -1,
                     [&](const Mailbox::Letter& letter) { oursThere[letter.sender] = letter.value; });
   rendezvous.together([&] {

@@ -12,13 +12,14 @@ namespace epccl::comm {
 class Windows {
  public:
   struct Place {
-    const uint64_t* addresses;  // [R] in the engine's memory: where each rank has mapped the block
+    const uint64_t* addresses;  // [R] in the engine's memory: where each rank has mapped the block, or 0
     uint64_t offset;
   };
 
   explicit Windows(int rank) : rank_(rank) {}
 
-  void* allocate(Rendezvous& rendezvous, Engine& engine, size_t bytes);  // collective
+  void* allocate(Rendezvous& rendezvous, const Topology& topology, Engine& engine,
+                 size_t bytes);  // collective
   void free(const void* pointer);
   void clear();
 

@@ -22,6 +22,7 @@ struct DeviceTraits {
   int sms;
   uint32_t sharedBytes;  // the most that a block may opt in to
   bool hasBulkCopy;
+  std::string pciBusId;
 };
 
 class Device {

@@ -39,6 +39,7 @@ class CudaEngine final : public Engine {
 
   int cudaDevice() const override { return device_->traits().ordinal; }
   DeviceUuid uuid() const override { return device_->traits().uuid; }
+  std::string pciBusId() const override { return device_->traits().pciBusId; }
 
   uint64_t defaultRingBytes(int /*ranks*/, int ranksOnDevice) const override {
     const uint64_t share = kCachedRingBytes / std::max(ranksOnDevice, 1);

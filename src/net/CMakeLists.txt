@@ -1,8 +1,8 @@
 epccl_add_library(epccl_net
-  SOURCES devices.cc handshake.cc sysfs.cc transport.cc
-          tcp/device.cc tcp/stream.cc
-          verbs/adapter.cc verbs/device.cc verbs/gid.cc verbs/library.cc verbs/link.cc verbs/queue_pair.cc
-          verbs/receiver.cc verbs/sender.cc verbs/watcher.cc
+  SOURCES devices.cc handshake.cc mesh.cc sysfs.cc transport.cc
+          tcp/device.cc tcp/mesh.cc tcp/stream.cc
+          verbs/adapter.cc verbs/device.cc verbs/endpoint.cc verbs/gid.cc verbs/library.cc verbs/link.cc
+          verbs/mesh.cc verbs/mesh_line.cc verbs/queue_pair.cc verbs/receiver.cc verbs/sender.cc verbs/watcher.cc
   LINK epccl_base epccl::verbs)
 
 # Apart, so that the plugin, which leaves topology to NCCL, does not need hwloc.

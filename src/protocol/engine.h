@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 
 #include "protocol/calls.h"
 #include "protocol/fault.h"
@@ -43,6 +44,7 @@ class Engine {
 
   virtual int cudaDevice() const = 0;  // -1 for the CPU
   virtual DeviceUuid uuid() const = 0;
+  virtual std::string pciBusId() const { return {}; }  // as sysfs spells it
   // Ring bytes that suit the route; `ranksOnDevice` is the least over all ranks.
   virtual uint64_t defaultRingBytes(int ranks, int ranksOnDevice) const = 0;
 

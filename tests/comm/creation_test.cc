@@ -220,7 +220,8 @@ TEST(Sharing, ListsThePairsThatCannotMapEachOther) {
     for (int peer = 0; peer < 4; ++peer) {
       if (peer / 2 != rendezvous.rank() / 2) addresses[peer].name = randomValue<Token>();
     }
-    comm::shareBlocks(rendezvous, mailbox, addresses, *engine, engine->allocateShared(4096));
+    comm::shareBlocks(rendezvous, mailbox, addresses, Topology({0, 0, 0, 0}), *engine,
+                      engine->allocateShared(4096));
   };
   EXPECT_THAT(meet(4, share), Each(AllOf(HasSubstr("rank 1 cannot map ranks 2-3"),
                                          HasSubstr("rank 3 cannot map ranks 0-1"))));

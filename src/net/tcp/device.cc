@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "net/sysfs.h"
+#include "net/tcp/mesh.h"
 #include "net/tcp/stream.h"
 
 namespace epccl::net::tcp {
@@ -18,6 +19,10 @@ class TcpDevice final : public Device {
     if (memory.onGpu) fail(ncclInvalidArgument, "TCP cannot reach GPU memory; stage it through the host");
     const auto begin = reinterpret_cast<uintptr_t>(memory.data);
     return std::make_shared<Region>(Region{.begin = begin, .end = begin + memory.bytes});
+  }
+
+  std::unique_ptr<Mesh> makeMesh(const MeshShape& shape) override {
+    return tcp::makeMesh(shared_from_this(), shape);
   }
 
   std::unique_ptr<Sender> makeSender(const SocketAddress& peer, const Options& /*options*/) override {

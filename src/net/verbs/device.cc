@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/name_filter.h"
 #include "base/settings.h"
+#include "net/verbs/mesh.h"
 #include "net/verbs/receiver.h"
 #include "net/verbs/sender.h"
 
@@ -21,6 +22,10 @@ class VerbsDevice final : public Device {
 
   std::shared_ptr<const Region> registerMemory(const Memory& memory) override {
     return port_.adapter->registerMemory(memory);
+  }
+
+  std::unique_ptr<Mesh> makeMesh(const MeshShape& shape) override {
+    return verbs::makeMesh(shared_from_this(), port_, shape);
   }
 
   std::unique_ptr<Sender> makeSender(const SocketAddress& peer, const Options& options) override {

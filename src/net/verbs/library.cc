@@ -29,6 +29,10 @@ Library bindAll() {
   file->bind(library.regMr, "ibv_reg_mr_iova2");
   file->bindOptional(library.regDmaBufMr, "ibv_reg_dmabuf_mr");
   file->bind(library.deregMr, "ibv_dereg_mr");
+  file->bind(library.createChannel, "ibv_create_comp_channel");
+  file->bind(library.destroyChannel, "ibv_destroy_comp_channel");
+  file->bind(library.getCqEvent, "ibv_get_cq_event");
+  file->bind(library.ackCqEvents, "ibv_ack_cq_events");
   file->bind(library.createCq, "ibv_create_cq");
   file->bind(library.destroyCq, "ibv_destroy_cq");
   file->bind(library.createQp, "ibv_create_qp");

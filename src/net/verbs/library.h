@@ -27,6 +27,10 @@ struct Library {
   decltype(&ibv_reg_mr_iova2) regMr;
   decltype(&ibv_reg_dmabuf_mr) regDmaBufMr;  // Null before rdma-core 34.
   decltype(&ibv_dereg_mr) deregMr;
+  decltype(&ibv_create_comp_channel) createChannel;
+  decltype(&ibv_destroy_comp_channel) destroyChannel;
+  decltype(&ibv_get_cq_event) getCqEvent;
+  decltype(&ibv_ack_cq_events) ackCqEvents;
   decltype(&ibv_create_cq) createCq;
   decltype(&ibv_destroy_cq) destroyCq;
   decltype(&ibv_create_qp) createQp;
@@ -44,6 +48,7 @@ struct Destroy {
   void operator()(ibv_context* context) const { ibv().closeDevice(context); }
   void operator()(ibv_pd* domain) const { ibv().deallocPd(domain); }
   void operator()(ibv_mr* region) const { ibv().deregMr(region); }
+  void operator()(ibv_comp_channel* channel) const { ibv().destroyChannel(channel); }
   void operator()(ibv_cq* queue) const { ibv().destroyCq(queue); }
   void operator()(ibv_qp* pair) const { ibv().destroyQp(pair); }
 };

@@ -1,81 +1,34 @@
 #include "net/verbs/link.h"
 
 #include <algorithm>
-#include <cstring>
 #include <functional>
 
 #include "base/error.h"
 #include "base/log.h"
-#include "base/random.h"
 #include "base/settings.h"
+#include "net/verbs/endpoint.h"
 
 namespace epccl::net::verbs {
-namespace {
-
-constexpr uint32_t kPacketNumbers = 1U << 24U;
-constexpr uint32_t kLargestMtu = 4096;
-
-uint8_t settingOr(std::string_view name, int fallback) {
-  const int64_t value = settings::integer(name);
-  return static_cast<uint8_t>(value >= 0 ? value : std::max(fallback, 0));
-}
-
-Endpoint endpointIn(const Details& details, const SocketAddress& peer) {
-  Endpoint endpoint{};
-  std::memcpy(static_cast<void*>(&endpoint), details.data(), sizeof endpoint);
-  if (endpoint.pairCount == 0 || endpoint.pairCount > kMostQueuePairs || endpoint.mtu < IBV_MTU_256 ||
-      endpoint.mtu > IBV_MTU_4096 || endpoint.largestPiece < kLargestMtu) {
-    fail(ncclRemoteError, "{} sent a malformed description of its queue pairs", peer.host());
-  }
-  return endpoint;
-}
-
-const char* remedyFor(ibv_wc_status status) {
-  switch (status) {
-    case IBV_WC_RETRY_EXC_ERR:
-      return "the peer has exited, or packets do not get through: check the link, routing and the switches' "
-             "MTU, and on a congested fabric raise EPCCL_IB_TIMEOUT";
-    case IBV_WC_LOC_PROT_ERR:
-    case IBV_WC_REM_ACCESS_ERR:
-      return "a buffer was freed or deregistered while in use, or for GPU memory PCIe ACS or the IOMMU is in "
-             "the way";
-    default: return "see the peer's log and dmesg";
-  }
-}
-
-}  // namespace
 
 Link::Link(const Port& port, const SocketAddress& peer)
     : port_(port),
       peer_(peer),
       retries_(Retries::fromSettings()),
       timeout_(settings::seconds("EPCCL_TIMEOUT")),
+      local_(endpointAt(port)),
       watcher_(port.adapter->watcher()),
       table_(std::make_unique<OfferTable>()),
       tableRegion_(port.adapter->pin({table_.get(), sizeof(OfferTable)},
                                      IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE)) {
-  const ibv_port_attr state = port.adapter->queryPort(port.number);
-  if (state.state != IBV_PORT_ACTIVE) {
-    fail(ncclSystemError, "{} is down; check its cable, switch and `rdma link`", port.name());
-  }
   local_.tableAddress = reinterpret_cast<uintptr_t>(table_.get());
   local_.tableKey = tableRegion_->rkey;
-  local_.largestPiece = state.max_msg_sz;
-  local_.firstPacket = randomValue<uint32_t>() % kPacketNumbers;  // Strays of an older connection then miss.
-  local_.lid = state.lid;
-  local_.gid = chooseGid(port.adapter->gidTable(port.number), port.name());
-  local_.mtu = static_cast<uint8_t>(state.active_mtu);
   watched_.port = port.number;
   watched_.gid = local_.gid;
   watched_.retrySeconds = std::min(retries_.seconds(), timeout_);
 }
 
 Link::Link(const Port& port, const SocketAddress& peer, const Options& options) : Link(port, peer) {
-  // A communicator's traffic class means the service level on InfiniBand, as it does in NCCL.
-  const bool infiniBand = local_.gid.kind == Gid::Kind::kInfiniBand;
-  local_.trafficClass = settingOr("EPCCL_IB_TC", infiniBand ? 0 : options.trafficClass);
-  local_.serviceLevel = settingOr("EPCCL_IB_SL", infiniBand ? options.trafficClass : 0);
-  local_.pairCount = static_cast<uint8_t>(settings::integer("EPCCL_IB_QPS_PER_CONNECTION"));
+  chooseService(local_, options);
   createQueues(false, false);
 }
 
@@ -120,20 +73,11 @@ void Link::createQueues(bool receives, bool withLoop) {
   }
 }
 
-Details Link::describe() const {
-  Details details{};
-  std::memcpy(details.data(), &local_, sizeof local_);
-  return details;
-}
+Details Link::describe() const { return detailsOf(local_); }
 
 void Link::connect(const Details& peer) {
   remote_ = endpointIn(peer, peer_);
-  if (remote_.gid.kind != local_.gid.kind || remote_.gid.isIpv4() != local_.gid.isIpv4()) {
-    fail(ncclInvalidUsage,
-         "GID {} of {} cannot reach GID {} of {}; choose ports of one kind with EPCCL_IB_HCA and "
-         "EPCCL_IB_GID_INDEX",
-         local_.gid.toString(), port_.name(), remote_.gid.toString(), peer_.host());
-  }
+  checkReachable(port_, local_, remote_, peer_);
   for (size_t index = 0; index < pairCount(); ++index) {
     pairs_[index].connect(local_, remote_, remote_.pairNumbers[index], retries_);
   }
@@ -186,15 +130,11 @@ void Link::checkHealth() {
   if (!owed) return;
   if (waitingSince_ == 0) waitingSince_ = coarseNow();
   if (coarseNow() - waitingSince_ > timeout_) {
-    failWith(fmt::format("nothing was acknowledged for {} s (EPCCL_TIMEOUT); {}", timeout_,
-                         remedyFor(IBV_WC_RETRY_EXC_ERR)));
+    failWith(describeSilence(timeout_));
   }
 }
 
-void Link::failCompletion() const {
-  failWith(fmt::format("{} (vendor error {:#x}); {}", ibv().statusText(failedStatus_), vendorError_,
-                       remedyFor(failedStatus_)));
-}
+void Link::failCompletion() const { failWith(describeFailure(failedStatus_, vendorError_)); }
 
 void Link::failWith(std::string_view reason) const {
   fail(ncclRemoteError, "{}, peer {} at GID {}: {}", port_.name(), peer_.host(), remote_.gid.toString(),

@@ -122,11 +122,14 @@ void QueuePair::retire(uint64_t workId) {
 }
 
 void QueuePair::postReceives(uint32_t count) {
-  ibv_recv_wr work{.wr_id = idBase_};
-  for (ibv_recv_wr* refused = nullptr; count > 0; --count) {
-    if (const int error = ibv_post_recv(pair_.get(), &work, &refused); error != 0) {
-      fail(ncclSystemError, "{}: cannot post a receive: {}", port_.name(), errnoText(error));
-    }
+  for (; count > 0; --count) postReceive(nullptr);
+}
+
+void QueuePair::postReceive(ibv_sge* buffer) {
+  ibv_recv_wr work{.wr_id = idBase_, .sg_list = buffer, .num_sge = buffer != nullptr ? 1 : 0};
+  ibv_recv_wr* refused = nullptr;
+  if (const int error = ibv_post_recv(pair_.get(), &work, &refused); error != 0) {
+    fail(ncclSystemError, "{}: cannot post a receive: {}", port_.name(), errnoText(error));
   }
 }
 

@@ -42,6 +42,8 @@ class QueuePair {
 
   // Provides for `count` more immediates.
   void postReceives(uint32_t count);
+  // Provides for one more send, or with null for one more immediate.
+  void postReceive(ibv_sge* buffer);
 
  private:
   void modify(ibv_qp_attr& attributes, int mask, const char* what);

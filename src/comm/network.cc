@@ -1,0 +1,108 @@
+#include "comm/network.h"
+
+#include <algorithm>
+#include <filesystem>
+
+#include "base/log.h"
+#include "comm/hub.h"
+#include "comm/rendezvous.h"
+#include "net/devices.h"
+#include "net/topology.h"
+
+namespace epccl::comm {
+namespace {
+
+constexpr int kOwnDescriptors = 8;  // beside a socket for each peer
+
+struct Nic {
+  std::shared_ptr<net::Device> device;
+  std::optional<net::Topology> machine;  // only where there was a choice
+};
+
+std::string busIdOf(const net::Device& device) {
+  return std::filesystem::path(device.info().pciPath).filename();
+}
+
+// All ranks of a machine work out the same pairing. Where it holds several nodes, the ranks of a rail come
+// one after another, so that ties give them different NICs.
+Nic chooseNic(int rank, const Nodes& nodes, const std::vector<std::string>& gpuOfRank) {
+  const net::Devices devices = net::openDevices();
+  if (devices.size() == 1) return {devices.front()};
+  std::vector<int> order = nodes.machine;
+  std::ranges::stable_sort(order, {},
+                           [&](int peer) { return nodes.topology.memberIndex(peer, Routing::kRelay); });
+  std::vector<std::string> gpus;
+  std::vector<std::string> nics;
+  for (const int peer : order) gpus.push_back(gpuOfRank[peer]);
+  for (const auto& device : devices) nics.push_back(busIdOf(*device));
+  const net::Topology machine = net::Topology::ofThisMachine();
+  const net::Pairing pairing = machine.pair(gpus, nics)[std::ranges::find(order, rank) - order.begin()];
+  logInfo("rank {}: chose {} of {} NICs ({})", rank, devices[pairing.nic]->info().name, devices.size(),
+          nameOf(pairing.distance));
+  return {devices[pairing.nic], machine};
+}
+
+// Each rank has a proxy and a thread that calls. A launcher may have given each its own cores, or all the
+// same.
+bool isCrowded(const Nodes& nodes, const std::vector<std::string>& cpusOfRank, int rank) {
+  const auto sharers =
+      std::ranges::count(nodes.machine, cpusOfRank[rank], [&](int peer) { return cpusOfRank[peer]; });
+  return std::ssize(net::allowedCpus()) < 2 * sharers;
+}
+
+std::string describeAllowedCpus() {
+  const std::vector<int> cpus = net::allowedCpus();
+  return fmt::format("{} from {} to {}", cpus.size(), cpus.front(), cpus.back());
+}
+
+}  // namespace
+
+Network::Network(Rendezvous& rendezvous, const Nodes& nodes, const WorkspaceMap& map, uint32_t firstStep,
+                 Engine& engine, Status& status)
+    : topology_(nodes.topology) {
+  const int rank = rendezvous.rank();
+  const PortMap layout{map};
+  net::MeshShape shape{.rank = rank, .ranks = map.ranks, .windowOffset = layout.inbound(0)};
+  for (int peer = 0; peer < map.ranks; ++peer) {
+    if (topology_.nodeOf(peer) != topology_.nodeOf(rank)) shape.peers.push_back(peer);
+  }
+  allowDescriptorsFor(map.ranks, static_cast<int>(nodes.machine.size()) * (map.ranks + kOwnDescriptors));
+
+  const bool crowded = isCrowded(nodes, rendezvous.gatherBytes(describeAllowedCpus()), rank);
+  const std::vector<std::string> gpus = rendezvous.gatherBytes(engine.pciBusId());
+  Nic nic;
+  rendezvous.together([&] {
+    nic = chooseNic(rank, nodes, gpus);
+    mailboxes_ = engine.allocateHost(layout.bytes());
+    rings_ = engine.allocateHost(layout.ringBytes());
+    shape.memory = {rings_->data(), layout.ringBytes()};
+    mesh_ = nic.device->makeMesh(shape);
+  });
+
+  const std::vector<Invitation> invitations = rendezvous.gather(mesh_->invitation());
+  const Deadline deadline = rendezvous.deadline();
+  try {
+    mesh_->connect(invitations, [&](const std::string& doing) { rendezvous.checkWhile(deadline, doing); });
+  } catch (const Error& error) {
+    rendezvous.quit(error.what());  // before the connections close, which would tell the peers less
+    throw;
+  }
+
+  const auto bindNearNic = [nic] {
+    if (nic.machine) nic.machine->bindThreadNear(busIdOf(*nic.device));
+  };
+  proxy_ = std::make_unique<proxy::Proxy>(
+      proxy::Setup{rank, &topology_, map, firstStep, mailboxes_->data(), engine.cudaDevice() < 0, crowded,
+                   bindNearNic, [&status](const Error& error) { status.end(error); }},
+      *mesh_);
+  logInfo("rank {}: on node {} of {}, {} connections by {} on {}, {} bytes of link rings in {} memory", rank,
+          topology_.nodeOf(rank), topology_.nodes(), shape.peers.size(),
+          nameOf(mesh_->deviceInfo().transport), mesh_->deviceInfo().name, layout.ringBytes(),
+          ringsOnGpu() ? "GPU" : "host");
+}
+
+Port Network::port() const {
+  return {&topology_, mailboxes_->data(), rings_->data(), [proxy = proxy_.get()] { proxy->wake(); }};
+}
+
+}  // namespace epccl::comm

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "comm/nodes.h"
+#include "comm/status.h"
+#include "proxy/proxy.h"
+
+namespace epccl::comm {
+
+// What a rank has only when the ranks span nodes: a NIC, link rings, connections and a proxy.
+class Network {
+ public:
+  // Collective; a barrier must lie between this and the first call. The arguments but for the rendezvous must
+  // outlive it.
+  Network(Rendezvous& rendezvous, const Nodes& nodes, const WorkspaceMap& map, uint32_t firstStep,
+          Engine& engine, Status& status);
+
+  [[nodiscard]] Port port() const;
+  [[nodiscard]] proxy::Proxy& proxy() const { return *proxy_; }
+  [[nodiscard]] const net::Mesh& mesh() const { return *mesh_; }
+  [[nodiscard]] bool ringsOnGpu() const { return mesh_->shape().memory.onGpu; }
+
+ private:
+  const Topology& topology_;
+  std::unique_ptr<Memory> mailboxes_;
+  std::unique_ptr<Memory> rings_;
+  std::unique_ptr<net::Mesh> mesh_;
+  std::unique_ptr<proxy::Proxy> proxy_;
+};
+
+}  // namespace epccl::comm

@@ -1,0 +1,107 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "base/listener.h"
+#include "net/transport.h"
+
+// One rank's two-way connections to many others, for ranks that have agreed in advance where data belongs.
+//
+// A put copies bytes from this rank's block of memory into a peer's, which is not asked and not told. A note
+// is a short message that arrives behind all earlier puts and notes. Nothing that arrives waits for its
+// receiver, so no traffic can block other traffic. Only connecting waits, and the work of a call to
+// progress() follows the busy connections. A mesh serves one thread at a time.
+namespace epccl::net {
+
+constexpr size_t kLargestNote = 64 << 10;
+
+struct MeshShape {
+  int rank = 0;
+  int ranks = 0;
+  std::vector<int> peers;  // In rising order. Each must name this rank too.
+  Memory memory;           // It must outlive the mesh.
+  // Peers put from here to the end of the memory, on all ranks alike. Connecting overwrites the first 4 KiB.
+  size_t windowOffset = 0;
+  bool flushes = false;  // Whether a put is safe for the GPU to read only after a read through the NIC.
+};
+
+class Mesh {
+ public:
+  class Handler {
+   public:
+    // An Error from here ends the connection.
+    virtual void onNote(int peer, std::string_view note) = 0;
+    // Once, after the peer's last note, unless this end closed first.
+    virtual void onClosed(int peer, const std::optional<std::string>& lastWords,
+                          const std::string& reason) = 0;
+
+   protected:
+    ~Handler() = default;
+  };
+  // Called while waiting, with what for. It throws to end the wait.
+  using Patience = std::function<void(const std::string& doing)>;
+
+  Mesh(std::shared_ptr<Device> device, MeshShape shape);
+  Mesh(const Mesh&) = delete;
+  Mesh& operator=(const Mesh&) = delete;
+  virtual ~Mesh() = default;
+
+  [[nodiscard]] Invitation invitation() const { return listener_->invitation(); }
+  // Once, on all ranks, with every rank's invitation. None may put until all have returned.
+  void connect(std::span<const Invitation> invitations, const Patience& patience);
+
+  // These only queue, and do nothing once the connection has ended. The source of a put must stay as it is
+  // until the peer has it, or until drained().
+  void put(int peer, size_t from, size_t to, size_t bytes);
+  void note(int peer, std::string_view note);
+
+  // Sends and receives what it can, and says whether that was anything.
+  virtual bool progress(Handler& handler) = 0;
+  // Whether everything queued has left, or never will.
+  [[nodiscard]] virtual bool drained() const = 0;
+  // What to poll() for input in order to sleep, after one more progress() that finds nothing. Some failures
+  // do not wake it, so sleep a fraction of a second at most.
+  virtual int prepareToSleep() = 0;
+
+  // Drops what is queued. From now on the peer cannot write here.
+  virtual void close(int peer, std::string_view lastWords) = 0;
+  // Whether last words have yet to leave.
+  [[nodiscard]] virtual bool closing() const = 0;
+
+  [[nodiscard]] const DeviceInfo& deviceInfo() const { return device_->info(); }
+  [[nodiscard]] const MeshShape& shape() const { return shape_; }
+
+  // What has been queued, with the mesh's own framing but not the network's. For any thread.
+  [[nodiscard]] uint64_t bytesSent() const { return bytesSent_.load(std::memory_order_relaxed); }
+  [[nodiscard]] uint64_t messagesSent() const { return messagesSent_.load(std::memory_order_relaxed); }
+
+ protected:
+  [[nodiscard]] bool isInWindow(uint64_t offset, uint64_t bytes) const;
+  void count(size_t bytes);
+
+ private:
+  struct Hello;
+
+  // The steps of connecting, in order.
+  virtual Details describe(int /*peer*/) { return {}; }
+  virtual void join(int /*peer*/, const SocketAddress& /*address*/, const Details& /*theirs*/) {}
+  virtual void attach(int peer, Socket socket) = 0;
+  virtual void prove(const Patience& /*patience*/) {}
+
+  virtual void queuePut(int peer, size_t from, size_t to, size_t bytes) = 0;
+  virtual void queueNote(int peer, std::string_view note) = 0;
+
+  Hello helloFor(int peer);
+  Hello hear(const Socket& socket, const Patience& patience) const;
+
+  std::shared_ptr<Device> device_;
+  MeshShape shape_;
+  std::optional<Listener> listener_;  // Until connected.
+  std::atomic<uint64_t> bytesSent_ = 0;
+  std::atomic<uint64_t> messagesSent_ = 0;
+};
+
+}  // namespace epccl::net

@@ -1,0 +1,92 @@
+#include "net/verbs/endpoint.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/error.h"
+#include "base/random.h"
+#include "base/settings.h"
+
+namespace epccl::net::verbs {
+namespace {
+
+constexpr uint32_t kPacketNumbers = 1U << 24U;
+constexpr uint32_t kLargestMtu = 4096;
+
+uint8_t settingOr(std::string_view name, int fallback) {
+  const int64_t value = settings::integer(name);
+  return static_cast<uint8_t>(value >= 0 ? value : std::max(fallback, 0));
+}
+
+const char* remedyFor(ibv_wc_status status) {
+  switch (status) {
+    case IBV_WC_RETRY_EXC_ERR:
+      return "the peer has exited, or packets do not get through: check the link, routing and the switches' "
+             "MTU, and on a congested fabric raise EPCCL_IB_TIMEOUT";
+    case IBV_WC_LOC_PROT_ERR:
+    case IBV_WC_REM_ACCESS_ERR:
+      return "a buffer was freed or deregistered while in use, or for GPU memory PCIe ACS or the IOMMU is in "
+             "the way";
+    default: return "see the peer's log and dmesg";
+  }
+}
+
+}  // namespace
+
+Endpoint endpointAt(const Port& port) {
+  const ibv_port_attr state = port.adapter->queryPort(port.number);
+  if (state.state != IBV_PORT_ACTIVE) {
+    fail(ncclSystemError, "{} is down; check its cable, switch and `rdma link`", port.name());
+  }
+  return {
+      .largestPiece = state.max_msg_sz,
+      .firstPacket = randomValue<uint32_t>() % kPacketNumbers,  // Strays of an older connection then miss.
+      .lid = state.lid,
+      .gid = chooseGid(port.adapter->gidTable(port.number), port.name()),
+      .mtu = static_cast<uint8_t>(state.active_mtu)};
+}
+
+void chooseService(Endpoint& endpoint, const Options& options) {
+  // A communicator's traffic class means the service level on InfiniBand, as it does in NCCL.
+  const bool infiniBand = endpoint.gid.kind == Gid::Kind::kInfiniBand;
+  endpoint.trafficClass = settingOr("EPCCL_IB_TC", infiniBand ? 0 : options.trafficClass);
+  endpoint.serviceLevel = settingOr("EPCCL_IB_SL", infiniBand ? options.trafficClass : 0);
+  endpoint.pairCount = static_cast<uint8_t>(settings::integer("EPCCL_IB_QPS_PER_CONNECTION"));
+}
+
+Details detailsOf(const Endpoint& endpoint) {
+  Details details{};
+  std::memcpy(details.data(), &endpoint, sizeof endpoint);
+  return details;
+}
+
+Endpoint endpointIn(const Details& details, const SocketAddress& peer) {
+  Endpoint endpoint{};
+  std::memcpy(static_cast<void*>(&endpoint), details.data(), sizeof endpoint);
+  if (endpoint.pairCount == 0 || endpoint.pairCount > kMostQueuePairs || endpoint.mtu < IBV_MTU_256 ||
+      endpoint.mtu > IBV_MTU_4096 || endpoint.largestPiece < kLargestMtu) {
+    fail(ncclRemoteError, "{} sent a malformed description of its queue pairs", peer.host());
+  }
+  return endpoint;
+}
+
+void checkReachable(const Port& port, const Endpoint& local, const Endpoint& remote,
+                    const SocketAddress& peer) {
+  if (remote.gid.kind != local.gid.kind || remote.gid.isIpv4() != local.gid.isIpv4()) {
+    fail(ncclInvalidUsage,
+         "GID {} of {} cannot reach GID {} of {}; choose ports of one kind with EPCCL_IB_HCA and "
+         "EPCCL_IB_GID_INDEX",
+         local.gid.toString(), port.name(), remote.gid.toString(), peer.host());
+  }
+}
+
+std::string describeFailure(ibv_wc_status status, uint32_t vendorError) {
+  return fmt::format("{} (vendor error {:#x}); {}", ibv().statusText(status), vendorError, remedyFor(status));
+}
+
+std::string describeSilence(double seconds) {
+  return fmt::format("nothing was acknowledged for {} s (EPCCL_TIMEOUT); {}", seconds,
+                     remedyFor(IBV_WC_RETRY_EXC_ERR));
+}
+
+}  // namespace epccl::net::verbs

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <deque>
+
+#include "net/mesh.h"
+#include "net/verbs/queue_pair.h"
+#include "net/verbs/watcher.h"
+
+namespace epccl::net::verbs {
+
+// The queue pairs between two ranks of a mesh. A put is an RDMA write, and a note is one or more sends. Sends
+// go round the pairs and are taken in that order, and a write uses the pair of the next send. So no note
+// overtakes a put.
+class MeshLine {
+ public:
+  static constexpr uint32_t kFragmentBytes = 512;
+
+  struct Shared {
+    Port port;
+    Endpoint endpoint;  // Its table is the mesh's memory.
+    uint32_t localKey;
+    bool onGpu;
+    Retries retries;
+    uint32_t depth;  // Of each queue.
+    ibv_cq* completions;
+  };
+
+  static constexpr int peerOf(const ibv_wc& completion) {
+    return static_cast<int>(indexOf(completion) / kMostQueuePairs);
+  }
+
+  // `watched` is the pairs' context, and must outlive them.
+  MeshLine(const Shared& shared, int peer, Watched& watched);
+
+  [[nodiscard]] const Endpoint& local() const { return local_; }
+  void connect(const Endpoint& remote, const SocketAddress& address);
+  // A full-size packet on every path finds a bad route or a switch's small MTU now, not in mid-run.
+  void probe(size_t offset);
+
+  void put(size_t from, size_t to, size_t bytes);
+  void note(std::string_view note);
+  // Hands the device what it has room for, and says whether that was anything.
+  bool issue();
+  [[nodiscard]] bool isIdle() const { return backlog_.empty() && unfinished_ == 0; }
+
+  // Takes a successful completion.
+  void complete(const ibv_wc& completion);
+  // Hands over the notes that are whole.
+  void deliver(int peer, Mesh::Handler& handler);
+
+ private:
+  struct Work {
+    size_t from;
+    size_t to;
+    size_t bytes;  // Of a put; zero for a note.
+    std::string note;
+  };
+  struct Arrival {
+    uint32_t bytes;
+    bool endsNote;
+  };
+  struct Lane {
+    QueuePair pair;
+    std::deque<Arrival> arrivals;
+  };
+  struct alignas(4096) Page {  // Fork protection works on pages.
+    std::array<char, 4096> bytes;
+  };
+
+  static constexpr uint32_t indexOf(const ibv_wc& completion) {
+    return static_cast<uint32_t>(completion.wr_id >> 32U);
+  }
+  [[nodiscard]] ibv_sge fragment(bool receives, uint64_t number) const;
+  void postWrite(QueuePair& pair, size_t from, size_t to, uint32_t bytes, bool signal);
+  bool issueOne(Work& work, QueuePair& pair);
+
+  const Shared& shared_;
+  Endpoint local_;
+  Endpoint remote_{};
+  std::vector<Page> pages_;
+  Owned<ibv_mr> pagesRegion_;
+  std::vector<Lane> lanes_;
+
+  std::deque<Work> backlog_;
+  uint32_t unfinished_ = 0;
+  uint64_t fragmentsSent_ = 0;
+  uint64_t fragmentsTaken_ = 0;
+  std::string arriving_;
+};
+
+}  // namespace epccl::net::verbs

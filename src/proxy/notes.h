@@ -1,0 +1,54 @@
+// What proxies say to each other. Records travel as puts into the peer's inbound ring, and notes follow them.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "protocol/header.h"
+#include "protocol/topology.h"
+
+namespace epccl::proxy {
+
+// How a step's streams lie in the link rings.
+struct StreamShape {
+  Routing routing;
+  uint32_t fromRelays;
+  uint32_t recordBytes;
+  uint32_t depth;
+};
+
+// It opens a step between two ranks, ahead of all else. The sender's header and counts for each member of the
+// receiver's group follow it, if the receiver is the sender's `via`.
+struct Opening {
+  StreamShape shape;
+  uint32_t items;  // that the sender will put
+  uint32_t boxes;
+  uint32_t counts;  // in each box
+
+  [[nodiscard]] uint64_t boxWords() const { return uint64_t{kHeaderFields} + counts; }
+};
+
+struct Note {
+  enum Kind : uint32_t {
+    kOpen = 1,
+    kArrived,  // so many of the sender's items have been put
+    kCredit    // so many of the receiver's items have been read
+  };
+
+  Kind kind;
+  uint32_t step;
+  uint32_t count = 0;
+  Opening opening{};
+  std::string_view boxes;  // 32-bit words
+
+  [[nodiscard]] uint32_t boxWord(size_t index) const;
+};
+
+// Replaces the content of `bytes`.
+void writeNote(const Note& note, std::string& bytes);
+
+// Throws unless the note is well formed. Whether it fits the step is for the caller to check.
+Note parseNote(std::string_view bytes);
+
+}  // namespace epccl::proxy

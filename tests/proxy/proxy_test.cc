@@ -1,0 +1,378 @@
+// The mesh, and the proxy over it, driven through a port as an engine would drive it.
+#include "proxy/proxy.h"
+
+#include <barrier>
+#include <future>
+#include <random>
+
+#include "net/devices.h"
+#include "net/helpers.h"
+#include "net/tcp/mesh.h"
+#include "protocol/tiling.h"
+
+namespace epccl::proxy {
+namespace {
+
+using testing::HasSubstr;
+
+void onThreads(int count, const std::function<void(int)>& body) {
+  std::vector<std::future<void>> threads;
+  for (int index = 0; index < count; ++index) threads.push_back(std::async(std::launch::async, body, index));
+  for (auto& thread : threads) thread.get();
+}
+
+struct End final : net::Mesh::Handler {
+  void onNote(int peer, std::string_view note) override { hear(peer, note); }
+  void onClosed(int peer, const std::optional<std::string>& lastWords, const std::string& reason) override {
+    closed[peer] = lastWords.value_or("no words: " + reason);
+  }
+
+  std::vector<char> memory;
+  std::unique_ptr<net::Mesh> mesh;
+  std::function<void(int, std::string_view)> hear = [](int, std::string_view) {
+    ADD_FAILURE() << "a note came";
+  };
+  std::map<int, std::string> closed;
+};
+
+// Each rank is joined to those of the other nodes. The upper half of its memory is its window.
+struct Ends : std::vector<End> {
+  Ends(const Topology& topology, size_t bytes, bool connected = true) : vector(topology.ranks()) {
+    const net::Devices devices = net::openDevices();
+    for (int rank = 0; rank < topology.ranks(); ++rank) {
+      at(rank).memory.resize(bytes);
+      net::MeshShape shape{rank, topology.ranks(), {}, {at(rank).memory.data(), bytes}, bytes / 2, rank == 1};
+      for (int peer = 0; peer < topology.ranks(); ++peer) {
+        if (topology.nodeOf(peer) != topology.nodeOf(rank)) shape.peers.push_back(peer);
+      }
+      at(rank).mesh = devices[rank % devices.size()]->makeMesh(shape);
+      invitations.push_back(at(rank).mesh->invitation());
+    }
+    if (connected) onThreads(topology.ranks(), [&](int rank) { connect(rank); });
+  }
+
+  void connect(int rank) {
+    at(rank).mesh->connect(invitations,
+                           [end = Deadline::after(60)](const std::string& doing) { end.check(doing); });
+  }
+  void runUntil(const std::function<bool()>& done) {
+    until([&] {
+      for (End& end : *this) end.mesh&& end.mesh->progress(end);
+      return done();
+    });
+  }
+
+  std::vector<Invitation> invitations;
+};
+
+TEST(Mesh, EachNoteArrivesWholeAndBehindItsPut) {
+  constexpr size_t kPlace = 600 << 10;
+  const std::vector<size_t> puts{0, 1, 100, 4080, 4096, 70000, 3, 400000, 17, 17};
+  const std::vector<size_t> notes{0, 12, 511, 512, 513, 4080, 4081, net::kLargestNote, 1, 12};
+  for (const char* pairs : {"1", "3"}) {
+    const ScopedVariable queuePairs("EPCCL_IB_QPS_PER_CONNECTION", pairs);
+    Ends ends(Topology({0, 1, 2}), 6 * kPlace);
+    std::array<std::array<size_t, 3>, 3> heard{};
+    size_t total = 0;
+    for (int rank = 0; rank < 3; ++rank) {
+      std::ranges::copy(pattern(kPlace, rank), ends[rank].memory.begin());
+      ends[rank].hear = [&, rank](int peer, std::string_view note) {
+        const size_t index = heard[rank][peer]++;
+        const size_t start = std::accumulate(puts.begin(), puts.begin() + index, size_t{0});
+        EXPECT_EQ(std::memcmp(&ends[rank].memory[(3 + peer) * kPlace + start], &ends[peer].memory[start],
+                              puts[index]),
+                  0);
+        EXPECT_TRUE(note == std::string_view(&ends[peer].memory[index], notes[index]));
+        ++total;
+      };
+      for (size_t index = 0, start = 0; index < puts.size(); start += puts[index++]) {
+        for (const int peer : ends[rank].mesh->shape().peers) {
+          ends[rank].mesh->put(peer, start, (3 + rank) * kPlace + start, puts[index]);
+          ends[rank].mesh->note(peer, {&ends[rank].memory[index], notes[index]});
+        }
+      }
+      EXPECT_FALSE(ends[rank].mesh->drained());
+      EXPECT_EQ(ends[rank].mesh->messagesSent(), 2 * (2 * puts.size() - 1));
+    }
+    ends.runUntil([&] { return total == 6 * puts.size() && ends[0].mesh->drained(); });
+    for (const End& end : ends) EXPECT_THAT(end.closed, testing::IsEmpty());
+    errorFrom(ncclInternalError, [&] { ends[0].mesh->put(1, 0, 3 * kPlace - 1, 1); });
+    errorFrom(ncclInternalError, [&] { ends[0].mesh->put(1, 0, 6 * kPlace - 1, 2); });
+  }
+}
+
+TEST(Mesh, AnEndedConnectionSaysWhyAndSparesTheOthers) {
+  Ends ends(Topology({0, 1, 2, 3}), 16384);
+  int heard = 0;
+  ends[1].hear = [&](int, std::string_view note) {
+    if (note == "bad") fail(ncclRemoteError, "a bad note");
+    ++heard;
+  };
+  ends[0].mesh->close(1, "farewell");
+  ends[1].memory[0] = 'x';
+  ends[1].mesh->put(0, 0, 8192, 1);
+  ends[2].mesh->note(1, "the last before dying");
+  ends.runUntil([&] { return ends[2].mesh->drained(); });
+  ends[2].mesh.reset();
+  ends.runUntil([&] { return ends[1].closed.size() == 2; });
+  EXPECT_EQ(ends[1].closed[0], "farewell");
+  EXPECT_THAT(ends[1].closed[2], HasSubstr("no words"));
+  EXPECT_EQ(ends[0].memory[8192], 0);
+
+  for (const char* note : {"good", "bad", "unheard"}) ends[3].mesh->note(1, note);
+  ends.runUntil(
+      [&] { return ends[1].closed.contains(3) && ends[3].closed.contains(1) && ends[1].mesh->drained(); });
+  EXPECT_THAT(ends[1].closed[3], HasSubstr("a bad note"));
+  EXPECT_EQ(heard, 2);
+  EXPECT_FALSE(ends[0].closed.contains(1) || ends[0].closed.contains(3));
+}
+
+TEST(TcpMesh, AMalformedFrameEndsTheConnectionAndWritesNothing) {
+  using net::tcp::Frame;
+  for (const Frame frame :
+       {Frame{Frame::kPut, 8, 8191}, Frame{Frame::kPut, 8, 16380}, Frame{Frame::kPut, 8, UINT64_MAX - 3},
+        Frame{Frame::kNote, net::kLargestNote + 1, 0}, Frame{Frame::Kind{}, 8, 8192}}) {
+    Ends ends(Topology({0, 1}), 16384, false);
+    const struct {
+      int32_t rank = 0;
+      uint32_t transport = 1;
+      uint64_t windowOffset = 8192;
+      uint64_t bytes = 16384;
+      net::Details details{};
+    } hello;
+    const Deadline deadline = Deadline::after(60);
+    const Socket socket = dial(ends.invitations[1], deadline);
+    socket.sendAll(&hello, sizeof hello, deadline);
+    socket.sendAll("R", 1, deadline);
+    socket.sendAll(&frame, sizeof frame, deadline);
+    socket.sendAll("12345678", 8, deadline);
+    ends.connect(1);
+    ends.runUntil([&] { return !ends[1].closed.empty(); });
+    EXPECT_THAT(ends[1].closed[0], HasSubstr("malformed frame"));
+    EXPECT_EQ(std::ranges::count(ends[1].memory, 0), 16384);
+  }
+}
+
+// Ranks whose engines are played by the test.
+struct Cluster {
+  Cluster(std::vector<int> nodes, uint32_t firstStep, bool withProxies = true)
+      : topology(std::move(nodes)),
+        port{WorkspaceMap::make({.ranks = topology.ranks(), .topology = &topology, .masking = true})},
+        ends(topology, port.ringBytes()),
+        failures(topology.ranks()) {
+    for (int rank = 0; rank < topology.ranks(); ++rank) {
+      auto* signals = memories.emplace_back(std::make_unique_for_overwrite<std::byte[]>(port.bytes())).get();
+      boxes.emplace_back(port, signals, firstStep);
+      if (!withProxies) continue;
+      proxies.push_back(std::make_unique<Proxy>(
+          Setup{rank,
+                &topology,
+                port.map,
+                firstStep,
+                signals,
+                true,
+                rank % 2 == 0,
+                {},
+                [this, rank](const Error& error) { failures[rank].set_value(error.what()); }},
+          *ends[rank].mesh));
+    }
+  }
+
+  static uint32_t wordFor(int source, int reader, uint32_t word) {
+    return source * 1000000 + reader * 10000 + word;
+  }
+  static uint32_t itemsFor(int source, int reader, uint32_t step) {
+    return (source * 5 + reader * 3 + step % 16) % 4 * 13;
+  }
+  static char fillFor(int source, uint32_t item) { return static_cast<char>(source * 40 + item); }
+
+  bool streams(int source, int reader, const StreamShape& shape) const {
+    const Link link = topology.link(source, reader, shape.routing);
+    return shape.fromRelays != 0 ? link.relay == source : link.via == reader;
+  }
+
+  void begin(int rank, uint32_t step, const StreamShape& shape) {
+    const std::array words{shape.recordBytes, shape.depth, static_cast<uint32_t>(shape.routing), kCounts,
+                           shape.fromRelays};
+    for (int word = 0; word < kCallWords; ++word) boxes[rank].post(port.call(step, word), step, words[word]);
+    for (const int peer : ends[rank].mesh->shape().peers) {
+      const auto post = [&](uint32_t offset, uint32_t value) { boxes[rank].post(offset, step, value); };
+      for (int field = 0; field < kHeaderFields; ++field)
+        post(port.map.header(step, peer, field), wordFor(rank, peer, field));
+      for (int expert = 0; expert < int{kCounts}; ++expert)
+        post(port.map.count(step, peer, expert), wordFor(rank, peer, 100 + expert));
+      post(port.map.header(step, peer, kStreamItems),
+           streams(rank, peer, shape) ? itemsFor(rank, peer, step) : 0);
+      post(port.map.header(step, peer, kStreamLastBytes), kLastBytes);
+    }
+    proxies[rank]->wake();
+  }
+
+  void checkHeaders(int rank, int source, uint32_t step, Routing routing) {
+    const Link link = topology.link(rank, source, routing);
+    if (link.relay != rank) return;
+    until([&] { return boxes[rank].valueAt(port.header(step, source, kFieldHigh), step); });
+    const std::span group = topology.groupOf(rank, routing);
+    for (int member = 0; member < std::ssize(group); ++member) {
+      const int box =
+          group[member] == rank ? source : topology.ranks() + relayPair(link, group.size(), member);
+      EXPECT_EQ(boxes[rank].valueAt(port.header(step, box, kFieldType), step),
+                wordFor(source, group[member], kFieldType));
+      EXPECT_EQ(boxes[rank].valueAt(port.count(step, box, 2), step), wordFor(source, group[member], 102));
+    }
+  }
+
+  void finish(int rank, uint32_t step, const StreamShape& shape) {
+    const Tiling tiling{.recordBytes = shape.recordBytes, .linkDepth = shape.depth};
+    const Mailboxes& box = boxes[rank];
+    const std::vector<int>& peers = ends[rank].mesh->shape().peers;
+    for (const int peer : peers) checkHeaders(rank, peer, step, shape.routing);
+    std::vector<uint32_t> staged(topology.ranks());
+    std::vector<uint32_t> read(topology.ranks());
+    until([&] {
+      bool done = box.valueAt(port.flushed(step), step).has_value();
+      for (const int peer : peers) {
+        const Link link = topology.link(rank, peer, shape.routing);
+        const auto slot = [&](uint64_t bank, bool relayShare, uint32_t item) {
+          return &ends[rank].memory[bank + tiling.linkSlot(relayShare ? link.relayShare : link.viaShare,
+                                                           item % shape.depth)];
+        };
+        const uint32_t outbound = streams(rank, peer, shape) ? itemsFor(rank, peer, step) : 0;
+        const uint32_t room = box.valueAt(port.credited(step, peer), step).value_or(0) + shape.depth;
+        for (uint32_t& item = staged[peer]; item < std::min(outbound, room); ++item) {
+          std::memset(slot(port.outbound(step), shape.fromRelays != 0, item), fillFor(rank, item),
+                      shape.recordBytes);
+          box.post(port.map.ready(step, peer, item % shape.depth), step,
+                   readyValue(item, item % shape.depth));
+        }
+        const uint32_t inbound = streams(peer, rank, shape) ? itemsFor(peer, rank, step) : 0;
+        for (uint32_t& item = read[peer]; item < box.valueAt(port.arrived(step, peer), step).value_or(0);
+             ++item) {
+          const char* record = slot(port.inbound(step), shape.fromRelays == 0, item);
+          const uint32_t bytes = item + 1 == inbound ? kLastBytes : shape.recordBytes;
+          EXPECT_EQ(std::count(record, record + bytes, fillFor(peer, item)), bytes);
+          box.post(port.map.credit(step, peer, item % shape.depth), step, item);
+        }
+        done = done && staged[peer] == outbound && read[peer] == inbound;
+      }
+      proxies[rank]->wake();
+      return done;
+    });
+  }
+
+  static constexpr uint32_t kCounts = 3;
+  static constexpr uint32_t kLastBytes = 40;
+
+  Topology topology;
+  PortMap port;
+  Ends ends;
+  std::vector<std::promise<std::string>> failures;
+  std::vector<std::unique_ptr<std::byte[]>> memories;
+  std::vector<Mailboxes> boxes;
+  std::vector<std::unique_ptr<Proxy>> proxies;
+};
+
+constexpr StreamShape kDirect{Routing::kDirect, 0, 256, 8};
+
+// Two steps are in flight, and the later ends first. Each rank exits when its last step is over.
+TEST(Proxy, CarriesEveryKindOfStepBetweenAnyNodes) {
+  for (const std::vector<int>& nodes : {std::vector{0, 1}, {0, 0, 1, 1}, {0, 1, 0, 0, 2, 1}}) {
+    Cluster cluster(nodes, UINT32_MAX - 4);
+    std::barrier headersOfAll(std::ssize(nodes));  // which keep an engine from running ahead
+    onThreads(cluster.topology.ranks(), [&](int rank) {
+      std::mt19937 random(1);
+      const auto anyShape = [&] {
+        return StreamShape{static_cast<Routing>(random() % 2), static_cast<uint32_t>(random() % 2),
+                           static_cast<uint32_t>(128 + random() % 3 * 128),
+                           static_cast<uint32_t>(1 + random() % 20)};
+      };
+      for (uint32_t step = UINT32_MAX - 4; step != 19; step += 2) {
+        headersOfAll.arrive_and_wait();
+        const std::array shapes{anyShape(), anyShape()};
+        for (const uint32_t half : {0, 1}) cluster.begin(rank, step + half, shapes[half]);
+        for (const uint32_t half : {1, 0}) cluster.finish(rank, step + half, shapes[half]);
+      }
+      for (const Parting& parting : cluster.proxies[rank]->takePartings()) {
+        EXPECT_FALSE(cluster.proxies[rank]->missedStep(parting.peer)) << parting.reason;
+      }
+      cluster.proxies[rank].reset();
+      cluster.ends[rank].mesh.reset();
+    });
+  }
+}
+
+TEST(Proxy, APeerThatHasPartedIsMissedOnlyByALaterStep) {
+  Cluster cluster({0, 1, 2}, 1);
+  onThreads(3, [&](int rank) {
+    cluster.begin(rank, 1, kDirect);
+    cluster.finish(rank, 1, kDirect);
+  });
+  Proxy& proxy = *cluster.proxies[0];
+  cluster.proxies[1]->leave("so long");
+  std::vector<Parting> partings;
+  until([&] { return !(partings = proxy.takePartings()).empty(); });
+  EXPECT_EQ(partings[0].farewell, "so long");
+  EXPECT_FALSE(proxy.missedStep(1));
+
+  cluster.begin(0, 2, kDirect);
+  until([&] { return proxy.missedStep(1) == 2; });
+  cluster.boxes[0].post(cluster.port.evict(2), 2, 1);
+  proxy.wake();
+  EXPECT_THAT(cluster.failures[2].get_future().get(), HasSubstr("evicted: rank 0"));
+  until([&] { return cluster.boxes[0].valueAt(cluster.port.flushed(2), 2); });
+  for (const int peer : {1, 2}) EXPECT_GT(cluster.boxes[0].valueAt(cluster.port.credited(2, peer), 2), 1000U);
+}
+
+TEST(Proxy, RefusesNotesThatDoNotFit) {
+  Cluster cluster({0, 0, 1}, 10, false);
+  const std::string box(4 * kHeaderFields, '\0');
+  const auto opening = [&](uint32_t step, const Opening& content) {
+    return Note{.kind = Note::kOpen, .step = step, .opening = content, .boxes = box};
+  };
+  const Note good = opening(10, {kDirect, 20, 1, 0});
+  const std::vector<std::vector<Note>> cases{
+      {opening(7, good.opening)},
+      {opening(12, good.opening)},
+      {good, good},
+      {opening(10, {kDirect, 20, 2, 0})},
+      {opening(10, {kDirect, 20, 1, UINT32_MAX})},
+      {opening(10, {{Routing::kRelay, 0, 256, 8}, 20, 1, 0})},
+      {opening(10, {{Routing{2}, 0, 256, 8}, 20, 1, 0})},
+      {opening(10, {{Routing::kDirect, 2, 256, 8}, 20, 1, 0})},
+      {opening(10, {{Routing::kDirect, 0, 256, 0}, 20, 1, 0})},
+      {opening(10, {{Routing::kDirect, 0, kMaxRecordBytes, 2}, 20, 1, 0})},
+      {opening(10, {{Routing::kDirect, 0, 1, 8192}, 20, 1, 0})},
+      {{Note::kArrived, 10, 1}},
+      {good, {Note::kArrived, 10, 9}},
+      {good, {Note::kArrived, 10, 8}, {Note::kArrived, 10, 8}},
+      {good, {Note::kCredit, 10, 1}},
+      {{Note::Kind{}, 10, 1}},
+  };
+  for (const std::vector<Note>& notes : cases) {
+    SCOPED_TRACE(&notes - cases.data());
+    Carrier carrier(0, cluster.topology, cluster.port.map, cluster.memories[0].get(), 10,
+                    *cluster.ends[0].mesh);
+    std::string bytes;
+    for (const Note& note : notes) {
+      writeNote(note, bytes);
+      if (&note != &notes.back()) carrier.deliver(2, parseNote(bytes));
+    }
+    errorFrom(ncclRemoteError, [&] { carrier.deliver(2, parseNote(bytes)); });
+    errorFrom(ncclRemoteError, [&] { parseNote(std::string_view(bytes).substr(0, bytes.size() - 1)); });
+  }
+}
+
+TEST(Proxy, NoSignalGrowsOldEnoughToMatchAgain) {
+  Cluster cluster({0, 1}, 1, false);
+  constexpr uint32_t kLater = 3U << 29;
+  const uint32_t end = cluster.port.bytes();
+  for (uint32_t step = 0; step <= end / sizeof(Signal) / kScrubbedPerStep; ++step)
+    cluster.boxes[0].scrub(kLater);
+  for (const uint32_t offset :
+       {WorkspaceMap::signal(0), cluster.port.flushed(1), end - uint32_t{sizeof(Signal)}}) {
+    EXPECT_EQ(cluster.boxes[0].load(offset), expiredWord(kLater));
+  }
+}
+
+}  // namespace
+}  // namespace epccl::proxy
