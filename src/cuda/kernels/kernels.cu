@@ -153,6 +153,7 @@ void launchPhases(const DeviceComm& comm, const DispatchCall& call, const Launch
   arena.place(routing.earlier, bins);
   placeTables(params.tables, comm, call.plan, arena);
   params.chunks = Divisor(ceilDiv(tiling.tileBytes, kChunkBytes));
+  arena.place(params.posts, size_t{routing.blockTokens} * tiling.tiles * call.plan.topk);
   arena.place(params.full, kPhaseReaders);
   arena.place(params.stages, 0, kStageAlignment);
   params.pullers = std::min<int>(kPhaseReaders, arena.room(tiling.recordBytes));
@@ -165,12 +166,13 @@ void launchPhases(const DeviceComm& comm, const CombineCall& call, const Launch&
   SharedArena arena(where.sharedBytes);
   auto params = begin<PhasedCombineParams>(comm, call, arena);
   placeTables(params.tables, comm, call.plan, arena);
-  arena.place(params.firstSlots, kBlockThreads);
+
   const Grid grid = gridFor(comm, where, busyBlocksOf(call.plan, tiling));
   params.blocks = Divisor(grid.blocks);
+  params.readers = isWindowed(call) ? kBlockWarps : kPhaseReaders;
   params.tilePieces = ceilDiv(tiling.tileBytes, kPieceBytes);
   const int64_t readersATile =
-      grid.blocks * kPhaseReaders / std::max<int64_t>(1, tokensOf(call) * tiling.tiles);
+      grid.blocks * params.readers / std::max<int64_t>(1, tokensOf(call) * tiling.tiles);
   const uint32_t parts =
       fitsRing(tokensOf(call), tiling) ? std::clamp<int64_t>(readersATile, 1, params.tilePieces) : 1;
   params.readPartBytes = ceilDiv(params.tilePieces, parts) * kPieceBytes;

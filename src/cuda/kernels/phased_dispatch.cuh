@@ -22,6 +22,7 @@ struct PhasedDispatchParams {
   PhasedRoutingParams routing;
   LayoutTables tables;
   Divisor chunks;                  // a tile
+  SharedArray<Post> posts;         // [blockTokens, tiles, K]
   SharedArray<PhaseBarrier> full;  // [kPhaseReaders]
   SharedArray<std::byte> stages;   // [pullers, recordBytes]
   int32_t pullers;                 // the readers that have a stage
@@ -33,24 +34,21 @@ class PhasedSender {
       : block_(block), params_(params), call_(params.call), tiling_(call_.common.tiling), router_(router) {}
 
   // Each reader, first of all. Rows beyond a count in memory are staged too, and never announced.
-  __device__ __forceinline__ void prefetch() { next_ = load(warpId()); }
+  __device__ __forceinline__ void prefetch() {
+    if (static_cast<uint32_t>(warpId()) < units()) next_ = load(warpId());
+  }
+
+  // Each reader, while the block enters: all but the stores, which need the step.
+  __device__ __forceinline__ void prepare() {
+    if (static_cast<uint32_t>(warpId()) < units()) advance(warpId());
+  }
 
   // Each reader, after Block::enter().
   __device__ __forceinline__ void stageRows() {
 #pragma unroll 1
     for (uint32_t unit = warpId(); unit < units(); unit += kPhaseReaders) {
-      const Vectors chunk = next_;
-      next_ = load(unit + kPhaseReaders);
-      const uint32_t item = itemOf(unit);
-      if (call_.in.quantize == epcclQuantizeNone) {
-        copy(unit, chunk);
-        if (call_.scaleCount != 0 && unit % params_.chunks == 0)
-          stageScales(block_, call_, item / block_.byTiles(), item % block_.byTiles(), recordOf(item));
-      } else if (call_.in.type == ncclBfloat16) {
-        quantize<Floats<ncclBfloat16>>(unit, chunk);
-      } else {
-        quantize<Floats<ncclFloat16>>(unit, chunk);
-      }
+      if (unit >= kPhaseReaders) advance(unit);
+      store(unit);
     }
   }
 
@@ -59,27 +57,27 @@ class PhasedSender {
     router_.number([&](uint32_t token, uint32_t slot, const SlotRoute& route, float weight) {
 #pragma unroll 1
       for (uint32_t tile = 0; tile < tiling_.tiles; ++tile) {
-        reinterpret_cast<RecordSlot*>(recordOf(token * tiling_.tiles + tile))[slot] = {
-            route.target, route.expertIndex, weight, static_cast<int32_t>(token)};
+        const uint32_t ringSlot = token * tiling_.tiles + tile;
+        const uint32_t item = route.pairIndex * tiling_.tiles + tile;
+        reinterpret_cast<RecordSlot*>(recordOf(ringSlot))[slot] = {route.target, route.expertIndex, weight,
+                                                                   static_cast<int32_t>(token)};
+        params_.posts[(ringSlot - itemOf(0)) * call_.plan.topk + slot] = {
+            route.isLast != 0 ? block_.readyAt(rankOf(route.target), item)
+                              : SignalAddress{SignalAddress::kNobody},
+            readyValue(item, ringSlot)};
       }
     });
   }
 
   // The last warp, after a __syncthreads().
   __device__ __forceinline__ void announce() const {
-    const uint32_t slots = router_.ownTokens(router_.tokens()) * call_.plan.topk;
-    if (slots == 0) return;
+    const uint32_t posts = router_.ownTokens(router_.tokens()) * tiling_.tiles * call_.plan.topk;
+    if (posts == 0) return;
     fenceSystem();  // orders the block's stores to our ring, seen through the barrier, before the posts
 #pragma unroll 1
-    for (uint32_t slot = laneId(); slot < slots; slot += kLanes) {
-      const SlotRoute route = params_.routing.routes[slot];
-      const uint32_t token = router_.firstToken() + slot / params_.routing.topk;
-#pragma unroll 1
-      for (uint32_t tile = 0; route.isLast != 0 && tile < tiling_.tiles; ++tile) {
-        const uint32_t item = route.pairIndex * tiling_.tiles + tile;
-        block_.post(block_.readyAt(rankOf(route.target), item),
-                    readyValue(item, token * tiling_.tiles + tile));
-      }
+    for (uint32_t index = laneId(); index < posts; index += kLanes) {
+      const Post post = params_.posts[index];
+      if (post.to.exists()) block_.post(post.to, post.value);
     }
   }
 
@@ -103,7 +101,7 @@ class PhasedSender {
     const std::byte* tile = static_cast<const std::byte*>(call_.in.rows) +
                             uint64_t{item / block_.byTiles()} * static_cast<uint32_t>(call_.inRowBytes) +
                             item % block_.byTiles() * tiling_.tileBytes;
-    const uint32_t bytes = unit < units() ? bytesOf(unit) : 0;
+    const uint32_t bytes = bytesOf(unit);
     Vectors chunk;
 #pragma unroll
     for (int round = 0; round < kTileRounds; ++round) {
@@ -113,34 +111,52 @@ class PhasedSender {
     return chunk;
   }
 
-  __device__ __forceinline__ void copy(uint32_t unit, const Vectors& chunk) const {
-    std::byte* data = recordOf(itemOf(unit)) + tiling_.dataOffset;
-#pragma unroll
-    for (int round = 0; round < kTileRounds; ++round) {
-      const uint32_t offset = groupedOffset(threadIn(unit), round);
-      if (offset < bytesOf(unit)) storeVector(data + offset, chunk.of[round], ringPolicy());
-    }
+  // Makes `unit`, which has been loaded, the current one.
+  __device__ __forceinline__ void advance(uint32_t unit) {
+    current_ = next_;
+    if (unit + kPhaseReaders < units()) next_ = load(unit + kPhaseReaders);
+    if (call_.in.quantize == epcclQuantizeNone) return;
+    call_.in.type == ncclBfloat16 ? quantize<Floats<ncclBfloat16>>() : quantize<Floats<ncclFloat16>>();
   }
 
+  // Leaves each vector's result in its first half.
   template <class Row>
-  __device__ __forceinline__ void quantize(uint32_t unit, const Vectors& chunk) const {
-    const uint32_t bytes = bytesOf(unit);
-    std::byte* record = recordOf(itemOf(unit));
+  __device__ __forceinline__ void quantize() {
     Row rows[kTileRounds];
     float largest = 0.0F;
 #pragma unroll
     for (int round = 0; round < kTileRounds; ++round) {
-      rows[round] = Row::unpack(chunk.of[round]);
+      rows[round] = Row::unpack(current_.of[round]);
       largest = fmaxf(largest, largestOf(rows[round]));
     }
-    const Fp8Scale scale = fp8Scale(reduce(largest, Larger{}, kGroupThreads), call_.in.scaleFormat);
+    scale_ = fp8Scale(reduce(largest, Larger{}, kGroupThreads), call_.in.scaleFormat);
+#pragma unroll
+    for (int round = 0; round < kTileRounds; ++round) {
+      const uint2 quantized = toFp8(rows[round], scale_.multiplier);
+      current_.of[round].x = quantized.x;
+      current_.of[round].y = quantized.y;
+    }
+  }
+
+  __device__ __forceinline__ void store(uint32_t unit) const {
+    const uint32_t item = itemOf(unit);
+    const uint32_t bytes = bytesOf(unit);
+    const bool quantizes = call_.in.quantize != epcclQuantizeNone;
+    std::byte* record = recordOf(item);
 #pragma unroll
     for (int round = 0; round < kTileRounds; ++round) {
       const uint32_t offset = groupedOffset(threadIn(unit), round);
-      const uint2 quantized = toFp8(rows[round], scale.multiplier);
-      if (offset < bytes) *reinterpret_cast<uint2*>(record + tiling_.dataOffset + offset / 2) = quantized;
+      const uint4& vector = current_.of[round];
+      if (offset < bytes && quantizes)
+        *reinterpret_cast<uint2*>(record + tiling_.dataOffset + offset / 2) = make_uint2(vector.x, vector.y);
+      if (offset < bytes && !quantizes)
+        storeVector(record + tiling_.dataOffset + offset, vector, ringPolicy());
     }
-    stageScale(call_, record, threadIn(unit), ceilDiv(bytes, kGroupBytes), scale);
+    if (quantizes) {
+      stageScale(call_, record, threadIn(unit), ceilDiv(bytes, kGroupBytes), scale_);
+    } else if (call_.scaleCount != 0 && unit % params_.chunks == 0) {
+      stageScales(block_, call_, item / block_.byTiles(), item % block_.byTiles(), record);
+    }
   }
 
   const Block& block_;
@@ -148,7 +164,9 @@ class PhasedSender {
   const DispatchCall& call_;
   const Tiling& tiling_;
   const PhasedRouter& router_;
-  Vectors next_;
+  Vectors next_{};
+  Vectors current_{};
+  Fp8Scale scale_{};
 };
 
 // Each reader that has a stage. All ranks read their sources in one order, so sources with larger batches,
@@ -197,14 +215,11 @@ __device__ __forceinline__ void dispatchInPhases(Block& block, const PhasedDispa
   const bool anew = routesAnew(call);
   PhasedRouter router(block, call, params.routing);
   PhasedSender sender(block, params, router);
-  router.prefetch();
   if (sends && isReader) sender.prefetch();
+  router.prefetch();
   const auto prepare = [&] {
-    if (isReader && laneId() == 0) {
-      params.full[warpId()].init(1);
-      fenceSharedForBulk();  // bulk copies complete on these barriers
-    }
     if (sends) router.count();
+    if (sends && isReader) sender.prepare();
   };
   if (!block.enter(anew ? nullptr : call.plan.state, prepare)) return;
   if (!anew && !planIsUsable(block, call.plan, false, call.in.tokens)) return;
@@ -223,9 +238,15 @@ __device__ __forceinline__ void dispatchInPhases(Block& block, const PhasedDispa
   if (!isReader) {
     if (sends) sender.announce();
     if (blockIdx.x == 0) block.scrubSignals();
-  } else if (call.common.half != Half::kFirst && layout.receive(Readers{warpId(), kPhaseReaders})) {
-    if (blockIdx.x == 0 && warpId() == kPhaseReaders - 1) layout.publish();
-    if (warpId() < params.pullers) pullRecords(block, params, layout);
+  } else if (call.common.half != Half::kFirst) {
+    if (laneId() == 0) {
+      params.full[warpId()].init(1);
+      fenceSharedForBulk();  // bulk copies complete on this barrier
+    }
+    if (layout.receive(Readers{warpId(), kPhaseReaders})) {
+      if (blockIdx.x == 0 && warpId() == kPhaseReaders - 1) layout.publish();
+      if (warpId() < params.pullers) pullRecords(block, params, layout);
+    }
   }
   if (!block.hasGivenUp() && call.common.half != Half::kFirst) layout.fillUnused();
 }

@@ -2,6 +2,7 @@
 // so all its threads count the slots before those, and one warp numbers the few that remain.
 #pragma once
 
+#include "cuda/kernels/greeting.cuh"
 #include "cuda/kernels/phases.cuh"
 #include "cuda/kernels/targets.cuh"
 
@@ -37,15 +38,19 @@ class PhasedRouter {
   // All threads, first of all, so that these loads overlap the others.
   __device__ __forceinline__ void prefetch() {
     if (!routesAnew(call_)) return;
+    id_ = idOf(firstRound());
     tokens_ = targets_.readTokens();
-    id_ = idOf(warpId());
+#pragma unroll 1
+    for (int bin = threadIdx.x; bin < bins(); bin += kBlockThreads)
+      params_.counts[bin] = params_.earlier[bin] = 0;
+    __syncthreads();
   }
 
   // All threads, before Block::enter()'s __syncthreads().
   __device__ __forceinline__ void count() {
     const uint32_t first = firstToken() * topk();
     const uint32_t slots = ownTokens(lesser<int64_t>(call_.in.tokens, call_.plan.maxTokens)) * topk();
-    // The counting warps are the first, and the last one takes the step.
+    // A batch of one token is loaded, counted and entered by different warps.
 #pragma unroll 1
     for (uint32_t slot = threadIdx.x ^ (kBlockThreads / 2); slot < slots; slot += kBlockThreads) {
       params_.weights[slot] = (call_.in.flags & EPCCL_WEIGHTED) != 0 ? call_.in.weights[first + slot] : 0.0F;
@@ -53,11 +58,7 @@ class PhasedRouter {
     }
     if (!routesAnew(call_)) return;
 #pragma unroll 1
-    for (int bin = threadIdx.x; bin < bins(); bin += kBlockThreads)
-      params_.counts[bin] = params_.earlier[bin] = 0;
-    __syncthreads();
-#pragma unroll 1
-    for (uint32_t round = warpId(); round * params_.warpTokens < tokens_; round += kBlockWarps) {
+    for (uint32_t round = firstRound(); round * params_.warpTokens < tokens_; round += kBlockWarps) {
       const int64_t id = id_;
       id_ = idOf(round + kBlockWarps);
       const uint32_t token = tokenOf(round);
@@ -120,6 +121,8 @@ class PhasedRouter {
   __device__ uint32_t topk() const { return params_.topk.value(); }
   __device__ int bins() const { return targets_.places() + block_.ranks(); }
   __device__ int pairBin(int32_t target) const { return targets_.places() + rankOf(target); }
+
+  __device__ static uint32_t firstRound() { return greeter() / kLanes; }
 
   // This lane's, in a round of warpTokens tokens.
   __device__ uint32_t tokenOf(uint32_t round) const {

@@ -37,7 +37,7 @@ inline bool fitsRings(const DeviceComm& comm, const PlanView& plan, int64_t toke
 // The link-delay benchmark imitates a link only in the pipeline.
 inline bool suitsPhases(const DeviceComm& comm, const DispatchCall& call) {
   return comm.phases && kLinkDelayNs == 0 && suitsLeanKernel(comm, call) && call.inRowBytes != 0 &&
-         call.in.tokens * call.plan.topk <= kMaxPhasedSlots &&
+         call.in.tokens * call.common.tiling.tiles * call.plan.topk <= kMaxPhasedSlots &&
          fitsRings(comm, call.plan, call.in.tokens, call.common.tiling);
 }
 
