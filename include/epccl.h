@@ -175,6 +175,10 @@ ncclResult_t epcclPlanCreateIn(epcclPlan_t* plan, epcclComm_t comm, const epcclS
 /* Memory from epcclPlanCreate is freed, so its calls must have finished. */
 ncclResult_t epcclPlanDestroy(epcclPlan_t plan);
 
+/* Expert layouts: where the plan's own memory holds [maxRecvTokens, K] output rows, one for each slot of
+ * each (token, rank) pair that its latest dispatch received; -1 for dropped and other ranks' slots. */
+ncclResult_t epcclPlanGetSlotRows(epcclPlan_t plan, const int32_t** rows);
+
 /* ---- Collective calls. They are legal inside ncclGroupStart/End and under stream capture. ---- */
 
 /* Flags; all but EPCCL_DROP_OVERFLOW and EPCCL_HOST_COUNTS are [agreed]. */

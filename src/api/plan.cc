@@ -156,6 +156,16 @@ ncclResult_t epcclPlanDestroy(epcclPlan_t plan) {
   });
 }
 
+ncclResult_t epcclPlanGetSlotRows(epcclPlan_t plan, const int32_t** rows) {
+  return enter(__func__, [&] {
+    required(rows, "rows") = nullptr;
+    if (livePlan(plan).view.layout == epcclRankMajor) {
+      fail(ncclInvalidArgument, "plan is rank-major, where a pair's slots share one row");
+    }
+    *rows = plan->view.recvRows;
+  });
+}
+
 ncclResult_t epcclPlanWaitCounts(epcclPlan_t plan, int64_t* demand, int64_t* recvTokens,
                                  int32_t* expertCounts) {
   return enter(__func__, [&] {

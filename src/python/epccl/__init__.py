@@ -1,0 +1,20 @@
+"""Mixture-of-Experts dispatch and combine for PyTorch."""
+
+from . import _native
+from ._communicator import Communicator, communicator
+from ._moe import Dispatched, Plan, combine, dispatch
+from ._native import ArgumentError, Error, RemoteError
+
+__version__ = ".".join(str(_native.VERSION_CODE // unit % 100) for unit in (10000, 100, 1))
+
+__all__ = [
+    "ArgumentError",
+    "Communicator",
+    "Dispatched",
+    "Error",
+    "Plan",
+    "RemoteError",
+    "combine",
+    "communicator",
+    "dispatch",
+]
