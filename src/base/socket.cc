@@ -12,9 +12,9 @@ namespace {
 
 constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
-Descriptor openSocket(const SocketAddress& address) {
+UnsharedDescriptor openSocket(const SocketAddress& address) {
   if (!address.valid()) fail(ncclInvalidArgument, "not an IP address (family {})", address.family());
-  Descriptor descriptor(socket(address.family(), SOCK_STREAM | kSocketFlags, 0));
+  UnsharedDescriptor descriptor([&] { return socket(address.family(), SOCK_STREAM | kSocketFlags, 0); });
   if (!descriptor) failErrno("cannot open a socket (the limit is `ulimit -n`)");
   return descriptor;
 }
@@ -39,7 +39,7 @@ msghdr messageOf(std::span<iovec> pieces) {
 
 }  // namespace
 
-Socket::Socket(Descriptor descriptor, const SocketAddress& peer)
+Socket::Socket(UnsharedDescriptor descriptor, const SocketAddress& peer)
     : descriptor_(std::move(descriptor)), peer_(peer) {
   setOption(fd(), IPPROTO_TCP, TCP_NODELAY, 1);
 }
@@ -125,6 +125,11 @@ void Socket::keepAlive(double seconds) const {
   setOption(fd(), SOL_SOCKET, SO_KEEPALIVE, 1);
 }
 
+bool Socket::closedByPeer() const {
+  char byte = 0;
+  return recv(fd(), &byte, 1, MSG_PEEK | MSG_DONTWAIT) == 0;
+}
+
 ListeningSocket::ListeningSocket(const SocketAddress& address) : descriptor_(openSocket(address)) {
   constexpr int kBacklog = 16384;  // The kernel trims it to net.core.somaxconn.
   sockaddr_storage bound{};
@@ -140,7 +145,8 @@ ListeningSocket::ListeningSocket(const SocketAddress& address) : descriptor_(ope
 std::optional<Socket> ListeningSocket::tryAccept() const {
   sockaddr_storage peer{};
   socklen_t bytes = sizeof peer;
-  Descriptor accepted(accept4(fd(), reinterpret_cast<sockaddr*>(&peer), &bytes, kSocketFlags));
+  UnsharedDescriptor accepted(
+      [&] { return accept4(fd(), reinterpret_cast<sockaddr*>(&peer), &bytes, kSocketFlags); });
   if (accepted) return Socket(std::move(accepted), SocketAddress(reinterpret_cast<sockaddr*>(&peer)));
   if (errno == EMFILE || errno == ENFILE || errno == ENOMEM || errno == ENOBUFS || errno == EBADF) {
     failErrno("cannot accept a connection (the limit on descriptors is `ulimit -n`)");

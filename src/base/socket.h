@@ -8,16 +8,17 @@
 #include "base/deadline.h"
 #include "base/descriptor.h"
 #include "base/socket_address.h"
+#include "base/unshared_descriptor.h"
 
 namespace epccl {
 
-// A TCP connection: non-blocking, close-on-exec, without Nagle's delay, and never raising SIGPIPE.
-// A peer that refuses, resets or closes it is an ncclRemoteError that names the peer.
+// A TCP connection: non-blocking, not inherited by children, without Nagle's delay, and never raising
+// SIGPIPE. A peer that refuses, resets or closes it is an ncclRemoteError that names the peer.
 class Socket {
  public:
   Socket() = default;
   // Adopts a connected, non-blocking descriptor.
-  Socket(Descriptor descriptor, const SocketAddress& peer);
+  Socket(UnsharedDescriptor descriptor, const SocketAddress& peer);
 
   // Returns at once; ask connected() until it says yes.
   static Socket startConnect(const SocketAddress& peer);
@@ -36,6 +37,9 @@ class Socket {
   // Makes the kernel probe an idle connection, so that a vanished host fails it in about `seconds`.
   void keepAlive(double seconds) const;
 
+  // Whether the peer has closed its end, or exited, and nothing is left to read. Not so if its host vanished.
+  [[nodiscard]] bool closedByPeer() const;
+
   [[nodiscard]] int fd() const { return descriptor_.get(); }
   [[nodiscard]] const SocketAddress& peer() const { return peer_; }
   explicit operator bool() const { return static_cast<bool>(descriptor_); }
@@ -44,7 +48,7 @@ class Socket {
   [[nodiscard]] size_t bytesMoved(ssize_t result) const;
   [[nodiscard]] size_t bytesReceived(ssize_t result) const;
 
-  Descriptor descriptor_;
+  UnsharedDescriptor descriptor_;
   SocketAddress peer_;
 };
 
@@ -59,7 +63,7 @@ class ListeningSocket {
   [[nodiscard]] int fd() const { return descriptor_.get(); }
 
  private:
-  Descriptor descriptor_;
+  UnsharedDescriptor descriptor_;
   SocketAddress address_;
 };
 

@@ -28,9 +28,6 @@ Rendezvous::Rendezvous(const Invitation& hub, int rank, int ranks, const Status&
   sendFrame(socket_, FrameKind::kJoin, toBytes(join), deadline);
 }
 
-// Unlike closing, this reaches the hub even while a forked child holds the descriptor.
-Rendezvous::~Rendezvous() { shutdown(socket_.fd(), SHUT_RDWR); }
-
 std::optional<Frame> Rendezvous::receive(const Deadline& deadline) {
   for (;;) {
     std::optional<Frame> frame;

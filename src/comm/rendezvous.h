@@ -17,7 +17,6 @@ enum class Purpose : uint32_t { kCreation, kMemAlloc, kGetNccl };
 class Rendezvous {
  public:
   Rendezvous(const Invitation& hub, int rank, int ranks, const Status& status);
-  ~Rendezvous();
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int ranks() const { return ranks_; }

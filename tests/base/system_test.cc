@@ -1,5 +1,6 @@
 #include <fcntl.h>
 #include <poll.h>
+#include <sys/wait.h>
 
 #include <thread>
 
@@ -82,6 +83,40 @@ TEST_F(Sockets, MoveMoreThanTheirBuffersHold) {
 
 TEST_F(Sockets, CloseOnExec) {
   for (const int fd : {client_.fd(), server_.fd(), listener_.fd()}) EXPECT_EQ(fcntl(fd, F_GETFD), FD_CLOEXEC);
+}
+
+TEST(ForkedChild, KeepsNoSocketOpen) {
+  std::optional<Listener> listener(SocketAddress::loopback());
+  const Invitation invitation = listener->invitation();
+  std::array<Socket, 2> dialled{dial(invitation, soon()), dial(invitation, soon())};
+  std::array<Socket, 2> accepted{listener->accept(soon()), listener->accept(soon())};
+  std::array<int, 2> wire{};
+  ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM, 0, wire.data()), 0);
+  char byte = 0;
+  const pid_t child = fork();
+  ASSERT_GE(child, 0);
+  close(wire[child == 0 ? 0 : 1]);
+  if (child == 0) {
+    // Its copies of the owners may yet close their numbers, so those must not have become free.
+    const bool taken =
+        fcntl(dialled[0].fd(), F_GETFD) == FD_CLOEXEC && fcntl(accepted[1].fd(), F_GETFD) == FD_CLOEXEC;
+    _exit(write(wire[1], &byte, 1) == 1 && read(wire[1], &byte, 1) == 0 && taken ? 0 : 1);
+  }
+  EXPECT_EQ(read(wire[0], &byte, 1), 1);
+  dialled[0].sendAll(&byte, 1, soon());
+  accepted[0].receiveAll(&byte, 1, soon());
+  EXPECT_FALSE(accepted[0].closedByPeer());
+  dialled[0] = Socket();
+  accepted[1] = Socket();
+  listener.reset();
+  expectDropped(accepted[0]);
+  expectDropped(dialled[1]);
+  EXPECT_TRUE(accepted[0].closedByPeer());
+  EXPECT_THAT(errorFrom(ncclRemoteError, [&] { dial(invitation, soon()); }), HasSubstr("refused"));
+  close(wire[0]);
+  int status = -1;
+  EXPECT_EQ(waitpid(child, &status, 0), child);
+  EXPECT_EQ(status, 0);
 }
 
 TEST_F(Sockets, ReportAClosedPeerWithoutASignal) {
