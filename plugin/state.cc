@@ -9,18 +9,11 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/settings.h"
+#include "handle.h"
 #include "net/devices.h"
 
 namespace epccl::plugin {
 namespace {
-
-struct Handle {
-  uint64_t magic = net::Greeting::kMagic;
-  Invitation invitation;
-  uint32_t unused = 0;
-  uint64_t attempt = 0;  // NCCL retries with the same buffer, so the sender notes its connector here.
-};
-static_assert(sizeof(Handle) <= abi::kHandleBytes);
 
 struct Session {
   pid_t process = getpid();
@@ -103,12 +96,7 @@ void writeHandle(void* handle, const net::Acceptor& acceptor) {
 }
 
 std::unique_ptr<net::Sender> connect(int deviceIndex, void* handle, const net::Options& options) {
-  Handle contents;
-  std::memcpy(static_cast<void*>(&contents), handle, sizeof contents);
-  if (contents.magic != net::Greeting::kMagic) {
-    fail(ncclInvalidUsage,
-         "the peer's handle is not epccl's; set NCCL_NET_PLUGIN=epccl and NCCL_NET=epccl on every rank");
-  }
+  Handle contents = readHandle(handle);
 
   // The connector leaves the map while it runs: other threads need not wait, and one that fails is gone.
   std::unique_ptr<net::Connector> connector;

@@ -123,6 +123,7 @@ class Sender : public Connection {
   using Connection::Connection;
 
   // Fills the buffer with the same tag in the peer's oldest unfilled receive. It may be shorter, not longer.
+  // Completion frees the buffer; it does not prove that a peer which has left ever read the message.
   Request* send(const Buffer& buffer);
 
   // For the handshake: takes in the receiver's details, then says whether the path has been shown to work.

@@ -231,6 +231,26 @@ TEST(Verbs, KeepsItsOwnDeadlineWhenTheDeviceRetriesForEver) {
   EXPECT_THAT(errorOfWaiting(pair.send({})), HasSubstr("nothing was acknowledged for 3 s"));
 }
 
+TEST(Verbs, AReceiverThatLeavesAsItsLastAcknowledgementIsLostFailsNobody) {
+  Pair pair;
+  Registered source(pair.from(), pattern(100, 1));
+  Registered target(pair.to(), std::vector<char>(100));
+  pair.receive({});
+  Request* receive = pair.receive(target.buffer());
+  pair.receive({});
+  Request* first = pair.send({});
+  until([&] { return first->test(); });
+  const GuestNetworkChange oneWay("tc qdisc add dev roce1 root netem loss 100%",
+                                  "tc qdisc del dev roce1 root");
+  Request* send = pair.send(source.buffer());
+  until([&] { return receive->test(); });
+  EXPECT_EQ(target.data, source.data);
+  ASSERT_FALSE(send->test());
+  pair.receiver.reset();
+  until([&] { return send->test(); });
+  errorFrom(ncclRemoteError, [&] { pair.send({}); });
+}
+
 TEST(Verbs, ReportsAMovedGidAndReadsTheTableAnew) {
   Pair pair;
   Request* receive = pair.receive({});

@@ -34,6 +34,8 @@ class Link {
   // nothing good is left to report and the connection is lost.
   std::span<const ibv_wc> poll();
 
+  [[nodiscard]] bool closedByPeer() const { return socket_ && socket_.closedByPeer(); }
+
   // Throws an error that names device and peer.
   [[noreturn]] void failWith(std::string_view reason) const;
 

@@ -132,7 +132,16 @@ void WriteSender::progress() {
   while (issued_ != accepted_ && postPiece(message(issued_))) {
     if (message(issued_).unposted == 0) ++issued_;
   }
-  link_.poll();
+  try {
+    link_.poll();
+  } catch (const Error&) {
+    // A receiver may leave as soon as it has its last message, and if the acknowledgement is lost, nobody is
+    // there to repeat it. As on TCP, what was sent then counts as done, and only a later send fails.
+    if (link_.closedByPeer()) {
+      while (finished_ != issued_) message(finished_++).request.complete = true;
+    }
+    throw;
+  }
   while (finished_ != issued_ && message(finished_).unfinished == 0)
     message(finished_++).request.complete = true;
 }
