@@ -89,6 +89,15 @@ ncclResult_t epcclCommGetAsyncError(epcclComm_t comm, ncclResult_t* asyncError);
 /* Also applies to calls that are already waiting or captured. */
 ncclResult_t epcclCommSetTimeout(epcclComm_t comm, double seconds);
 
+/* With config->masking. Calls that follow in the stream leave `rank` out (-1: all other ranks): it sends
+ * nothing, and its experts give zero. It is local, so make it on every rank that goes on. Ranks that die,
+ * fail or miss a call's time-out are masked by themselves. A rank that a call has left out is evicted: its
+ * own calls fail, and its mask can no longer be cleared. */
+ncclResult_t epcclCommSetMask(epcclComm_t comm, int rank, int masked, cudaStream_t stream);
+
+/* Writes 1 for each masked rank, and else 0, to `mask` ([R] in memory), in stream order. */
+ncclResult_t epcclCommGetMask(epcclComm_t comm, int32_t* mask, cudaStream_t stream);
+
 /* Called by all ranks: the borrowed NCCL communicator, or else one that epccl creates once and owns. */
 ncclResult_t epcclCommGetNccl(epcclComm_t comm, ncclComm_t* ncclComm);
 

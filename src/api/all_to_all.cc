@@ -8,7 +8,7 @@ using namespace epccl::api;
 ncclResult_t epcclAllToAllv(const void* sendBuffer, int64_t sendCapacity, const int64_t* sendCounts,
                             void* recvBuffer, int64_t recvCapacity, int64_t* recvCounts, ncclDataType_t type,
                             epcclComm_t comm, cudaStream_t stream) {
-  return enter(__func__, [&] {
+  return enterCollective(__func__, comm, [&] {
     comm::Communicator& communicator = communicatorOf(comm);
     communicator.status().check();
     communicator.splits().checkRoom();
@@ -22,7 +22,7 @@ ncclResult_t epcclAllToAllv(const void* sendBuffer, int64_t sendCapacity, const 
     const int64_t most = (kMaxIndex - communicator.ranks()) * common.tiling.tileBytes / elementBytes;
     checkRange(sendCapacity, 0, most, "sendCapacity");
     checkRange(recvCapacity, 0, most, "recvCapacity");
-    const Buffers buffers(communicator.engine());
+    const Buffers buffers(communicator.engine(), stream);
     buffers.need(sendBuffer, sendCapacity > 0, "sendBuffer", elementBytes);
     buffers.need(recvBuffer, recvCapacity > 0, "recvBuffer", elementBytes);
     buffers.need(sendCounts, true, "sendCounts");
@@ -32,10 +32,10 @@ ncclResult_t epcclAllToAllv(const void* sendBuffer, int64_t sendCapacity, const 
     const size_t countsBytes = recvCounts != nullptr ? communicator.ranks() * sizeof(int64_t) : 0;
     checkApart(sendCounts, countsBytes, recvCounts, countsBytes, "sendCounts and recvCounts");
 
-    communicator.engine().run(
-        AllToAllCall{common, static_cast<const std::byte*>(sendBuffer), sendCounts, sendCapacity,
-                     static_cast<std::byte*>(recvBuffer), recvCounts, recvCapacity, elementBytes},
-        stream);
+    runOnEngine(communicator,
+                AllToAllCall{common, static_cast<const std::byte*>(sendBuffer), sendCounts, sendCapacity,
+                             static_cast<std::byte*>(recvBuffer), recvCounts, recvCapacity, elementBytes},
+                stream);
     communicator.splits().start();
     finishCall(communicator);
   });

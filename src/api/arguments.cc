@@ -45,12 +45,21 @@ size_t knownBytes(const void* given, size_t ownBytes, const char* name) {
   return std::min(size, ownBytes);
 }
 
-void Buffers::check(const void* pointer, const char* name, size_t alignment) const {
+void checkAddress(const void* pointer, const char* name, size_t alignment) {
   if (pointer == nullptr) fail(ncclInvalidArgument, "{} is NULL", name);
   if ((reinterpret_cast<uintptr_t>(pointer) & (alignment - 1)) != 0) {
     fail(ncclInvalidArgument, "{} ({}) must be aligned to {} bytes", name, pointer, alignment);
   }
-  engine_.checkPointer(pointer, name);
+}
+
+void Buffers::check(const void* pointer, const char* name, size_t alignment) const {
+  checkAddress(pointer, name, alignment);
+  try {
+    engine_.checkPointer(pointer, name);
+  } catch (const UnmappedError&) {
+    // What cudaMallocAsync gives under capture is only an address until the graph runs.
+    if (!engine_.isCapturing(stream_)) throw;
+  }
 }
 
 void checkApart(const void* input, uint64_t inputBytes, const void* output, uint64_t outputBytes,

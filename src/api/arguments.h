@@ -51,10 +51,12 @@ void writeStruct(T* given, T value, const char* name) {
   std::memcpy(given, &value, bytes);
 }
 
+void checkAddress(const void* pointer, const char* name, size_t alignment);
+
 // Checks a call's buffers, and sets those that hold nothing for it to null, so that engines see no stray one.
 class Buffers {
  public:
-  explicit Buffers(const Engine& engine) : engine_(engine) {}
+  Buffers(const Engine& engine, cudaStream_t stream) : engine_(engine), stream_(stream) {}
 
   template <class T>
   void need(T*& pointer, bool inUse, const char* name, size_t alignment = alignof(T)) const {
@@ -74,6 +76,7 @@ class Buffers {
   void check(const void* pointer, const char* name, size_t alignment) const;
 
   const Engine& engine_;
+  cudaStream_t stream_;
 };
 
 void checkApart(const void* input, uint64_t inputBytes, const void* output, uint64_t outputBytes,

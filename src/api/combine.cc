@@ -40,8 +40,9 @@ void describeRows(CombineCall& call, const WorkspaceMap& map) {
   checkItems(std::min<int64_t>(call.out.tokens, call.plan.maxTokens), call.common.tiling);
 }
 
-void checkBuffers(CombineCall& call, const epcclPlan& plan) {
-  const Buffers buffers(plan.communicator->engine());
+void checkBuffers(CombineCall& call, const epcclPlan& plan, cudaStream_t stream) {
+  const Buffers buffers(plan.communicator->engine(), stream);
+  checkPlanMemory(plan, buffers);
   epcclCombineIn_t& in = call.in;
   epcclCombineOut_t& out = call.out;
   const int elementBytes = typeBytes(in.type, "in->type");
@@ -113,7 +114,7 @@ using namespace epccl::api;
 
 ncclResult_t epcclCombine(epcclPlan_t plan, const epcclCombineIn_t* in, const epcclCombineOut_t* out,
                           cudaStream_t stream) {
-  return enter(__func__, [&] {
+  return enterCollective(__func__, plan, [&] {
     CombineCall call{.plan = readyPlan(plan).view,
                      .in = readStruct<epcclCombineIn_t>(in, EPCCL_COMBINE_IN_INITIALIZER, "in"),
                      .out = readStruct<epcclCombineOut_t>(out, EPCCL_COMBINE_OUT_INITIALIZER, "out")};
@@ -121,7 +122,7 @@ ncclResult_t epcclCombine(epcclPlan_t plan, const epcclCombineIn_t* in, const ep
     call.common = describeCall(*plan, Operation::kCombine, call.in.flags, call.in.sms);
     checkPlan(*plan, call);
     describeRows(call, plan->communicator->map());
-    checkBuffers(call, *plan);
+    checkBuffers(call, *plan, stream);
     offerInPlace(call, plan->communicator->windows());
     if (takesTwoSteps(*plan->communicator, call.plan, call.in.flags)) {
       launch(*plan, inTwoSteps(*plan, call), call.common.half == Half::kFirst, stream);

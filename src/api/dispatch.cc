@@ -34,6 +34,7 @@ void checkRouting(DispatchCall& call, const epcclPlan& plan, const Buffers& buff
       fail(ncclInvalidUsage, "EPCCL_REUSE_ROUTING: the plan has no routing");
     checkHoldsRouting(plan, in.tokens, "in->tokens");
   }
+  checkPlanMemory(plan, buffers);
   buffers.need(in.ids, routes && in.tokens > 0, "in->ids", idBytes);
   buffers.allow(in.deviceTokens, routes, "in->deviceTokens");
   buffers.allow(in.placement, routes, "in->placement");
@@ -215,11 +216,11 @@ using namespace epccl::api;
 
 ncclResult_t epcclRoute(epcclPlan_t plan, const epcclDispatchIn_t* in, const epcclDispatchOut_t* out,
                         cudaStream_t stream) {
-  return enter(__func__, [&] {
+  return enterCollective(__func__, plan, [&] {
     DispatchCall call =
         startCall(readyPlan(plan), Operation::kRoute, routingPart(readStruct(in, kDefaultIn, "in")),
                   out != nullptr ? countsPart(readStruct(out, kDefaultOut, "out")) : kDefaultOut);
-    const Buffers buffers(plan->communicator->engine());
+    const Buffers buffers(plan->communicator->engine(), stream);
     checkRouting(call, *plan, buffers);
     checkCounts(call, buffers);
     call.common.tiling =
@@ -230,11 +231,11 @@ ncclResult_t epcclRoute(epcclPlan_t plan, const epcclDispatchIn_t* in, const epc
 
 ncclResult_t epcclDispatch(epcclPlan_t plan, const epcclDispatchIn_t* in, const epcclDispatchOut_t* out,
                            cudaStream_t stream) {
-  return enter(__func__, [&] {
+  return enterCollective(__func__, plan, [&] {
     DispatchCall call = startCall(readyPlan(plan), Operation::kDispatch, readStruct(in, kDefaultIn, "in"),
                                   readStruct(out, kDefaultOut, "out"));
     checkFlags(call.in.flags, kDispatchFlags);
-    const Buffers buffers(plan->communicator->engine());
+    const Buffers buffers(plan->communicator->engine(), stream);
     checkRouting(call, *plan, buffers);
     checkCounts(call, buffers);
     describeRows(call, plan->communicator->map());

@@ -34,6 +34,21 @@ ncclResult_t enter(const char* function, Body&& body) noexcept {
   return result;
 }
 
+// The same for a call that peers wait for. `owner` is its plan or communicator, and may be null.
+template <class Owner, class Body>
+ncclResult_t enterCollective(const char* function, Owner* owner, Body&& body) noexcept {
+  if (owner == nullptr) return enter(function, body);
+  comm::Refusals& refusals = owner->communicator->status().refusals();
+  const uint64_t launches = refusals.launches();
+  const ncclResult_t result = enter(function, body);
+  if (result != ncclSuccess && refusals.launches() == launches) {
+    refusals.note(epcclGetLastError(nullptr));
+  } else {
+    refusals.answer();
+  }
+  return result;
+}
+
 comm::Communicator& communicatorOf(epcclComm_t comm);
 
 }  // namespace epccl::api

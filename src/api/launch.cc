@@ -10,7 +10,7 @@ bool runSecondHalf(epcclPlan& plan, cudaStream_t stream) {
   if (first == nullptr) return false;
   Call second = *first;
   second.common.half = Half::kSecond;
-  plan.communicator->engine().run(second, stream);
+  runOnEngine(*plan.communicator, second, stream);
   plan.split = FinishedEarly{};
   return true;
 }
@@ -21,8 +21,8 @@ bool runSecondHalf(epcclPlan& plan, cudaStream_t stream) {
 
 void runBoth(comm::Communicator& communicator, const WeightsThenCombine& calls, cudaStream_t stream) {
   communicator.splits().finishEarly(stream);
-  communicator.engine().run(calls.weights, stream);
-  communicator.engine().run(calls.combine, stream);
+  runOnEngine(communicator, calls.weights, stream);
+  runOnEngine(communicator, calls.combine, stream);
 }
 
 template <class Call>
@@ -39,12 +39,12 @@ void count(epcclPlan& plan, const Call& call, bool split) {
 }  // namespace
 
 void launch(epcclPlan& plan, const DispatchCall& call, cudaStream_t stream) {
-  plan.communicator->engine().run(call, stream);
+  runOnEngine(*plan.communicator, call, stream);
   count(plan, call, call.common.half == Half::kFirst);
 }
 
 void launch(epcclPlan& plan, const CombineCall& call, cudaStream_t stream) {
-  plan.communicator->engine().run(call, stream);
+  runOnEngine(*plan.communicator, call, stream);
   count(plan, call, call.common.half == Half::kFirst);
 }
 

@@ -98,6 +98,11 @@ void checkHoldsRouting(const epcclPlan& plan, int64_t tokens, const char* name) 
   }
 }
 
+void checkPlanMemory(const epcclPlan& plan, const Buffers& buffers) {
+  const PlanState* memory = plan.view.state;
+  buffers.need(memory, plan.memoryUnmapped, "the plan's memory");
+}
+
 void checkItems(int64_t tokens, const Tiling& tiling) {
   if (tokens * tiling.tiles > kMaxIndex) {
     fail(ncclInvalidArgument, "{} tokens of this hidden size make 2^31 tiles or more; use several calls",
@@ -137,7 +142,12 @@ ncclResult_t epcclPlanCreateIn(epcclPlan_t* plan, epcclComm_t comm, const epcclS
   return enter(__func__, [&] {
     required(plan, "plan") = nullptr;
     std::unique_ptr<epcclPlan> made = newPlan(comm, shape);
-    Buffers(made->communicator->engine()).need(memory, true, "memory", kPlanAlignment);
+    checkAddress(memory, "memory", kPlanAlignment);
+    try {
+      made->communicator->engine().checkPointer(memory, "memory");
+    } catch (const UnmappedError&) {
+      made->memoryUnmapped = true;  // only a call has a stream, which tells whether a graph may provide it
+    }
     const WorkspaceMap& map = made->communicator->map();
     if (const size_t needed = made->view.layOut(map.ranks, map.spansNodes(), nullptr); bytes < needed) {
       fail(ncclInvalidArgument, "bytes is {}, but this shape needs {} (epcclPlanGetSizes)", bytes, needed);
@@ -186,7 +196,7 @@ ncclResult_t epcclPlanWaitCounts(epcclPlan_t plan, int64_t* demand, int64_t* rec
 }
 
 ncclResult_t epcclComplete(epcclPlan_t plan, cudaStream_t stream) {
-  return enter(__func__, [&] {
+  return enterCollective(__func__, plan, [&] {
     if (!livePlan(plan).splitPending())
       fail(ncclInvalidUsage, "the plan has no split call (EPCCL_SPLIT) to complete");
     comm::Communicator& communicator = *plan->communicator;

@@ -3,6 +3,7 @@
 #include <memory>
 #include <variant>
 
+#include "api/arguments.h"
 #include "comm/communicator.h"
 #include "protocol/calls.h"
 
@@ -28,6 +29,7 @@ struct FinishedEarly {};  // see SplitWindow::finishEarly()
 struct epcclPlan {
   std::shared_ptr<epccl::comm::Communicator> communicator;
   std::unique_ptr<epccl::Memory> memory;  // null if it is the caller's
+  bool memoryUnmapped = false;            // when the plan was created, so each call checks it
   epccl::PlanView view{};
 
   epccl::api::PlanContent latest;
@@ -61,7 +63,16 @@ CallCommon describeCall(const epcclPlan& plan, Operation operation, unsigned fla
 // Throws unless buffers for `tokens` hold the plan's routing, as far as the host can tell.
 void checkHoldsRouting(const epcclPlan& plan, int64_t tokens, const char* name);
 
+void checkPlanMemory(const epcclPlan& plan, const Buffers& buffers);
+
 void checkItems(int64_t tokens, const Tiling& tiling);
+
+template <class Call>
+void runOnEngine(comm::Communicator& communicator, const Call& call, cudaStream_t stream) {
+  const bool captured = communicator.engine().isCapturing(stream);
+  communicator.engine().run(call, stream);
+  communicator.status().refusals().countLaunch(captured);
+}
 
 // Hands a checked call to the engine. Follow it with the plan's bookkeeping, and then with finishCall().
 void launch(epcclPlan& plan, const DispatchCall& call, cudaStream_t stream);

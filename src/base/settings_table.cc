@@ -13,6 +13,8 @@ constexpr auto kTable = std::to_array<Setting>({
      "How much is logged to standard error."},
     {"EPCCL_TIMEOUT", nullptr, kSeconds, "600", "0.001..31536000",
      "How long a wait for another rank may last."},
+    {"EPCCL_RETRY_TIMEOUT", nullptr, kSeconds, "5", "0.001..31536000",
+     "How long other ranks wait for a rank whose call was refused to make it again."},
     {"EPCCL_DEVICE", nullptr, kChoice, "auto", "auto|cuda|host",
      "The engine; auto takes the GPU where there is one."},
     {"EPCCL_SMS", nullptr, kInteger, "0", "0..1024", "Default SM budget of a call; 0 is automatic."},

@@ -39,7 +39,8 @@ WorkspaceMap agreeOnMap(Rendezvous& rendezvous, const Engine& engine, std::span<
     ringBytes = std::ranges::max(rendezvous.gather(suggested));
   }
   return WorkspaceMap::make({rendezvous.ranks(), ringBytes, options.splitTokens, options.splitRowBytes,
-                             topology.nodes() > 1 ? &topology : nullptr, options.linkRingBytes});
+                             topology.nodes() > 1 ? &topology : nullptr, options.linkRingBytes,
+                             options.masking});
 }
 
 std::unique_ptr<Memory> makeWorkspace(Engine& engine, const WorkspaceMap& map, uint32_t firstStep) {
@@ -123,7 +124,7 @@ void Communicator::join(const Seat& seat, const Options& options, Rendezvous& re
   engine_->attach({rank_, map_, workspaceAddresses_, link, ranksOnDevice(profiles, rank_), options.sms,
                    network_ ? network_->port() : Port{}});
   watchdog_ = std::make_unique<Watchdog>(shareRoll(rendezvous, mailbox, mailboxes, topology()), rank_,
-                                         *engine_, workspaceAddresses_, status_);
+                                         *engine_, map_, workspaceAddresses_, status_);
   rendezvous.barrier();
   watchdog_->start();
 }

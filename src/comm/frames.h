@@ -15,7 +15,7 @@
 namespace epccl::comm {
 
 // Raise the revision with any change to what ranks say to each other, here or in the workspace.
-inline constexpr uint32_t kProtocolRevision = 1;
+inline constexpr uint32_t kProtocolRevision = 2;
 
 enum class FrameKind : uint32_t {
   // From a rank.

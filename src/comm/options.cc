@@ -68,6 +68,7 @@ Options resolveOptions(const epcclConfig_t& config, int ranks) {
       .firstStep = static_cast<uint32_t>(settings::integer("EPCCL_FIRST_STEP")),
       .splitTokens = config.splitTokens,
       .splitRowBytes = config.splitRowBytes,
+      .masking = config.masking != 0,
   };
 }
 

@@ -17,6 +17,7 @@ struct Options {
   uint32_t firstStep;
   int64_t splitTokens;
   int64_t splitRowBytes;
+  bool masking;
 };
 
 Options resolveOptions(const epcclConfig_t& config, int ranks);

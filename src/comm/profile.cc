@@ -22,6 +22,7 @@ void checkAgreement(std::span<const Profile> profiles) {
   agree("EPCCL_FIRST_STEP", [](const Profile& p) { return p.options.firstStep; });
   agree("config->splitTokens", [](const Profile& p) { return p.options.splitTokens; });
   agree("config->splitRowBytes", [](const Profile& p) { return p.options.splitRowBytes; });
+  agree("config->masking", [](const Profile& p) { return p.options.masking; });
   agree("the build option EPCCL_LINK_DELAY_NS", [](const Profile& p) { return p.linkDelayNs; });
 }
 

@@ -35,18 +35,15 @@ void Roll::signOut() { pthread_mutex_unlock(&entry(rank_).life); }
 
 void Roll::announce(Presence presence, std::string_view reason) {
   Entry& own = entry(rank_);
-  reason.copy(own.reason.data(), own.reason.size());
+  if (own.presence == Presence::kPresent) reason.copy(own.reason.data(), own.reason.size());
   own.presence = presence;
 }
 
 Presence Roll::presenceOf(int peer) {
   Entry& theirs = entry(peer);
-  if (theirs.presence == Presence::kPresent) {
+  if (Presence seen = theirs.presence; seen == Presence::kPresent || seen == Presence::kFailed) {
     const int result = pthread_mutex_trylock(&theirs.life);
-    if (result == EOWNERDEAD) {
-      Presence present = Presence::kPresent;
-      theirs.presence.compare_exchange_strong(present, Presence::kDied);
-    }
+    if (result == EOWNERDEAD) theirs.presence.compare_exchange_strong(seen, Presence::kDied);
     if (result == 0 || result == EOWNERDEAD) pthread_mutex_unlock(&theirs.life);
   }
   return theirs.presence;

@@ -8,7 +8,7 @@
 
 namespace epccl::comm {
 
-enum class Presence : uint32_t { kPresent, kAborted, kDestroyed, kDied };
+enum class Presence : uint32_t { kPresent, kFailed, kAborted, kDestroyed, kDied };
 
 // Who is still there, in host memory that the ranks of a machine share. Each rank holds a robust mutex, which
 // the kernel marks when its holder ends. Unlike a socket, it is not kept open by a forked child; unlike a
@@ -24,7 +24,8 @@ class Roll {
   void signIn();
   void signOut();
 
-  // Once at most, before signOut(). `reason` is how the rank had failed, if it had.
+  // Before signOut(), and once at most but for an earlier kFailed, whose reason then stays. `reason` is how the
+  // rank had failed, if it had.
   void announce(Presence presence, std::string_view reason);
 
   Presence presenceOf(int peer);

@@ -6,6 +6,7 @@
 
 #include "base/deadline.h"
 #include "base/error.h"
+#include "comm/refusals.h"
 #include "protocol/fault.h"
 
 namespace epccl::comm {
@@ -37,8 +38,14 @@ class Status {
   void checkFinishedCall();
 
   // A peer that has gone is no failure yet, but no collective can end without it.
-  void noteDeparture(int peer) { departed_ = peer; }
+  // The first stays, since it may be why the others went.
+  void noteDeparture(int peer) {
+    int none = -1;
+    departed_.compare_exchange_strong(none, peer);
+  }
   [[nodiscard]] std::optional<int> departedPeer() const;
+
+  Refusals& refusals() { return refusals_; }
 
  private:
   std::optional<Error> takeFromLink();
@@ -48,6 +55,7 @@ class Status {
   std::atomic<double> timeoutSeconds_;
   std::atomic<bool> ended_ = false;
   std::atomic<int> departed_ = -1;
+  Refusals refusals_;
 
   mutable std::mutex mutex_;
   std::optional<Error> reason_;

@@ -1,21 +1,31 @@
 #include "comm/watchdog.h"
 
 #include "base/log.h"
+#include "base/settings.h"
 #include "comm/rank_state.h"
 
 namespace epccl::comm {
 namespace {
 
 constexpr std::chrono::milliseconds kPeriod{100};
+// The first half of a split call, which waits for nobody, is hardly seen twice.
+constexpr int kLooksAtAWait = 2;
+// What a peer found, such as a disagreement, this rank's own call may be about to find and describe better.
+constexpr int kLooksAfterAFailure = 12;
 
 }  // namespace
 
-Watchdog::Watchdog(std::unique_ptr<Memory> roll, int rank, Engine& engine,
+Watchdog::Watchdog(std::unique_ptr<Memory> roll, int rank, Engine& engine, const WorkspaceMap& map,
                    std::span<std::byte* const> workspaces, Status& status)
-    : roll_(std::move(roll), rank), rank_(rank), engine_(engine), workspaces_(workspaces), status_(status) {
-  for (int peer = 0; peer < std::ssize(workspaces); ++peer) {
-    if (peer != rank && workspaces[peer] != nullptr) present_.push_back(peer);
-  }
+    : roll_(std::move(roll), rank),
+      rank_(rank),
+      engine_(engine),
+      map_(map),
+      workspaces_(workspaces),
+      status_(status),
+      presences_(workspaces.size(), Presence::kPresent),
+      retrySeconds_(settings::seconds("EPCCL_RETRY_TIMEOUT")),
+      firstLaunch_(readRankState(engine, workspaces[rank]).started) {
   std::promise<void> promise;
   std::future<void> signedIn = promise.get_future();
   thread_ = std::thread(&Watchdog::run, this, std::move(promise));
@@ -28,7 +38,7 @@ Watchdog::Watchdog(std::unique_ptr<Memory> roll, int rank, Engine& engine,
 }
 
 Watchdog::~Watchdog() {
-  announce(Presence::kDestroyed);
+  announce(Presence::kDestroyed, true);
   {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
@@ -42,11 +52,12 @@ void Watchdog::start() {
   started_ = true;
 }
 
-void Watchdog::announce(Presence presence) noexcept {
-  if (announced_.exchange(true)) return;
+void Watchdog::announce(Presence presence, bool withReason) noexcept {
+  const std::lock_guard lock(announcing_);
+  if (announced_ != Presence::kPresent && announced_ != Presence::kFailed) return;
+  if (std::exchange(announced_, presence) == presence) return;
   try {
-    const std::optional<Error> failure =
-        presence == Presence::kDestroyed ? status_.finalError() : std::nullopt;
+    const std::optional<Error> failure = withReason ? status_.finalError() : std::nullopt;
     roll_.announce(presence, failure ? failure->what() : "");
   } catch (const std::bad_alloc&) {
     roll_.announce(presence, "");
@@ -62,7 +73,7 @@ void Watchdog::run(std::promise<void> signedIn) {
   signedIn.set_value();
   for (std::unique_lock lock(mutex_); !wake_.wait_for(lock, kPeriod, [&] { return stopping_; });) {
     try {
-      if (started_ && !status_.failed()) inspect();
+      if (started_) lookAround();
     } catch (const std::exception& error) {
       logTrace("rank {} cannot inspect its peers: {}", rank_,
                error.what());  // time-outs still bound its waits
@@ -71,44 +82,98 @@ void Watchdog::run(std::promise<void> signedIn) {
   roll_.signOut();
 }
 
+void Watchdog::lookAround() {
+  if (status_.failed()) return announce(Presence::kFailed, true);
+  noteDepartures();
+  inspectDepartures();
+  inspectRefusal();
+}
+
 Watchdog::Departure Watchdog::describeDeparture(int peer, Presence presence) const {
   const RankState state = readRankState(engine_, workspaces_[peer]);
-  const uint64_t launches = state.finished >> kLaunchShift;
   const std::string reason = roll_.reasonOf(peer);
-  const char* what = presence == Presence::kAborted     ? "aborted the communicator"
+  const char* what = presence == Presence::kFailed      ? "stopped"
+                     : presence == Presence::kAborted   ? "aborted the communicator"
                      : presence == Presence::kDestroyed ? "is gone: it destroyed its communicator"
                                                         : "is gone: its process ended";
   // A failed rank counts the launches that it abandons too.
-  return {presence == Presence::kAborted, state.failed != 0 ? 0 : launches << kLaunchShift,
-          fmt::format("rank {} {} after step {}{}{}", peer, what,
-                      static_cast<uint32_t>(launches) - state.completions - 1,
+  return {presence, !reason.empty(), state.failed != 0 ? 0 : state.finished >> kLaunchShift << kLaunchShift,
+          fmt::format("rank {} {} after step {}{}{}", peer, what, nextStep(state) - 1,
                       reason.empty() ? "" : ", having failed: ", reason)};
 }
 
-void Watchdog::inspect() {
-  for (size_t index = present_.size(); index-- > 0;) {
-    const int peer = present_[index];
+void Watchdog::noteDepartures() {
+  for (int peer = 0; peer < std::ssize(presences_); ++peer) {
+    if (peer == rank_ || workspaces_[peer] == nullptr) continue;
     const Presence presence = roll_.presenceOf(peer);
-    if (presence == Presence::kPresent) continue;
-    departures_.push_back(describeDeparture(peer, presence));
-    present_.erase(present_.begin() + static_cast<ptrdiff_t>(index));
+    if (presence == presences_[peer]) continue;
+    departures_[peer] = describeDeparture(peer, presence);
+    presences_[peer] = presence;
     status_.noteDeparture(peer);
   }
+}
+
+void Watchdog::inspectDepartures() {
   if (departures_.empty()) return;
-
-  // Seen twice in the same call, which the first half of a split call, waiting for nobody, hardly is.
   const RankState own = readRankState(engine_, workspaces_[rank_]);
-  const bool busy = own.started != own.finished;
-  const bool waiting = busy && busyAfter_ == own.finished;
-  busyAfter_ = busy ? std::optional(own.finished) : std::nullopt;
+  if (std::exchange(busyAfter_, own.finished) != own.finished) busyLooks_ = 0;
+  if (own.started != own.finished) ++busyLooks_;
 
-  for (const Departure& departure : departures_) {
-    // An abort also fails a rank that is idle, once it has caught up.
-    if (departure.aborted ? own.finished >= departure.finished
-                          : waiting && own.started > departure.finished) {
-      return status_.end({ncclRemoteError, departure.message});
+  // Those that left of their own accord come first, as the others' failures may be only its echo.
+  for (const bool echoes : {false, true}) {
+    for (auto next = departures_.begin(); next != departures_.end();) {
+      const auto entry = next++;
+      const auto& [peer, departure] = *entry;
+      if (departure.hadFailed != echoes || own.finished < departure.finished) continue;
+      if (map_.masking) {
+        evict(engine_, map_, workspaces_[rank_], peer);
+        logWarn("rank {}: {}; it is masked", rank_, departure.message);
+        departures_.erase(entry);
+      } else if (departure.presence == Presence::kAborted ||  // which also fails a rank that is idle
+                 busyLooks_ >=
+                     (departure.presence == Presence::kFailed ? kLooksAfterAFailure : kLooksAtAWait)) {
+        return end(departure.message, own);
+      }
     }
   }
+}
+
+// As the engine's own errors do, it names the call if one is running: the latest that this rank has begun.
+void Watchdog::end(const std::string& message, const RankState& own) {
+  std::string call;
+  const uint32_t next = nextStep(own);
+  for (uint32_t step = next; own.started != own.finished && call.empty() && step != next - kBanks; --step) {
+    const uint64_t word = readSignal(engine_, workspaces_[rank_], map_.header(step, rank_, kFieldOperation));
+    if (stepOf(word) == step) call = nameCall(rank_, static_cast<Operation>(valueOf(word)), step) + ": ";
+  }
+  status_.end({ncclRemoteError, call + message});
+}
+
+void Watchdog::inspectRefusal() {
+  const std::optional<Refusals::Refusal> refusal = status_.refusals().unanswered();
+  if (!refusal) return;
+  const RankState own = readRankState(engine_, workspaces_[rank_]);
+  if (!awaitedRetry_ || awaitedRetry_->refusal != refusal->number) {
+    // The stream may be far behind the host, and then peers wait for an earlier call.
+    if (own.started != own.finished || (own.finished - firstLaunch_) >> kLaunchShift < refusal->eagerLaunches)
+      return;
+    awaitedRetry_ = {refusal->number, own.started};
+  }
+  if (own.started != awaitedRetry_->started)
+    return status_.refusals().dismiss(refusal->number);  // by a graph
+
+  const uint32_t step = nextStep(own);
+  for (int peer = 0; peer < map_.ranks && !awaitedRetry_->patience; ++peer) {
+    if (stepOf(readSignal(engine_, workspaces_[rank_], map_.header(step, peer, kFieldOperation))) == step) {
+      awaitedRetry_->patience = Deadline::after(retrySeconds_);
+    }
+  }
+  if (!awaitedRetry_->patience || !awaitedRetry_->patience->expired()) return;
+  status_.end(
+      {ncclInvalidUsage,
+       fmt::format("rank {} did not repeat its refused call of step {} within {} s (EPCCL_RETRY_TIMEOUT): {}",
+                   rank_, step, retrySeconds_, refusal->message)});
+  announce(Presence::kAborted, true);
 }
 
 }  // namespace epccl::comm

@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <future>
+#include <map>
 #include <mutex>
 #include <span>
 #include <thread>
@@ -12,41 +13,60 @@
 
 namespace epccl::comm {
 
-// A thread that fails this rank soon after a peer has gone that it still needs. A peer's signals and rings
-// outlive it, so the calls that it finished can still be finished here: only a later call needs it.
+// A thread that fails this rank soon after a peer has gone that it still needs, or with masking masks the peer.
+// A peer's signals and rings outlive it, so the calls that it finished can still be finished here: only a later
+// call needs it. It also releases peers that wait in vain for this rank, which has failed or refused a call.
 class Watchdog {
  public:
   // Signs in. The arguments must outlive the watchdog.
-  Watchdog(std::unique_ptr<Memory> roll, int rank, Engine& engine, std::span<std::byte* const> workspaces,
-           Status& status);
+  Watchdog(std::unique_ptr<Memory> roll, int rank, Engine& engine, const WorkspaceMap& map,
+           std::span<std::byte* const> workspaces, Status& status);
   ~Watchdog();  // announces that the rank was destroyed
 
-  void start();                               // once all ranks have signed in
-  void announce(Presence presence) noexcept;  // from any thread; only the first counts
+  void start();  // once all ranks have signed in
+  // From any thread; only the first counts, unless that was kFailed. The reason is this rank's final error.
+  void announce(Presence presence, bool withReason = false) noexcept;
 
  private:
   struct Departure {
-    bool aborted;
+    Presence presence;
+    bool hadFailed;
     uint64_t finished;  // as in RankState: the launches in which it has done all its part
     std::string message;
   };
 
+  struct AwaitedRetry {
+    uint64_t refusal;
+    uint64_t started;                  // as in RankState, once the calls before the refused one had run
+    std::optional<Deadline> patience;  // from when a peer was seen in the call
+  };
+
   void run(std::promise<void> signedIn);
   [[nodiscard]] Departure describeDeparture(int peer, Presence presence) const;
-  void inspect();
+  void lookAround();
+  void noteDepartures();
+  void inspectDepartures();
+  void inspectRefusal();
+  void end(const std::string& message, const RankState& own);
 
   Roll roll_;
   int rank_;
   Engine& engine_;
+  const WorkspaceMap& map_;
   std::span<std::byte* const> workspaces_;
   Status& status_;
 
   // The thread's own.
-  std::vector<int> present_;
-  std::vector<Departure> departures_;
-  std::optional<uint64_t> busyAfter_;  // RankState::finished, if a call was running at the last look
+  std::vector<Presence> presences_;      // [R], at the last look
+  std::map<int, Departure> departures_;  // by rank, until it is masked
+  uint64_t busyAfter_ = 0;               // RankState::finished at the last look
+  int busyLooks_ = 0;                    // that have found the same call running
+  const double retrySeconds_;
+  const uint64_t firstLaunch_;  // as in RankState
+  std::optional<AwaitedRetry> awaitedRetry_;
 
-  std::atomic<bool> announced_ = false;
+  std::mutex announcing_;
+  Presence announced_ = Presence::kPresent;
   std::mutex mutex_;
   std::condition_variable wake_;
   bool started_ = false;

@@ -186,8 +186,11 @@ void checkReachable(int ordinal, const void* pointer, const char* name) {
         "cuPointerGetAttributes");
   if (managed != 0 || type == CU_MEMORYTYPE_HOST) return;
   if (type != CU_MEMORYTYPE_DEVICE) {
-    // What cudaMallocAsync gives under capture is only an address until the graph runs.
-    if (isReserved(pointer)) return;
+    if (isReserved(pointer)) {
+      throw UnmappedError(
+          ncclInvalidArgument,
+          fmt::format("{} ({}) has no memory behind it; was it freed or unmapped?", name, pointer));
+    }
     fail(ncclInvalidArgument, "{} ({}) is not device, managed or pinned memory, so GPU {} cannot use it",
          name, pointer, ordinal);
   }

@@ -9,6 +9,7 @@
 #include <span>
 #include <string>
 
+#include "base/error.h"
 #include "protocol/calls.h"
 #include "protocol/fault.h"
 #include "protocol/port.h"
@@ -24,6 +25,11 @@ class Memory {
   virtual size_t bytes() const = 0;
   // Shared blocks only: what a peer maps. The memory lives until its last mapping is gone.
   virtual int descriptor() const = 0;
+};
+
+// An address that is set aside but has no memory, which a graph that allocates may yet give it.
+struct UnmappedError : Error {
+  using Error::Error;
 };
 
 using DeviceUuid = std::array<uint8_t, 16>;  // all zero for the CPU
@@ -56,7 +62,7 @@ class Engine {
   // Between host and engine memory, either way. Waits for nothing but the copy.
   virtual void copy(void* to, const void* from, size_t bytes) = 0;
 
-  // Throws, naming the argument, unless the engine can use memory at `pointer`.
+  // Throws, naming the argument, unless the engine can use memory at `pointer`; see also UnmappedError.
   virtual void checkPointer(const void* pointer, const char* name) const = 0;
   virtual bool isCapturing(cudaStream_t stream) const = 0;
 

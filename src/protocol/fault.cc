@@ -104,11 +104,14 @@ Error explain(const Fault& fault) {
 
 }  // namespace
 
+std::string nameCall(int rank, Operation operation, uint32_t step) {
+  return fmt::format("rank {}, {} at step {}", rank, nameOf(kOperations, static_cast<uint32_t>(operation)),
+                     step);
+}
+
 Error describe(const Fault& fault, int rank) {
   const Error what = explain(fault);
-  return {what.code(),
-          fmt::format("rank {}, {} at step {}: {}", rank,
-                      nameOf(kOperations, static_cast<uint32_t>(fault.operation)), fault.step, what.what())};
+  return {what.code(), nameCall(rank, fault.operation, fault.step) + ": " + what.what()};
 }
 
 }  // namespace epccl

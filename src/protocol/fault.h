@@ -49,6 +49,8 @@ struct HostLink {
   uint32_t aborted;  // set by the host, which then knows the reason itself
 };
 
+// "rank 1, combine at step 7"
+std::string nameCall(int rank, Operation operation, uint32_t step);
 // The code and the message that the user sees.
 Error describe(const Fault& fault, int rank);
 

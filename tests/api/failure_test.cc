@@ -10,7 +10,8 @@ namespace {
 
 EPCCL_SUITE(Mismatch);
 EPCCL_SUITE(Waiting);
-EPCCL_CPU_SUITE(Death);
+EPCCL_SUITE(Refusal);
+EPCCL_SUITE(Death);
 
 constexpr double kShortTimeout = 0.1;
 
@@ -192,17 +193,125 @@ TEST_P(Waiting, AShorterTimeOutAppliesToAWaitingCall) {
                                 "timed out"));
 }
 
-TEST_P(Death, SurvivorsLearnOfItLongBeforeTheTimeOut) {
-  run({.ranks = 4, .processes = true}, [](Rank& rank) {
-    Step step(rank, randomRouting({4, 8, 2}, {20}));
-    REQUIRE_OK(epcclCommSetTimeout(rank.comm, 1000));
+// It stands for a rank that compiles for a quarter of an hour.
+TEST_P(Waiting, ALongerTimeOutAppliesToAWaitingCall) {
+  run({.ranks = 2}, [](Rank& rank) {
+    Step step(rank, randomRouting({2, 8, 2}, {20}));
+    REQUIRE_OK(epcclCommSetTimeout(rank.comm, 0.6));
+    rank.barrier();
+    auto other = std::async(std::launch::async, [&] {
+      rank.lag(20);
+      REQUIRE_OK(epcclCommSetTimeout(rank.comm, 1000));
+    });
+    if (rank.id == 1) rank.lag(800);
+    step.runAndCheck();
+    other.get();
+  });
+}
+
+// Rank 1 reads, and so credits, the first call's rows while rank 0 is already waiting in the second.
+TEST_P(Waiting, CreditsThatArriveInTheNextCallAreHarmless) {
+  run({.ranks = 2, .environment = {{"EPCCL_RING_BYTES", "4K"}}}, [](Rank& rank) {
+    Step first(rank, randomRouting({2, 8, 2}, {20, 0}, 1), {.flags = EPCCL_SPLIT}, {}, 1);
+    Step second(rank, randomRouting({2, 8, 2}, {200}, 2), {}, {}, 2);
+    first.dispatch.run(first.plan);
+    if (rank.id == 1) rank.lag(100);
+    first.complete();
+    second.runAndCheck();
+    first.dispatch.check();
+  });
+}
+
+// Only rank 1 can find this fault. It stays alive, and neither aborts nor destroys its communicator.
+TEST_P(Waiting, APeersFailureEndsTheWait) {
+  run({.ranks = 2}, [](Rank& rank) {
+    Step step(rank, randomRouting({2, 8, 2}, {20}), {.tokenRoom = 20});
     step.dispatch.run(step.plan);
+    rank.wait();
+    REQUIRE_OK(epcclCommSetTimeout(rank.comm, 1000));
+    if (rank.id == 1) step.combine.out.tokens = 5;
+    rank.expectReport(rank.id == 1 ? ncclInvalidUsage : ncclRemoteError, {"rank 1", "20 tokens"},
+                      [&] { step.combine.run(step.plan); });
+    rank.barrier();
+  });
+}
+
+const World kImpatient{.ranks = 3, .environment = {{"EPCCL_RETRY_TIMEOUT", "100ms"}}};
+constexpr int kBeyondPatience = 500;  // milliseconds
+
+void sendOneTooMany(Rank& rank, Step& step) {
+  epcclDispatchIn_t in = step.dispatch.in;
+  ++in.tokens;
+  REQUIRE_ERROR(epcclDispatch(step.plan, &in, &step.dispatch.out, rank.stream), ncclInvalidArgument, "129",
+                "128");
+}
+
+TEST_P(Refusal, PeersAreReleasedAndToldWhy) {
+  for (const std::string operation : {"dispatch", "combine", "all-to-all"}) {
+    run(kImpatient, [&](Rank& rank) {
+      rank.note(operation);
+      Step step(rank, randomRouting({3, 8, 2}, {128}));
+      AllToAll exchange(rank, [](int, int) { return 10; });
+      step.dispatch.run(step.plan);
+      rank.wait();
+      if (rank.id != 1) {
+        const char* why = operation == "dispatch"  ? "129"
+                          : operation == "combine" ? "out is NULL"
+                                                   : "sendCounts";
+        rank.expectReport(ncclRemoteError, {operation + " at step 2", "rank 1 aborted", why}, [&] {
+          if (operation == "all-to-all") return exchange.run();
+          operation == "combine" ? step.combine.run(step.plan) : step.dispatch.run(step.plan);
+        });
+      } else if (operation == "dispatch") {
+        sendOneTooMany(rank, step);
+      } else if (operation == "combine") {
+        REQUIRE_ERROR(epcclCombine(step.plan, &step.combine.in, nullptr, rank.stream), ncclInvalidArgument);
+      } else {
+        REQUIRE_ERROR(
+            epcclAllToAllv(nullptr, 0, nullptr, nullptr, 0, nullptr, ncclUint8, rank.comm, rank.stream),
+            ncclInvalidArgument);
+      }
+      rank.barrier();
+      if (rank.id != 1) return;
+      REQUIRE_ERROR(epcclDispatch(step.plan, &step.dispatch.in, &step.dispatch.out, rank.stream),
+                    ncclInvalidUsage, "EPCCL_RETRY_TIMEOUT");
+    });
+  }
+}
+
+TEST_P(Refusal, ARetryGoesOnAndLeavesTheRankFreeToBeSlow) {
+  run({.ranks = 2}, [](Rank& rank) {
+    Step step(rank, randomRouting({2, 8, 2}, {128}));
+    if (rank.id == 1) sendOneTooMany(rank, step);
+    if (rank.id == 1) rank.lag(300);
+    step.runAndCheck();
+  });
+  run(kImpatient, [](Rank& rank) {
+    Step step(rank, randomRouting({3, 8, 2}, {128}));
+    sendOneTooMany(rank, step);
+    rank.lag(kBeyondPatience);  // for which nobody waits
+    rank.barrier();
+    step.dispatch.run(step.plan);
+    if (rank.id == 1) rank.lag(kBeyondPatience);
+    step.combine.run(step.plan);
+    step.check();
+  });
+}
+
+TEST_P(Death, SurvivorsLearnOfItLongBeforeTheTimeOut) {
+  run({.ranks = 4, .processes = true, .arenaBytes = 4 << 20}, [](Rank& rank) {
+    Step step(rank, randomRouting({4, 8, 2}, {20}));
+    step.dispatch.run(step.plan);
+    rank.wait();
+    REQUIRE_OK(epcclCommSetTimeout(rank.comm, 1000));
     rank.barrier();
     if (rank.id == 2) {
       rank.lag(50);
       std::_Exit(EXIT_SUCCESS);
     }
-    rank.expectReport(ncclRemoteError, {"rank 2"}, [&] { step.combine.run(step.plan); });
+    rank.expectReport(ncclRemoteError, {"rank 2 is gone", "combine at step 2"},
+                      [&] { step.combine.run(step.plan); });
+    REQUIRE(step.combine.flaggedIncomplete());
   });
 }
 

@@ -7,7 +7,7 @@ set_target_properties(fake_nccl PROPERTIES OUTPUT_NAME nccl SOVERSION 2 CXX_VISI
 epccl_add_library(epccl_nccl_support SOURCES nccl_support.cc LINK epccl_test_support epccl_base)
 
 epccl_add_test(comm_test LABEL host
-  SOURCES creation_test.cc departure_test.cc host_counts_test.cc reuse_test.cc
+  SOURCES creation_test.cc departure_test.cc host_counts_test.cc nvtx_test.cc reuse_test.cc
   LINK epccl_nccl_support epccl_test_support epccl_api)
 add_dependencies(comm_test fake_nccl)
 

@@ -138,6 +138,7 @@ TEST(Agreement, NamesEachFieldThatShapesTheProtocol) {
       {"EPCCL_FIRST_STEP", [](comm::Profile& p) { p.options.firstStep = 7; }},
       {"splitTokens", [](comm::Profile& p) { p.options.splitTokens = 1; }},
       {"splitRowBytes", [](comm::Profile& p) { p.options.splitRowBytes = 1; }},
+      {"masking", [](comm::Profile& p) { p.options.masking = true; }},
       {"EPCCL_LINK_DELAY_NS", [](comm::Profile& p) { p.linkDelayNs = 1; }},
   };
   for (const auto& [name, change] : changes) {

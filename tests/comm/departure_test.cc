@@ -2,6 +2,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <filesystem>
+#include <fstream>
 #include <future>
 
 #include "support/step.h"
@@ -137,6 +139,30 @@ TEST_P(Departure, AForkedChildCannotDestroyItsParentsCommunicator) {
     REQUIRE_EQ(waitpid(child, &status, 0), child);
     REQUIRE_EQ(WEXITSTATUS(status), ncclInvalidUsage);
     Step(rank, randomRouting({1, 6, 2}, {20})).runAndCheck();
+  });
+}
+
+// What has no name goes with the last process that holds it, however that ends.
+TEST_P(Departure, NothingThatRanksShareHasAName) {
+  run({.ranks = 2, .processes = true}, [](Rank& rank) {
+    void* window = nullptr;
+    REQUIRE_OK(epcclMemAlloc(rank.comm, &window, 4096));
+    int shared = 0;
+    std::ifstream maps("/proc/self/maps");
+    for (std::string line; std::getline(maps, line);) {
+      if (line.find(" rw-s ") == std::string::npos) continue;
+      rank.note(line);
+      REQUIRE(line.find(" /memfd:") != std::string::npos);
+      ++shared;
+    }
+    REQUIRE(shared >= 4);
+    for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+      std::error_code closedMeanwhile;
+      const std::string target = std::filesystem::read_symlink(entry, closedMeanwhile);
+      rank.note(target);
+      REQUIRE(!target.starts_with("/dev/shm/") && !target.starts_with("/dev/mqueue/"));
+    }
+    rank.barrier();
   });
 }
 
