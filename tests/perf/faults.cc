@@ -1,6 +1,7 @@
 // Wraps the library's calls, and on the last rank of a CPU run makes the fault that EPCCL_TEST_FAULT names.
 
 #include <epccl.h>
+#include <unistd.h>
 
 #include <csignal>
 #include <cstdlib>
@@ -45,6 +46,7 @@ ncclResult_t __wrap_epcclDispatch(epcclPlan_t plan, const epcclDispatchIn_t* in,
                                   const epcclDispatchOut_t* out, cudaStream_t stream) {
   epcclDispatchOut_t changed = *out;
   if (fault("unwritten")) changed.expertCounts = nullptr;
+  if (fault("slow")) usleep(50'000);
   if (fault("refused")) changed.capacity = -1;
   const ncclResult_t result = __real_epcclDispatch(plan, in, &changed, stream);
   flipBitIf("first-row", out->rows);

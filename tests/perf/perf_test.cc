@@ -270,6 +270,13 @@ TEST(PerfLaunch, SaysWhatCannotBeDone) {
 }
 
 // Each fault spoils one element on one rank, which the step's row then counts again.
+TEST(PerfWaits, SingleOutADelayedRank) {
+  const Outcome outcome = withFault("slow", fmt::format("-t 3 {} --tokens 2 --waits", kSmallMoe));
+  expectCorrect(outcome, 3, 3);
+  EXPECT_THAT(outcome.output, ContainsRegex("#    1 +[0-9.]+ +[0-9.]+ +[0-9]{3,}\\."));
+  EXPECT_THAT(outcome.output, HasSubstr("Awaited longest: rank 2"));
+}
+
 TEST(PerfCheck, FindsOneWrongBitInAnyOutput) {
   const std::string moe = fmt::format("-t 2 {} --tokens 20", kSmallMoe);
   const std::string allToAll = "--ranks 2 --op alltoallv -b 20K -e 20K";

@@ -103,6 +103,7 @@ class MoeWorkload final : public Workload {
     out.weights = data_.receivedWeights.buffer.data<float>();
     out.expertCounts = data_.expertCounts.buffer.data<int32_t>();
     out.expertOffsets = data_.expertOffsets.buffer.data<int32_t>();
+    out.waitNanoseconds = rank_.waits().data<int64_t>();
     return call(epcclDispatch, "epcclDispatch", in, out);
   }
 
@@ -117,6 +118,7 @@ class MoeWorkload final : public Workload {
     epcclCombineOut_t out = EPCCL_COMBINE_OUT_INITIALIZER;
     out.rows = data_.results.buffer.data();
     out.tokens = tokens_;
+    out.waitNanoseconds = rank_.waits().data<int64_t>();
     return call(epcclCombine, "epcclCombine", in, out);
   }
 

@@ -213,6 +213,7 @@ class Parser {
     addFlag("--fp8", options_.fp8, "quantise in dispatch, with a scale per 128 channels");
     addFlag("--in-place", options_.inPlace, "combine from epcclMemAlloc memory");
     addFlag("--split", options_.split, "make each call in two halves");
+    addFlag("--waits", options_.waits, "print how long each rank waited for each other one");
   }
 
   void addLoopOptions() {

@@ -44,6 +44,7 @@ struct Options {
   bool fp8 = false;
   bool inPlace = false;
   bool split = false;
+  bool waits = false;
   bool compareNccl = false;
 
   int iterations = 20;

@@ -22,6 +22,7 @@ Rank::Rank(Team& team, int thread, const Options& options) : team_(team), thread
   orExit([&] {
     createCommunicator(options);
     device_ = onGpu() ? makeCudaDevice(info_.cudaDevice) : makeHostDevice();
+    if (options.waits) waits_ = device_->upload(std::vector<int64_t>(count()));
     findSeats();
   });
 }

@@ -36,6 +36,7 @@ class Rank {
   [[nodiscard]] const std::vector<Seat>& seats() const { return seats_; }
   [[nodiscard]] epcclComm_t comm() const { return comm_; }
   [[nodiscard]] Device& device() const { return *device_; }
+  [[nodiscard]] const Buffer& waits() const { return waits_; }  // for waitNanoseconds; empty without --waits
   [[nodiscard]] epcclCommStats_t stats() const;
 
   // The ranks that share this one's memory system, itself included, in order.
@@ -70,6 +71,7 @@ class Rank {
   epcclComm_t comm_ = nullptr;
   epcclCommInfo_t info_ = EPCCL_COMM_INFO_INITIALIZER;
   std::unique_ptr<Device> device_;
+  Buffer waits_;
   std::vector<Seat> seats_;
 };
 

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "perf/report.h"
+#include "perf/waits.h"
 
 namespace epccl::perf {
 namespace {
@@ -32,6 +33,7 @@ class Sweep {
         }
       }
     }
+    if (options_.waits) printWaits(rank_);
     if (report_) report_->finish();
     return wrong_;
   }
