@@ -24,7 +24,7 @@ COMMA := ,
 
 .NOTPARALLEL:
 .PHONY: all setup configure run test test-host test-gpu test-rdma test-asan test-tsan lint format measure clean help
-.PHONY: asan tsan report install pkg test-pkg abi
+.PHONY: asan tsan soak fuzz report install pkg test-pkg abi
 
 all: configure ## build the library, the plugin, the tools and the tests (or only TARGETS)
 	@cmake --build '$(BUILD)' --parallel $(JOBS) --target $(TARGETS)
@@ -75,6 +75,19 @@ test-asan: asan ## run the host tests under AddressSanitizer and UndefinedBehavi
 test-tsan: tsan ## run the host tests under ThreadSanitizer
 	$(call HOST_TESTS,-tsan)
 
+soak: ## run random steps on real processes and kill some; SOAK_FLAGS=--help lists the choices
+	@$(MAKE) all TARGETS=soak_test
+	'$(BUILD)/tests/soak_test' $(SOAK_FLAGS)
+
+FUZZ_TARGETS ?= text wire
+FUZZ_SECONDS ?= 600
+
+fuzz: ## fuzz the parsers with libFuzzer, each of FUZZ_TARGETS for FUZZ_SECONDS
+	@$(MAKE) all TARGETS=fuzz_test BUILD='$(BUILD)-fuzz' WERROR=OFF CMAKE_FLAGS='$(CMAKE_FLAGS) -DCMAKE_C_COMPILER=clang \
+	  -DCMAKE_CXX_COMPILER=clang++ -DEPCCL_SANITIZE=fuzzer-no-link,address,undefined'
+	cd '$(BUILD)-fuzz' && for target in $(FUZZ_TARGETS); do mkdir -p corpus/$$target && \
+	  tests/fuzz_test --target=$$target -max_total_time=$(FUZZ_SECONDS) -max_len=2048 corpus/$$target || exit; done
+
 LINT_BUILD := $(if $(filter ON,$(WERROR)),$(BUILD),$(BUILD)-lint)
 
 lint: ## build with warnings as errors, then check format, clang-tidy, scripts and folder layering
@@ -109,7 +122,7 @@ abi: ## add the header's new functions, constants and fields to pkg/abi.txt; ref
 	@$(MAKE) all TARGETS=abi
 
 clean: ## remove the BUILD folder and its lint, sanitizer, benchmark and wheel twins
-	@for folder in '$(BUILD)' '$(BUILD)-lint' '$(BUILD)-asan' '$(BUILD)-tsan' '$(BUILD)-delay' '$(BUILD)-wheel'; do \
+	@for folder in '$(BUILD)' '$(BUILD)-lint' '$(BUILD)-asan' '$(BUILD)-tsan' '$(BUILD)-fuzz' '$(BUILD)-delay' '$(BUILD)-wheel'; do \
 	  if [ -e "$$folder/CMakeCache.txt" ]; then rm -rf "$$folder"; fi; \
 	done
 

@@ -1,0 +1,22 @@
+# `make fuzz` builds this with clang and libFuzzer. In other builds it makes a short seeded pass.
+add_executable(fuzz_test main.cc text.cc wire.cc)
+epccl_add_include_roots(fuzz_test PRIVATE)
+set_target_properties(fuzz_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests")
+
+if(EPCCL_SANITIZE MATCHES fuzzer)
+  # Only the rendezvous of src/comm, so that the engines need not be built again.
+  set(rendezvous frames.cc hub.cc rendezvous.cc status.cc unique_id.cc)
+  list(TRANSFORM rendezvous PREPEND "${PROJECT_SOURCE_DIR}/src/comm/")
+  target_sources(fuzz_test PRIVATE ${rendezvous})
+  target_link_libraries(fuzz_test PRIVATE epccl_net epccl_protocol)
+  target_compile_definitions(fuzz_test PRIVATE EPCCL_LIBFUZZER)
+  target_link_options(fuzz_test PRIVATE -fsanitize=fuzzer)
+  return()
+endif()
+
+target_link_libraries(fuzz_test PRIVATE epccl_comm epccl_net)
+target_compile_options(fuzz_test PRIVATE -O0)
+foreach(target text wire)
+  add_test(NAME host.fuzz.${target} COMMAND fuzz_test --target=${target})
+  set_tests_properties(host.fuzz.${target} PROPERTIES LABELS host TIMEOUT 120)
+endforeach()

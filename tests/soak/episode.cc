@@ -1,0 +1,47 @@
+#include "soak/episode.h"
+
+#include <fmt/format.h>
+#include <malloc.h>
+
+#include <filesystem>
+#include <fstream>
+
+#include "reference/workload.h"
+
+namespace epccl::soak {
+
+Episode Episode::draw(uint64_t seed, int64_t steps, bool kills, epcclDevice_t device) {
+  reference::Random random(seed);
+  Episode episode{.seed = seed, .steps = steps, .device = device};
+  episode.ranks = static_cast<int>(random.between(2, kWorkers));
+  episode.rotation = static_cast<int>(random.between(0, episode.ranks - 1));
+  episode.ringBytes = random.pick({0, 0, 1, 16 << 10, 256 << 10});
+  episode.firstStep = random.pick({1U, 1U << 31, 0U}) - static_cast<uint32_t>(random.between(0, 2 * steps));
+  episode.splitTokens = random.pick({0, 32});
+  episode.victim = kills ? static_cast<int>(random.between(1, episode.ranks - 1)) : kNobody;
+  episode.killsInCreation = kills && random.chance(0.08);
+  episode.masking = !episode.killsInCreation && random.chance(0.3);
+  return episode;
+}
+
+std::string Episode::describe() const {
+  return fmt::format("{} ranks, rings of {}, first step {}{}{}", ranks, ringBytes, firstStep, masking ? ", masking" : "",
+                     victim == kNobody ? "" : fmt::format(", rank {} is killed{}", rankOf(victim), killsInCreation ? " in creation" : ""));
+}
+
+Resources Resources::measure(bool onGpu) {
+  const auto entriesOf = [](const char* folder) { return std::distance(std::filesystem::directory_iterator(folder), {}); };
+  int64_t shared = 0;
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) shared += line.find("/memfd:") != std::string::npos ? 1 : 0;
+  const struct mallinfo2 heap = mallinfo2();
+  return {entriesOf("/proc/self/fd"), entriesOf("/proc/self/task"), shared, static_cast<int64_t>(heap.uordblks + heap.hblkhd),
+          onGpu ? static_cast<int64_t>(test::freeGpuBytes()) : 0};
+}
+
+std::string Resources::describe() const {
+  return fmt::format("{} descriptors, {} threads, {} shared mappings, {} KiB of heap{}", descriptors, threads, sharedMappings,
+                     heapBytes >> 10, freeGpuBytes == 0 ? "" : fmt::format(", {} MiB free on the GPU", freeGpuBytes >> 20));
+}
+
+}  // namespace epccl::soak

@@ -1,0 +1,244 @@
+// One process of the soak: a rank of one episode after another.
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <deque>
+#include <optional>
+
+#include "soak/episode.h"
+#include "support/masking.h"
+#include "support/random_step.h"
+
+namespace epccl::soak {
+namespace {
+
+using namespace test;
+
+constexpr int64_t kBudget = 1 << 15;
+constexpr size_t kWindowBytes = 1 << 20;
+constexpr double kNever = 1e6;           // seconds, so that no time-out hides a hang or explains an error
+constexpr int64_t kRoundsAfterMask = 8;  // counted from the victim's last
+
+// A step whose calls can be made one by one, beside another's.
+class Exchange {
+ public:
+  Exchange(Rank& rank, const RandomStep& drawn, uint64_t seed)
+      : step_(rank, drawn.routing, drawn.dispatch, drawn.combine, seed) {
+    if (drawn.routeFirst) route_.emplace(rank, drawn.unbounded, drawn.route);
+  }
+
+  static constexpr int kPhases = 5;
+  void run(int phase) {
+    if (phase == 0 && route_) route_->run(step_.plan);
+    if (phase == 1) step_.dispatch.run(step_.plan);
+    if (phase == 2 && (step_.dispatch.in.flags & EPCCL_SPLIT) != 0) step_.complete();
+    if (phase == 3) step_.combine.run(step_.plan);
+    if (phase == 4 && (step_.combine.in.flags & EPCCL_SPLIT) != 0) step_.complete();
+    phasesRun_ = phase + 1;
+  }
+
+  void check() {
+    if (route_) route_->check();
+    if ((step_.dispatch.in.flags & EPCCL_HOST_COUNTS) != 0) step_.dispatch.checkHostCounts(step_.plan);
+    step_.check();
+    step_.plan.checkGuards();
+  }
+
+  // After a failure: a call that returned success, and whose output is not flagged, must be right.
+  void checkUnflagged() {
+    if (phasesRun_ > 2 && !step_.dispatch.flaggedIncomplete()) step_.dispatch.check();
+    if (phasesRun_ > 4 && !step_.combine.flaggedIncomplete()) step_.combine.check();
+    step_.dispatch.block().checkGuards();
+    step_.combine.block().checkGuards();
+    step_.plan.checkGuards();
+  }
+
+ private:
+  Step step_;
+  std::optional<Dispatch> route_;
+  int phasesRun_ = 0;
+};
+
+class Life {
+ public:
+  Life(Control& control, const Episode& episode, int worker, Engine& engine)
+      : control_(control), episode_(episode), own_(control.workers[worker]),
+        rank_(episode.rankOf(worker), episode.ranks, control.board, engine, configOf(episode)),
+        delays_(reference::mix({episode.seed, static_cast<uint64_t>(worker)})) {}
+
+  // A rank leaves right after its last call, waiting for nobody.
+  void live() {
+    try {
+      if (create()) {
+        for (int64_t round = 1; goesOnWith(round) && play(round); ++round) continue;
+      }
+      REQUIRE_OK(epcclCommDestroy(rank_.comm));
+    } catch (const std::exception& failure) {
+      throw Failure(rank_.status() + ":\n" + failure.what());
+    }
+  }
+
+ private:
+  static epcclConfig_t configOf(const Episode& episode) {
+    epcclConfig_t config = EPCCL_CONFIG_INITIALIZER;
+    config.device = episode.device;
+    config.sms = 8;
+    // Nobody can know of a rank that dies before it has joined.
+    config.timeoutSeconds = episode.killsInCreation ? 2 : kNever;
+    config.splitTokens = episode.splitTokens;
+    config.splitRowBytes = 1024;
+    config.masking = episode.masking ? 1 : 0;
+    return config;
+  }
+
+  bool create() {
+    setenv("EPCCL_RING_BYTES", std::to_string(episode_.ringBytes).c_str(), 1);
+    setenv("EPCCL_FIRST_STEP", std::to_string(episode_.firstStep).c_str(), 1);
+    epcclUniqueId id{};
+    if (rank_.id == 0) REQUIRE_OK(epcclGetUniqueId(&id));
+    if (episode_.ranks > 1) {
+      if (rank_.id == 0) {
+        control_.board.id = id;
+        control_.hasId = true;
+      }
+      while (!control_.hasId) usleep(200);
+      id = control_.board.id;
+    }
+    void* window = nullptr;
+    ncclResult_t result = epcclCommInitRank(&rank_.comm, rank_.ranks, id, rank_.id, nullptr, &rank_.config);
+    if (result == ncclSuccess) result = epcclCommSetTimeout(rank_.comm, kNever);
+    if (result == ncclSuccess) result = epcclMemAlloc(rank_.comm, &window, kWindowBytes);
+    if (result == ncclRemoteError && episode_.killsInCreation) return false;
+    REQUIRE_OK(result);
+    window_ = {static_cast<std::byte*>(window), kWindowBytes};
+    return true;
+  }
+
+  [[nodiscard]] int victim() const { return episode_.rankOf(episode_.victim); }
+  [[nodiscard]] int64_t victimsRound() const { return control_.workers[episode_.victim].round; }
+
+  [[nodiscard]] bool goesOnWith(int64_t round) const {
+    if (episode_.victim == kNobody) return steps_ < episode_.steps;
+    return !masked_ || round <= victimsRound() + kRoundsAfterMask;
+  }
+
+  RandomStep draw(uint64_t seed, bool withWindow, bool withoutVictim) {
+    constexpr uint32_t kIncomplete = 1 << 10;  // its bit among the optional outputs
+    RandomStep drawn = drawStep(rank_, seed, kBudget, withWindow ? window_ : std::span<std::byte>());
+    drawn.dispatch.flags |= EPCCL_DROP_OVERFLOW;
+    drawn.dispatch.omitted &= ~kIncomplete;
+    drawn.combine.omitOptionalOutputs = false;
+    if (withoutVictim) {
+      drawn.routing = without(*drawn.routing, victim());
+      drawn.unbounded = without(*drawn.unbounded, victim(), true);
+    }
+    return drawn;
+  }
+
+  // One step, or two whose calls alternate, and now and then an all-to-all. False once the communicator has failed.
+  bool play(int64_t round) {
+    own_.round = round;
+    reference::Random agreed(reference::mix({episode_.seed, 0, static_cast<uint64_t>(round)}));
+    const bool withoutVictim = masked_ && round > victimsRound() + 1;
+    std::deque<Exchange> exchanges;
+    std::string note = join({"round ", round});
+    for (int count = agreed.chance(0.25) ? 2 : 1; count > 0; --count) {
+      const uint64_t seed = agreed.next();
+      const RandomStep drawn = draw(seed, exchanges.empty(), withoutVictim);
+      rank_.note(note += describe(*drawn.routing, rank_.id, drawn.dispatch, drawn.combine));
+      exchanges.emplace_back(rank_, drawn, seed);
+    }
+    steps_ += std::ssize(exchanges);
+
+    try {
+      for (int phase = 0; phase < Exchange::kPhases; ++phase) {
+        for (Exchange& exchange : exchanges) {
+          if (delays_.chance(0.01)) usleep(delays_.between(0, delays_.pick({100, 3000})));
+          exchange.run(phase);
+        }
+      }
+      rank_.wait();
+    } catch (const Failure&) {
+      if (!lostVictim()) throw;
+      for (Exchange& exchange : exchanges) exchange.checkUnflagged();
+      return false;
+    }
+    if (episode_.masking) readMask();
+    try {
+      for (Exchange& exchange : exchanges) exchange.check();
+      own_.checkedSteps += std::ssize(exchanges);
+    } catch (const Failure&) {
+      // Which calls of its last round and the next still had the victim, each survivor saw for itself.
+      if (!episode_.masking || control_.killedAt == 0 || round < victimsRound() || round > victimsRound() + 1) throw;
+    }
+    return (episode_.masking && episode_.victim != kNobody) || !agreed.chance(0.2) || exchangeAll(agreed.next());
+  }
+
+  bool exchangeAll(uint64_t seed) {
+    try {
+      runRandomAllToAll(rank_, seed, kBudget * 8);
+    } catch (const Failure&) {
+      if (!lostVictim()) throw;
+      return false;
+    }
+    return true;
+  }
+
+  // Whether the communicator has failed as it should.
+  bool lostVictim() {
+    rank_.engine.synchronize();
+    ncclResult_t error = ncclSuccess;
+    REQUIRE_OK(epcclCommGetAsyncError(rank_.comm, &error));
+    if (error == ncclSuccess || control_.killedAt == 0 || episode_.masking) return false;
+    own_.noticedAt = nanoseconds();
+    REQUIRE_ERROR(error, ncclRemoteError, episode_.killsInCreation ? " is gone" : join({"rank ", victim(), " is gone"}));
+    return true;
+  }
+
+  // Others may have finished the episode and left, but not while it has a victim to kill.
+  void readMask() {
+    if (episode_.victim == kNobody || masked_) return;
+    const std::vector<int32_t> mask = maskOf(rank_);
+    masked_ = mask[victim()] == 1;
+    REQUIRE_EQ(std::ranges::count(mask, 0), rank_.ranks - (masked_ ? 1 : 0));
+    if (!masked_) return;
+    REQUIRE(control_.killedAt != 0);
+    own_.noticedAt = nanoseconds();
+  }
+
+  Control& control_;
+  const Episode episode_;
+  Control::Worker& own_;
+  Rank rank_;
+  reference::Random delays_;
+  std::span<std::byte> window_;
+  int64_t steps_ = 0;
+  bool masked_ = false;
+};
+
+}  // namespace
+
+int work(Control& control, int worker, epcclDevice_t device) try {
+  const bool onGpu = device == epcclDeviceCuda;
+  const std::unique_ptr<Engine> host = makeHostEngine();
+  Engine& engine = onGpu ? cudaEngine(worker, 16 << 20) : *host;
+  engine.select();
+  Control::Worker& own = control.workers[worker];
+
+  // Alone first, so that what a process sets up only once does not count as growth.
+  Life(control, {.seed = 1, .steps = 3, .device = device, .ranks = 1, .victim = kNobody}, worker, engine).live();
+  own.first = own.latest = Resources::measure(onGpu);
+  for (uint32_t finished = control.started; !control.over; usleep(500)) {
+    own.finished = finished;
+    if (control.started == finished) continue;
+    finished = control.started;
+    if (worker < control.episode.ranks) Life(control, control.episode, worker, engine).live();
+    own.latest = Resources::measure(onGpu);
+  }
+  return EXIT_SUCCESS;
+} catch (const std::exception& failure) {
+  fmt::print(stderr, "soak: {}\n", failure.what());
+  std::_Exit(EXIT_FAILURE);  // its communicator is still running
+}
+
+}  // namespace epccl::soak
