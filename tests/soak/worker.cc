@@ -23,7 +23,7 @@ constexpr int64_t kRoundsAfterMask = 8;  // counted from the victim's last
 class Exchange {
  public:
   Exchange(Rank& rank, const RandomStep& drawn, uint64_t seed)
-      : step_(rank, drawn.routing, drawn.dispatch, drawn.combine, seed) {
+      : step_(rank, drawn.shape, drawn.routing, drawn.dispatch, drawn.combine, seed) {
     if (drawn.routeFirst) route_.emplace(rank, drawn.unbounded, drawn.route);
   }
 

@@ -1,0 +1,158 @@
+// Serving goes on without ranks that are masked, dead or too slow.
+#include "support/masking.h"
+
+#include <optional>
+
+#include "support/all_to_all.h"
+#include "support/world.h"
+
+namespace epccl::test {
+namespace {
+
+EPCCL_CPU_SUITE(Masking);
+
+using Mask = std::vector<int32_t>;
+
+const World kThree{.ranks = 3, .masking = true};
+constexpr double kNever = 1e6;
+
+RoutingPtr routingOfThree(epcclLayout_t layout = epcclRankMajor) {
+  return randomRouting({3, 9, 3, layout}, {20, 7, 12});
+}
+
+void stepWithout(Rank& rank, int masked) {
+  for (const epcclLayout_t layout : kLayouts) {
+    rank.note(nameOf(layout));
+    const unsigned split = layout == epcclMasked ? EPCCL_SPLIT : 0;
+    Step(rank, without(*routingOfThree(layout), masked), {.flags = EPCCL_WEIGHTED | split},
+         {.flags = EPCCL_WEIGHTED | EPCCL_WEIGHT_GRADS | split})
+        .runAndCheck();
+  }
+}
+
+void expectEviction(Rank& rank) {
+  Step step(rank, routingOfThree(), {.flags = EPCCL_WEIGHTED},
+            {.flags = EPCCL_WEIGHTED | EPCCL_WEIGHT_GRADS});
+  rank.expectReport(ncclRemoteError, {"evicted"}, [&] { step.run(); });
+}
+
+TEST_P(Masking, TheMaskIsReadAndSetAndMayBeClearedUntilACallHasUsedIt) {
+  run(kThree, [](Rank& rank) {
+    REQUIRE(maskOf(rank) == Mask(3, 0));
+    REQUIRE_OK(epcclCommSetMask(rank.comm, -1, 7, rank.stream));
+    REQUIRE(maskOf(rank) == (Mask{rank.id != 0, rank.id != 1, rank.id != 2}));
+    REQUIRE_OK(epcclCommSetMask(rank.comm, 1, 0, rank.stream));
+    REQUIRE(maskOf(rank) == (Mask{rank.id != 0, 0, rank.id != 2}));
+    REQUIRE_OK(epcclCommSetMask(rank.comm, -1, 0, rank.stream));
+    Step(rank, routingOfThree()).runAndCheck();
+
+    for (const int bad : {-2, 3})
+      REQUIRE_ERROR(epcclCommSetMask(rank.comm, bad, 1, rank.stream), ncclInvalidArgument, "rank");
+    REQUIRE_ERROR(epcclCommGetMask(rank.comm, nullptr, rank.stream), ncclInvalidArgument, "mask");
+  });
+  run({.ranks = 1}, [](Rank& rank) {
+    REQUIRE_ERROR(epcclCommSetMask(rank.comm, 0, 1, rank.stream), ncclInvalidUsage, "config->masking");
+    REQUIRE_ERROR(epcclCommGetMask(rank.comm, nullptr, rank.stream), ncclInvalidUsage, "config->masking");
+  });
+}
+
+// Rank 1 makes its call before, during or after the others' calls without it.
+TEST_P(Masking, AMaskedRankHarmsNobodyAndIsToldOfItsEviction) {
+  for (const int late : {-1, 0, 1}) {
+    run(kThree, [&](Rank& rank) {
+      Step(rank, routingOfThree()).runAndCheck();
+      rank.barrier();
+      REQUIRE_OK(epcclCommSetMask(rank.comm, 1, 1, rank.stream));
+      if (rank.id != 1 && late < 0) rank.lag(50);
+      if (rank.id != 1) stepWithout(rank, 1);
+      if (late > 0) rank.barrier();
+      if (rank.id == 1) return expectEviction(rank);
+
+      REQUIRE_OK(epcclCommSetMask(rank.comm, 1, 0, rank.stream));
+      REQUIRE_EQ(maskOf(rank)[1], 1);
+      stepWithout(rank, 1);
+      AllToAll exchange(rank, [](int from, int to) { return 100 + from + to; }, {.silentRank = 1});
+      exchange.run();
+      rank.wait();
+      exchange.check();
+    });
+  }
+}
+
+TEST_P(Masking, ARankThatMissesTheTimeOutIsEvicted) {
+  run({.ranks = 2, .masking = true}, [](Rank& rank) {
+    const RoutingPtr routing = randomRouting({2, 8, 2}, {20});
+    Step step(rank, rank.id == 0 ? without(*routing, 1) : routing);
+    if (rank.id == 0) {
+      REQUIRE_OK(epcclCommSetTimeout(rank.comm, 0.5));
+      step.runAndCheck();
+      REQUIRE(maskOf(rank) == (Mask{0, 1}));
+    }
+    rank.barrier();
+    if (rank.id == 1)
+      rank.expectReport(ncclRemoteError, {"evicted", "rank 0"}, [&] { step.dispatch.run(step.plan); });
+  });
+}
+
+// On a GPU, the survivors replay a graph that they captured while all were there.
+TEST_P(Masking, SurvivorsOfADeathGoOnAndCanStartAfresh) {
+  run({.ranks = 3, .processes = true, .arenaBytes = 4 << 20, .masking = true}, [](Rank& rank) {
+    const RoutingPtr routing = routingOfThree(epcclMasked);
+    Step step(rank, routing);
+    std::optional<Graph> graph;
+    if (rank.onGpu) graph.emplace(rank.stream, [&] { step.run(); });
+    const auto runAndCheck = [&] {
+      graph ? graph->launch(rank.stream) : step.run();
+      step.check();
+    };
+    REQUIRE_OK(epcclCommSetTimeout(rank.comm, kNever));
+    runAndCheck();
+    rank.barrier();
+    const epcclUniqueId id = rank.newId();
+    if (rank.id == 2) std::_Exit(EXIT_SUCCESS);
+    for (uint64_t seed = 1; seed <= 5; ++seed) {
+      step.load(without(*routing, 2), seed);
+      runAndCheck();
+      if (seed == 1) REQUIRE(maskOf(rank) == (Mask{0, 0, 1}));
+    }
+
+    epcclComm_t fresh = nullptr;
+    REQUIRE_OK(epcclCommInitRank(&fresh, 2, id, rank.id, nullptr, &rank.config));
+    REQUIRE_OK(epcclCommDestroy(fresh));
+  });
+}
+
+TEST_P(Masking, ARankThatAbortsIsMaskedEvenByIdleOnes) {
+  run(kThree, [](Rank& rank) {
+    if (rank.id == 0) return REQUIRE_OK(epcclCommAbort(rank.comm));
+    while (maskOf(rank)[0] == 0) rank.lag(10);
+    stepWithout(rank, 0);
+  });
+}
+
+// Rank 1 leaves with rows unsent. If rank 0 was too slow to see it in the call at all, nothing is amiss.
+TEST_P(Masking, ACallThatLosesARankHalfwayIsFlaggedAndTheNextIsRight) {
+  if (smallRun()) GTEST_SKIP() << "too many rows for a small run";
+  run({.ranks = 2, .masking = true}, [](Rank& rank) {
+    const RoutingPtr routing = randomRouting({2, 2, 2}, {10, 9000});
+    Step step(rank, rank.id == 0 ? without(*routing, 1) : routing, {.flags = EPCCL_SPLIT, .hidden = 8},
+              {.hidden = 8});
+    Plan roomy(rank, planShape(*routing, rank.id));
+    step.dispatch.run(roomy);
+    rank.wait();
+    rank.barrier();
+    if (rank.id == 1) {
+      rank.lag(200);
+      return REQUIRE_OK(epcclCommAbort(rank.comm));
+    }
+    REQUIRE_OK(epcclComplete(roomy, rank.stream));
+    rank.wait();
+    if (!step.dispatch.flaggedIncomplete()) step.dispatch.check();
+    step.dispatch.block().checkGuards();
+    step.load(without(*routing, 1), 1);
+    step.runAndCheck();
+  });
+}
+
+}  // namespace
+}  // namespace epccl::test
