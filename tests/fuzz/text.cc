@@ -63,7 +63,7 @@ void readList(std::string_view list) {
 }
 
 using Seeds = std::vector<std::string>;
-constexpr std::array kParsers{
+constexpr std::array kTextParsers{
     Parser{"values", readValue,
            [] { return Seeds{"yes", "-12", "0x6a", "1.5 GiB", "64M", "250ms", "1e3h"}; }},
     Parser{"settings", readSetting, defaultSettings},
@@ -73,6 +73,6 @@ constexpr std::array kParsers{
 
 }  // namespace
 
-const Target kText{"text", kParsers};
+const Target kText{"text", kTextParsers};
 
 }  // namespace epccl::fuzz

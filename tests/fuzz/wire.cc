@@ -179,7 +179,7 @@ void readEndpoint(std::string_view bytes) {
   EXPECT(endpoint.pairCount <= endpoint.pairNumbers.size() && !endpoint.gid.toString().empty());
 }
 
-constexpr std::array kParsers{
+constexpr std::array kWireParsers{
     Parser{"ids", readId, idSeeds},
     Parser{"plugin handles", readHandle,
            [] { return Seeds{toBytes(plugin::Handle{.invitation = {SocketAddress::loopback()}})}; }},
@@ -193,6 +193,6 @@ constexpr std::array kParsers{
 
 }  // namespace
 
-const Target kWire{"wire", kParsers};
+const Target kWire{"wire", kWireParsers};
 
 }  // namespace epccl::fuzz

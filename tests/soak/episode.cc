@@ -25,23 +25,31 @@ Episode Episode::draw(uint64_t seed, int64_t steps, bool kills, epcclDevice_t de
 }
 
 std::string Episode::describe() const {
-  return fmt::format("{} ranks, rings of {}, first step {}{}{}", ranks, ringBytes, firstStep, masking ? ", masking" : "",
-                     victim == kNobody ? "" : fmt::format(", rank {} is killed{}", rankOf(victim), killsInCreation ? " in creation" : ""));
+  return fmt::format(
+      "{} ranks, rings of {}, first step {}{}{}", ranks, ringBytes, firstStep, masking ? ", masking" : "",
+      victim == kNobody
+          ? ""
+          : fmt::format(", rank {} is killed{}", rankOf(victim), killsInCreation ? " in creation" : ""));
 }
 
 Resources Resources::measure(bool onGpu) {
-  const auto entriesOf = [](const char* folder) { return std::distance(std::filesystem::directory_iterator(folder), {}); };
+  const auto entriesOf = [](const char* folder) {
+    return std::distance(std::filesystem::directory_iterator(folder), {});
+  };
   int64_t shared = 0;
   std::ifstream maps("/proc/self/maps");
-  for (std::string line; std::getline(maps, line);) shared += line.find("/memfd:") != std::string::npos ? 1 : 0;
+  for (std::string line; std::getline(maps, line);)
+    shared += line.find("/memfd:") != std::string::npos ? 1 : 0;
   const struct mallinfo2 heap = mallinfo2();
-  return {entriesOf("/proc/self/fd"), entriesOf("/proc/self/task"), shared, static_cast<int64_t>(heap.uordblks + heap.hblkhd),
+  return {entriesOf("/proc/self/fd"), entriesOf("/proc/self/task"), shared,
+          static_cast<int64_t>(heap.uordblks + heap.hblkhd),
           onGpu ? static_cast<int64_t>(test::freeGpuBytes()) : 0};
 }
 
 std::string Resources::describe() const {
-  return fmt::format("{} descriptors, {} threads, {} shared mappings, {} KiB of heap{}", descriptors, threads, sharedMappings,
-                     heapBytes >> 10, freeGpuBytes == 0 ? "" : fmt::format(", {} MiB free on the GPU", freeGpuBytes >> 20));
+  return fmt::format("{} descriptors, {} threads, {} shared mappings, {} KiB of heap{}", descriptors, threads,
+                     sharedMappings, heapBytes >> 10,
+                     freeGpuBytes == 0 ? "" : fmt::format(", {} MiB free on the GPU", freeGpuBytes >> 20));
 }
 
 }  // namespace epccl::soak

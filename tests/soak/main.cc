@@ -1,4 +1,5 @@
-// Runs episodes of random steps on real processes, pauses and kills some of those, and watches for hangs and growth.
+// Runs episodes of random steps on real processes, pauses and kills some of those, and watches for hangs and
+// growth.
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <spawn.h>
@@ -49,8 +50,9 @@ struct Options {
 Options parse(int argc, char** argv) {
   Options options;
   const std::map<std::string_view, int64_t*> numbers{
-      {"--steps", &options.steps}, {"--kills", &options.kills},   {"--episodes", &options.episodes}, {"--seed", &options.seed},
-      {"--jobs", &options.jobs},   {"--notice", &options.notice}, {"--worker", &options.worker}};
+      {"--steps", &options.steps},  {"--kills", &options.kills}, {"--episodes", &options.episodes},
+      {"--seed", &options.seed},    {"--jobs", &options.jobs},   {"--notice", &options.notice},
+      {"--worker", &options.worker}};
   for (int index = 1; index < argc; index += 2) {
     const std::string_view flag = argv[index];
     const std::string_view value = index + 1 < argc ? argv[index + 1] : "";
@@ -100,18 +102,21 @@ class Supervisor {
     for (; !totals_.failed; ++count) {
       const int64_t index = totals_.episodes++;
       if (index >= options_.episodes && totals_.steps >= options_.steps) break;
-      const bool kills = index < options_.episodes && index * options_.kills % options_.episodes < options_.kills;
+      const bool kills =
+          index < options_.episodes && index * options_.kills % options_.episodes < options_.kills;
       const Episode episode = Episode::draw(options_.seed + index, steps, kills, options_.device);
       try {
         play(episode);
         checkGrowth();
       } catch (const Failure& failure) {
-        throw Failure(fmt::format("{}\nin an episode of {}; to repeat it: --device {} --seed {} --episodes 1 --steps {} --kills {}",
-                                  failure.what(), episode.describe(), options_.deviceName(), episode.seed, steps, kills ? 1 : 0));
+        throw Failure(fmt::format(
+            "{}\nin an episode of {}; to repeat it: --device {} --seed {} --episodes 1 --steps {} --kills {}",
+            failure.what(), episode.describe(), options_.deviceName(), episode.seed, steps, kills ? 1 : 0));
       }
     }
     const Resources after = survey();
-    fmt::print("a process before {} episodes: {}\n  and after: {}\n", count, before.describe(), after.describe());
+    fmt::print("a process before {} episodes: {}\n  and after: {}\n", count, before.describe(),
+               after.describe());
     REQUIRE(options_.jobs > 1 || after.freeGpuBytes >= before.freeGpuBytes - (64 << 20));
     control_.over = true;
     for (pid_t& process : processes_) {
@@ -131,11 +136,13 @@ class Supervisor {
   void spawn(int worker) {
     control_.workers[worker].finished = 0;
     const std::string number = std::to_string(worker);
-    const char* arguments[] = {"soak", "--worker", number.c_str(), "--device", options_.deviceName(), nullptr};
+    const char* arguments[] = {"soak", "--worker", number.c_str(), "--device", options_.deviceName(),
+                               nullptr};
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);
     posix_spawn_file_actions_adddup2(&actions, file_.get(), kControlDescriptor);
-    const int error = posix_spawn(&processes_[worker], "/proc/self/exe", &actions, nullptr, const_cast<char**>(arguments), environ);
+    const int error = posix_spawn(&processes_[worker], "/proc/self/exe", &actions, nullptr,
+                                  const_cast<char**>(arguments), environ);
     posix_spawn_file_actions_destroy(&actions);
     REQUIRE_EQ(error, 0);
   }
@@ -184,7 +191,8 @@ class Supervisor {
     control_.episode = episode;
     control_.hasId = false;
     control_.killedAt = 0;
-    for (Control::Worker& worker : control_.workers) worker.round = worker.checkedSteps = worker.noticedAt = 0;
+    for (Control::Worker& worker : control_.workers)
+      worker.round = worker.checkedSteps = worker.noticedAt = 0;
     ++control_.started;
 
     reference::Random random(~episode.seed);
@@ -197,7 +205,9 @@ class Supervisor {
       ::kill(paused, SIGCONT);
     }
     if (episode.victim != kNobody) {
-      await([&] { return episode.killsInCreation ? control_.hasId.load() : first.checkedSteps >= episode.steps; });
+      await([&] {
+        return episode.killsInCreation ? control_.hasId.load() : first.checkedSteps >= episode.steps;
+      });
       usleep(random.between(0, episode.killsInCreation ? 50'000 : 5000));
       control_.killedAt = nanoseconds();
       kill(episode.victim);
@@ -216,9 +226,11 @@ class Supervisor {
       if (worker == episode.victim) continue;
       const int64_t took = control_.workers[worker].noticedAt - control_.killedAt;
       if (took < 0 || took > options_.notice * kSecond) {
-        throw Failure(fmt::format("rank {} learned of the death after {} ms", episode.rankOf(worker), took / 1'000'000));
+        throw Failure(fmt::format("rank {} learned of the death after {} ms", episode.rankOf(worker),
+                                  took / 1'000'000));
       }
-      for (int64_t seen = 0; seen < took && !totals_.slowestNotice.compare_exchange_weak(seen, took);) continue;
+      for (int64_t seen = 0; seen < took && !totals_.slowestNotice.compare_exchange_weak(seen, took);)
+        continue;
     }
   }
 
@@ -259,8 +271,8 @@ int supervise(const Options& options) {
   }
   jobs.clear();
   fmt::print("{}: {} steps checked and {} ranks killed in {} s; the slowest survivor knew after {} ms\n",
-             totals.failed ? "FAILED" : "ok", totals.steps.load(), totals.kills.load(), (nanoseconds() - start) / kSecond,
-             totals.slowestNotice / 1'000'000);
+             totals.failed ? "FAILED" : "ok", totals.steps.load(), totals.kills.load(),
+             (nanoseconds() - start) / kSecond, totals.slowestNotice / 1'000'000);
   return totals.failed ? EXIT_FAILURE : EXIT_SUCCESS;
 }
 

@@ -62,7 +62,9 @@ class Exchange {
 class Life {
  public:
   Life(Control& control, const Episode& episode, int worker, Engine& engine)
-      : control_(control), episode_(episode), own_(control.workers[worker]),
+      : control_(control),
+        episode_(episode),
+        own_(control.workers[worker]),
         rank_(episode.rankOf(worker), episode.ranks, control.board, engine, configOf(episode)),
         delays_(reference::mix({episode.seed, static_cast<uint64_t>(worker)})) {}
 
@@ -135,7 +137,8 @@ class Life {
     return drawn;
   }
 
-  // One step, or two whose calls alternate, and now and then an all-to-all. False once the communicator has failed.
+  // One step, or two whose calls alternate, and now and then an all-to-all. False once the communicator has
+  // failed.
   bool play(int64_t round) {
     own_.round = round;
     reference::Random agreed(reference::mix({episode_.seed, 0, static_cast<uint64_t>(round)}));
@@ -169,9 +172,11 @@ class Life {
       own_.checkedSteps += std::ssize(exchanges);
     } catch (const Failure&) {
       // Which calls of its last round and the next still had the victim, each survivor saw for itself.
-      if (!episode_.masking || control_.killedAt == 0 || round < victimsRound() || round > victimsRound() + 1) throw;
+      if (!episode_.masking || control_.killedAt == 0 || round < victimsRound() || round > victimsRound() + 1)
+        throw;
     }
-    return (episode_.masking && episode_.victim != kNobody) || !agreed.chance(0.2) || exchangeAll(agreed.next());
+    return (episode_.masking && episode_.victim != kNobody) || !agreed.chance(0.2) ||
+           exchangeAll(agreed.next());
   }
 
   bool exchangeAll(uint64_t seed) {
@@ -191,7 +196,8 @@ class Life {
     REQUIRE_OK(epcclCommGetAsyncError(rank_.comm, &error));
     if (error == ncclSuccess || control_.killedAt == 0 || episode_.masking) return false;
     own_.noticedAt = nanoseconds();
-    REQUIRE_ERROR(error, ncclRemoteError, episode_.killsInCreation ? " is gone" : join({"rank ", victim(), " is gone"}));
+    REQUIRE_ERROR(error, ncclRemoteError,
+                  episode_.killsInCreation ? " is gone" : join({"rank ", victim(), " is gone"}));
     return true;
   }
 
@@ -226,7 +232,8 @@ int work(Control& control, int worker, epcclDevice_t device) try {
   Control::Worker& own = control.workers[worker];
 
   // Alone first, so that what a process sets up only once does not count as growth.
-  Life(control, {.seed = 1, .steps = 3, .device = device, .ranks = 1, .victim = kNobody}, worker, engine).live();
+  Life(control, {.seed = 1, .steps = 3, .device = device, .ranks = 1, .victim = kNobody}, worker, engine)
+      .live();
   own.first = own.latest = Resources::measure(onGpu);
   for (uint32_t finished = control.started; !control.over; usleep(500)) {
     own.finished = finished;
