@@ -9,7 +9,7 @@
 namespace epccl::test {
 namespace {
 
-EPCCL_CPU_SUITE(Masking);
+EPCCL_SUITE(Masking);
 
 using Mask = std::vector<int32_t>;
 

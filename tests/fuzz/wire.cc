@@ -1,5 +1,5 @@
 // Ids and handles are only read, never dialled. The other bytes go to listeners made here, on loopback.
-#include "net/verbs/wire.h"
+#include "net/verbs/endpoint.h"
 
 #include <poll.h>
 
