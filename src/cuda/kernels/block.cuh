@@ -17,7 +17,18 @@ inline constexpr int kBlockWarps = kFirstLoaderWarp + kLoaderWarps;
 inline constexpr int kBlockThreads = kBlockWarps * kLanes;
 inline constexpr int kMoverThreads = kMoverWarps * kLanes;
 
-enum GroupBarrier : int { kReadersBarrier = 1, kMoversBarrier };
+enum GroupBarrier : int { kReadersBarrier = 1, kMoversBarrier, kCountersBarrier };
+
+// The threads that share a loop.
+struct Team {
+  uint32_t thread;
+  uint32_t threads;
+
+  // Numbered from the last warp but one downwards: at a call's start those have least to do.
+  __device__ static Team lastWarps(uint32_t warps = kBlockWarps) {
+    return {(2 * kBlockThreads - kLanes - 1 - threadIdx.x) % kBlockThreads, warps * kLanes};
+  }
+};
 
 // An array in a block's shared memory, placed by the host.
 template <class T>

@@ -45,7 +45,7 @@ class Combiner {
             },
             [&](int source, uint32_t item) { return rings_.hasRoom(source, item); },
             [&](uint32_t lanes, int source, uint32_t item) {
-              int32_t pair = rows_.firstPairOf(source) + static_cast<int32_t>(item / block_.byTiles());
+              auto pair = static_cast<int32_t>(rows_.firstPairOf(source) + item / block_.byTiles());
               if (block_.isRelayed()) {
                 const bool isDue = (lanes >> laneId() & 1) != 0;
                 if (isDue && block_.isRemote(source)) pair = findPair(source, item);

@@ -15,26 +15,29 @@ __device__ __forceinline__ bool isWeightsOnly(const Block& block, const Dispatch
   return block.isGeneral() && (call.in.flags & kWeightsOnly) != 0;
 }
 
-// All threads of block 0. `counts` is laid out as PlanView::sentCounts, and `linkCounts` as sentLinkCounts.
+// A team of block 0. `counts` is laid out as PlanView::sentCounts, and `linkCounts` as sentLinkCounts.
 __device__ __forceinline__ void sendCounts(const Block& block, const DispatchCall& call,
                                            const Divisor& experts, const int32_t* counts,
-                                           const int32_t* linkCounts) {
+                                           const int32_t* linkCounts, Team team = Team::lastWarps()) {
   const uint32_t places = block.ranks() * experts.value();
-  sendHeaders(block, experts.value(), [&](int peer) {
-    ReaderFields fields{static_cast<uint32_t>(counts[places + peer]), 0};
-    if (block.isRemote(peer)) {
-      fields.wide = linkCounts[block.link(peer).via];
-      if (call.common.operation() == Operation::kDispatch)
-        fields.items = linkCounts[peer] * call.common.tiling.tiles;
-    }
-    return fields;
-  });
+  sendHeaders(
+      block, experts.value(),
+      [&](int peer) {
+        ReaderFields fields{static_cast<uint32_t>(counts[places + peer]), 0};
+        if (block.isRemote(peer)) {
+          fields.wide = linkCounts[block.link(peer).via];
+          if (call.common.operation() == Operation::kDispatch)
+            fields.items = linkCounts[peer] * call.common.tiling.tiles;
+        }
+        return fields;
+      },
+      team);
 #pragma unroll 1
-  for (uint32_t place = greeter(); place < places; place += kBlockThreads) {
+  for (uint32_t place = team.thread; place < places; place += team.threads) {
     const int peer = place / experts;
     block.post(peer, block.map().count(block.step(), block.boxAt(peer), place % experts), counts[place]);
   }
-  if (threadIdx.x == 0 && call.common.half == Half::kFirst) call.plan.state->splitStep = block.step();
+  if (team.thread == 0 && call.common.half == Half::kFirst) call.plan.state->splitStep = block.step();
 }
 
 struct LayoutTables {

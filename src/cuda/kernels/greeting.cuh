@@ -12,18 +12,13 @@ struct ReaderFields {
   uint32_t lastBytes = 0;  // of its last record; 0: all
 };
 
-// Numbers the threads that greet from the last warp but one downwards: at a call's start those have least to
-// do.
-__device__ __forceinline__ uint32_t greeter() {
-  return (2 * kBlockThreads - kLanes - 1 - threadIdx.x) % kBlockThreads;
-}
-
-// All threads of one block. `fieldsFor(peer)` gives the ReaderFields. The caller posts the `counts`.
+// A team of one block. `fieldsFor(peer)` gives the ReaderFields. The caller posts the `counts`.
 template <class FieldsFor>
-__device__ __forceinline__ void sendHeaders(const Block& block, uint32_t counts, FieldsFor fieldsFor) {
+__device__ __forceinline__ void sendHeaders(const Block& block, uint32_t counts, FieldsFor fieldsFor,
+                                            Team team = Team::lastWarps()) {
   if (block.spansNodes()) Links(block).describeCall(counts);
 #pragma unroll 1
-  for (uint32_t index = greeter(); index < block.byRanks().value() * kHeaderStride; index += kBlockThreads) {
+  for (uint32_t index = team.thread; index < block.byRanks().value() * kHeaderStride; index += team.threads) {
     const int peer = index / kHeaderStride;
     const int field = index % kHeaderStride;
     if (field >= kHeaderFields && !block.isRemote(peer)) continue;

@@ -169,14 +169,9 @@ void launchPhases(const DeviceComm& comm, const CombineCall& call, const Launch&
 
   const Grid grid = gridFor(comm, where, busyBlocksOf(call.plan, tiling));
   params.blocks = Divisor(grid.blocks);
-  params.readers = isWindowed(call) ? kBlockWarps : kPhaseReaders;
+
   params.tilePieces = ceilDiv(tiling.tileBytes, kPieceBytes);
-  const int64_t readersATile =
-      grid.blocks * params.readers / std::max<int64_t>(1, tokensOf(call) * tiling.tiles);
-  const uint32_t parts =
-      fitsRing(tokensOf(call), tiling) ? std::clamp<int64_t>(readersATile, 1, params.tilePieces) : 1;
-  params.readPartBytes = ceilDiv(params.tilePieces, parts) * kPieceBytes;
-  params.readParts = Divisor(ceilDiv(tiling.tileBytes, params.readPartBytes));
+  params.credits = !fitsRing(tokensOf(call), tiling);
   start(combineInPhasesKernel, params, arena.used(), grid, where.stream);
 }
 

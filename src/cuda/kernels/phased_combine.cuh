@@ -20,9 +20,7 @@ struct PhasedCombineParams {
   CombineTables tables;
   Divisor blocks;
   uint32_t tilePieces;
-  Divisor readParts;  // of a tile; 1 if senders may need its credit
-  uint32_t readPartBytes;
-  int32_t readers;  // warps; all, if there is nothing to announce
+  bool credits;  // senders may need them
 };
 
 class PhasedCombiner {
@@ -35,47 +33,49 @@ class PhasedCombiner {
         rows_(rows),
         rings_(block) {}
 
-  // It does not depend on the step, so it is read while the block enters.
-  __device__ __forceinline__ void prefetch() { route_ = routeFor(reader().index); }
-
-  // All threads. The items of the other sources are dealt to the blocks, and cut into parts for a block's
-  // warps.
+  // All threads. A block's items are cut into parts for its warps.
   __device__ __forceinline__ bool send() const {
-    const uint32_t items =
-        isWindowed(call_) ? 0 : rows_.firstPairOf(block_.ranks()) * tiling_.tiles - ownItems();
-    const uint32_t ours = items > blockIdx.x ? (items - blockIdx.x - 1) / params_.blocks + 1 : 0;
+    const uint32_t staged = ourShare(
+        isWindowed(call_) ? 0 : rows_.firstPairOf(block_.ranks()) * tiling_.tiles - ownItems(), blockIdx.x);
+    const bool sumsOwn = call_.common.half != Half::kFirst && !rows_.isReadInPlaceBy(block_.rank());
+    const uint32_t places = staged + (sumsOwn ? collected() : 0);
     // A source with a larger batch than ours may need an item before it makes room for the next. All
     // ranks serve their sources in one order, so that they cannot wait for each other in a circle.
     const bool isCrowded = ballot(laneId() < block_.ranks() && laneId() != block_.rank() &&
                                   rows_.pairsFrom(laneId()) * tiling_.tiles > tiling_.depth) != 0;
-    const uint32_t together = isCrowded ? 1 : ours;
-    const int partShift = greater(0, kWarpShift - (together > 1 ? lastLane(together - 1) + 1 : 0));
-    const uint32_t partBytes = (((params_.tilePieces - 1) >> partShift) + 1) * kPieceBytes;
+    const uint32_t together = isCrowded ? 1 : places;
+    const Parts parts = partsFor(together);
 #pragma unroll 1
-    for (uint32_t first = 0; first < ours; first += together) {
+    for (uint32_t first = 0; first < places; first += together) {
 #pragma unroll 1
-      for (uint32_t unit = warpId(); unit < together << partShift; unit += kBlockWarps) {
-        stage(first + (unit >> partShift), (unit & ((1U << partShift) - 1)) * partBytes, partBytes);
+      for (uint32_t unit = warpId(); unit < together << parts.shift; unit += kBlockWarps) {
+        const uint32_t place = first + (unit >> parts.shift);
+        const Sum sum = place < staged ? forRing(place) : forOutput(place - staged);
+        if (sum.source >= 0) sumPair(sum, parts.offsetOf(unit), parts.bytes);
       }
-      const bool signals = warpId() == kPhaseSignalWarp;
+      const uint32_t end = lesser(first + together, staged);
+      const bool signals = warpId() == kPhaseSignalWarp && first < end;
       Post post{};
-      if (signals) post = postFor(first + laneId(), first + together);
+      if (signals) post = postFor(first + laneId(), end);
       if (block_.hasGivenUp()) return false;
-      if (signals) announce(post, first, first + together);
+      if (signals) announce(post, first, end);
     }
     return true;
   }
 
-  // Each reader warp.
-  __device__ __forceinline__ void read() {
-    if (!rows_.learnWhoIsInPlace(Readers{warpId(), params_.readers})) return;
-    const uint32_t units = block_.state().plan.tokens * tiling_.tiles * params_.readParts.value();
+  // All threads. The last warp may still be at its fence, so the others check the headers.
+  __device__ __forceinline__ void read() const {
+    const Parts parts = params_.credits ? Parts{0, kMaxTileBytes} : partsFor(collected());
+    SlotRoute next = routeFor(warpId() >> parts.shift);
+    if (warpId() != kPhaseSignalWarp) rows_.learnWhoIsInPlace(Readers{warpId(), kPhaseReaders});
+    if (block_.hasGivenUp()) return;
     uint32_t peerRows = 0;
 #pragma unroll 1
-    for (uint32_t unit = reader().index; unit < units; unit += reader().count) {
-      const SlotRoute route = route_;
-      route_ = routeFor(unit + reader().count);
-      if (!collect(unit, route, peerRows)) break;
+    for (uint32_t unit = warpId(); unit < collected() << parts.shift; unit += kBlockWarps) {
+      const SlotRoute route = next;
+      next = routeFor((unit + kBlockWarps) >> parts.shift);
+      if (!collect(tokenItemAt(unit >> parts.shift), parts.offsetOf(unit), parts.bytes, route, peerRows))
+        break;
     }
     countRows(block_, peerRows);
   }
@@ -84,7 +84,35 @@ class PhasedCombiner {
   static constexpr int kWarpShift = 4;
   static_assert(1 << kWarpShift == kBlockWarps);
 
-  __device__ Worker reader() const { return Worker::of(warpId(), params_.readers); }
+  // Each item is cut into 1 << shift.
+  struct Parts {
+    int shift;
+    uint32_t bytes;
+
+    __device__ uint32_t offsetOf(uint32_t unit) const { return (unit & ((1U << shift) - 1)) * bytes; }
+  };
+
+  // Of our rows for one tile of a pair.
+  struct Sum {
+    int source;  // -1: there is nothing to do
+    uint32_t pair;
+    uint32_t tile;
+    std::byte* to;
+  };
+
+  __device__ Parts partsFor(uint32_t items) const {
+    const int shift = greater(0, kWarpShift - (items > 1 ? lastLane(items - 1) + 1 : 0));
+    return {shift, (((params_.tilePieces - 1) >> shift) + 1) * kPieceBytes};
+  }
+
+  // The other sources' items are dealt to the blocks from the first on, and our tokens' from the last down.
+  __device__ uint32_t ourShare(uint32_t items, uint32_t turn) const {
+    return items > turn ? (items - turn - 1) / params_.blocks + 1 : 0;
+  }
+  __device__ static uint32_t tokenItemAt(uint32_t place) { return (place + 1) * gridDim.x - 1 - blockIdx.x; }
+  __device__ uint32_t collected() const {
+    return ourShare(block_.state().plan.tokens * tiling_.tiles, tokenItemAt(0));
+  }
   __device__ uint32_t ownItems() const { return rows_.pairsFrom(block_.rank()) * tiling_.tiles; }
   // Numbered over all sources.
   __device__ uint32_t itemAt(uint32_t place) const {
@@ -95,9 +123,9 @@ class PhasedCombiner {
     return shareOf(call_.rowBytes, tiling_.tileBytes, tile);
   }
 
-  __device__ SlotRoute routeFor(uint32_t unit) const {
-    const uint32_t token = unit / params_.readParts / block_.byTiles();
-    if (laneId() >= rows_.topk() || token >= static_cast<uint32_t>(call_.plan.maxTokens))
+  __device__ SlotRoute routeFor(uint32_t place) const {
+    const uint32_t token = tokenItemAt(place) / block_.byTiles();
+    if (laneId() >= rows_.topk() || token >= static_cast<uint32_t>(block_.state().plan.tokens))
       return {kUnrouted, 0, 0, 0};
     return call_.plan.routes[token * rows_.topk() + laneId()];
   }
@@ -106,39 +134,48 @@ class PhasedCombiner {
     return isStagedNow(call_.common, rows_.stagedAtOnce(tiling_.depth), item);
   }
 
-  __device__ __forceinline__ void sum(uint32_t lanes, const std::byte* from, float weight, std::byte* to,
-                                      uint32_t bytes, uint64_t policy) const {
+  __device__ std::byte* outputOf(uint32_t item) const {
+    return static_cast<std::byte*>(call_.out.rows) +
+           rows_.offsetOf(item / block_.byTiles(), item % block_.byTiles());
+  }
+
+  __device__ __forceinline__ void add(uint32_t lanes, const std::byte* from, float weight, std::byte* to,
+                                      uint32_t bytes) const {
     if (lanes == 0) {
       lanes = 1;
       from = rows_.zeros();
       weight = 1.0F;
     }
-    withFloats(call_.in.type, [&]<class Row>(Row) { sumRows<Row>(lanes, from, weight, to, bytes, policy); });
+    withFloats(call_.in.type, [&]<class Row>(Row) { sumRows<Row>(lanes, from, weight, to, bytes); });
   }
 
-  // Of our rows for one of `source`'s pairs.
-  __device__ __forceinline__ bool sumPair(int source, uint32_t pair, CombineRows::Slot slot, uint32_t tile,
-                                          uint32_t offset, std::byte* to, uint32_t bytes) const {
-    if (rows_.hasFlag(EPCCL_TOKEN_WEIGHTS) && !rows_.awaitWeight(source, pair, laneId(), slot)) return false;
-    uint32_t lanes = ballot(slot.row >= 0);
-    if (call_.plan.layout == epcclRankMajor) lanes &= -lanes;  // one row stands for all its slots
-    sum(lanes, static_cast<const std::byte*>(call_.in.rows) + rows_.offsetOf(slot.row, tile) + offset,
-        slot.weight, to, bytes, ringPolicy());
-    return true;
-  }
-
-  __device__ __forceinline__ void stage(uint32_t place, uint32_t offset, uint32_t partBytes) const {
+  __device__ __forceinline__ Sum forRing(uint32_t place) const {
     const uint32_t number = itemAt(place);
     const uint32_t pair = number / block_.byTiles();
-    const CombineRows::Slot slot = rows_.slotOf(pair, laneId());
-    const uint32_t tile = number % block_.byTiles();
     const int source = sourceOf(block_, params_.tables.rankOffsets.get(), pair);
     const uint32_t item = number - rows_.firstPairOf(source) * tiling_.tiles;
-    if (offset >= bytesOf(tile) || !isStaged(item)) return;
-    if (item >= tiling_.depth && !await(block_, true, source, [&] { return rings_.hasRoom(source, item); }))
+    const auto hasRoom = [&] { return rings_.hasRoom(source, item); };
+    if (!isStaged(item) || (item >= tiling_.depth && !await(block_, true, source, hasRoom))) return {-1};
+    return {source, pair, number % block_.byTiles(), rings_.record(source, item) + tiling_.dataOffset};
+  }
+
+  __device__ __forceinline__ Sum forOutput(uint32_t place) const {
+    const SlotRoute route = routeFor(place);
+    const uint32_t own = ballot(rankOf(route.target) == block_.rank());
+    if (own == 0) return {-1};
+    const uint32_t pair = rows_.firstPairOf(block_.rank()) + fromLane(route.pairIndex, firstLane(own));
+    return {block_.rank(), pair, tokenItemAt(place) % block_.byTiles(), outputOf(tokenItemAt(place))};
+  }
+
+  __device__ __forceinline__ void sumPair(const Sum& sum, uint32_t offset, uint32_t partBytes) const {
+    CombineRows::Slot slot = rows_.slotOf(sum.pair, laneId());
+    if (offset >= bytesOf(sum.tile)) return;
+    if (rows_.hasFlag(EPCCL_TOKEN_WEIGHTS) && !rows_.awaitWeight(sum.source, sum.pair, laneId(), slot))
       return;
-    sumPair(source, pair, slot, tile, offset, rings_.record(source, item) + tiling_.dataOffset + offset,
-            lesser(bytesOf(tile) - offset, partBytes));
+    uint32_t lanes = ballot(slot.row >= 0);
+    if (call_.plan.layout == epcclRankMajor) lanes &= -lanes;  // one row stands for all its slots
+    add(lanes, static_cast<const std::byte*>(call_.in.rows) + rows_.offsetOf(slot.row, sum.tile) + offset,
+        slot.weight, sum.to + offset, lesser(bytesOf(sum.tile) - offset, partBytes));
   }
 
   __device__ __forceinline__ Post postFor(uint32_t place, uint32_t end) const {
@@ -159,32 +196,25 @@ class PhasedCombiner {
     }
   }
 
-  __device__ __forceinline__ bool collect(uint32_t unit, const SlotRoute& route, uint32_t& peerRows) const {
-    const uint32_t token = unit / params_.readParts / block_.byTiles();
-    const uint32_t tile = unit / params_.readParts % block_.byTiles();
-    const uint32_t part = unit % params_.readParts;
-    const uint32_t offset = part * params_.readPartBytes;
-    const uint32_t bytes = shareOf(bytesOf(tile), params_.readPartBytes, part);
-    std::byte* to = static_cast<std::byte*>(call_.out.rows) + rows_.offsetOf(token, tile) + offset;
-
+  __device__ __forceinline__ bool collect(uint32_t tokenItem, uint32_t offset, uint32_t partBytes,
+                                          const SlotRoute& route, uint32_t& peerRows) const {
+    const uint32_t tile = tokenItem % block_.byTiles();
+    const uint32_t bytes = lesser(greater(bytesOf(tile), offset) - offset, partBytes);
+    if (bytes == 0 && offset != 0) return true;
     const int peer = rankOf(route.target);
     const uint32_t item = route.pairIndex * tiling_.tiles + tile;
-    const bool isSummed = route.isLast != 0 && !rows_.isInPlaceAt(peer);
-    const bool staged = isSummed && peer != block_.rank();
-    const std::byte* from = nullptr;
-    if (route.isLast != 0 && !isSummed) from = rows_.inPlaceTile(route, tile);
+    const bool isInPlace = route.isLast != 0 && rows_.isInPlaceAt(peer);
+    const bool staged = route.isLast != 0 && !isInPlace && peer != block_.rank();
+    const std::byte* from = outputOf(tokenItem);
+    if (isInPlace) from = rows_.inPlaceTile(route, tile);
     if (staged) from = rings_.recordFrom(peer, item) + tiling_.dataOffset;
-    peerRows += from != nullptr && peer != block_.rank() && tile == 0 && part == 0;
-    from = isSummed && !staged ? to : (from != nullptr ? from : rows_.zeros()) + offset;
+    peerRows += route.isLast != 0 && from != nullptr && peer != block_.rank() && tile == 0 && offset == 0;
+    if (from == nullptr) from = rows_.zeros();
 
-    if (const uint32_t own = ballot(isSummed && !staged); own != 0) {
-      const uint32_t pair = rows_.firstPairOf(block_.rank()) + fromLane(route.pairIndex, firstLane(own));
-      if (!sumPair(block_.rank(), pair, rows_.slotOf(pair, laneId()), tile, offset, to, bytes)) return false;
-    }
     if (!await(block_, staged, peer, [&] { return rings_.hasArrived(peer, item); })) return false;
-    sum(ballot(route.isLast != 0), from, 1.0F, to, bytes, rowPolicy());
+    add(ballot(route.isLast != 0), from + offset, 1.0F, outputOf(tokenItem) + offset, bytes);
     __syncwarp();  // every lane has stored what it loaded, so nothing that the peer writes next can change it
-    if (staged && params_.readParts.value() == 1) block_.post(rings_.creditFor(peer, item), item);
+    if (staged && params_.credits) block_.post(rings_.creditFor(peer, item), item);
     return true;
   }
 
@@ -194,7 +224,6 @@ class PhasedCombiner {
   const Tiling& tiling_;
   const CombineRows& rows_;
   const PairRings rings_;
-  SlotRoute route_{};  // of this reader's next unit
 };
 
 __global__ void __launch_bounds__(kBlockThreads, 1)
@@ -202,15 +231,12 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   const CombineCall& call = params.call;
   Block block(params.block, call.common, Variant::kLean);
   const CombineRows rows(block, call, params.tables);
-  PhasedCombiner combiner(block, params, rows);
-  combiner.prefetch();
+  const PhasedCombiner combiner(block, params, rows);
   const auto prepare = [&] { rows.readOffsets(); };
   if (block.enter(call.plan.state, prepare) && planIsUsable(block, call.plan, true, call.out.tokens)) {
     rows.greet();
-    if (combiner.send()) {
-      if (warpId() == kPhaseSignalWarp && blockIdx.x == 0) block.scrubSignals();
-      if (warpId() < params.readers && call.common.half != Half::kFirst) combiner.read();
-    }
+    if (combiner.send() && call.common.half != Half::kFirst) combiner.read();
+    if (warpId() == kPhaseSignalWarp && blockIdx.x == 0) block.scrubSignals();
     rows.finish();
   }
   block.leave();

@@ -1,9 +1,9 @@
 // Dispatch without the pipeline, for a batch that fits the ring and so never waits for a credit. It speaks
 // the same protocol, so ranks may differ in which they run.
 //
-// First the readers copy or quantise the block's rows into the ring, while the last warp numbers their slots;
-// a row's slot there does not depend on its routing. One fence announces them all. Then each reader pulls and
-// delivers whole records, through a stage of its own.
+// First the readers copy or quantise the block's rows into the ring, while some count the routes and the last
+// warp numbers their slots; a row's slot there does not depend on its routing. One fence announces them all.
+// Then each reader pulls and delivers whole records, through a stage of its own.
 #pragma once
 
 #include "cuda/kernels/dispatch_deliver.cuh"
@@ -38,16 +38,11 @@ class PhasedSender {
     if (static_cast<uint32_t>(warpId()) < units()) next_ = load(warpId());
   }
 
-  // Each reader, while the block enters: all but the stores, which need the step.
-  __device__ __forceinline__ void prepare() {
-    if (static_cast<uint32_t>(warpId()) < units()) advance(warpId());
-  }
-
   // Each reader, after Block::enter().
   __device__ __forceinline__ void stageRows() {
 #pragma unroll 1
     for (uint32_t unit = warpId(); unit < units(); unit += kPhaseReaders) {
-      if (unit >= kPhaseReaders) advance(unit);
+      advance(unit);
       store(unit);
     }
   }
@@ -150,7 +145,7 @@ class PhasedSender {
       if (offset < bytes && quantizes)
         *reinterpret_cast<uint2*>(record + tiling_.dataOffset + offset / 2) = make_uint2(vector.x, vector.y);
       if (offset < bytes && !quantizes)
-        storeVector(record + tiling_.dataOffset + offset, vector, ringPolicy());
+        storeVector(record + tiling_.dataOffset + offset, vector, rowPolicy());
     }
     if (quantizes) {
       stageScale(call_, record, threadIn(unit), ceilDiv(bytes, kGroupBytes), scale_);
@@ -195,7 +190,7 @@ __device__ __forceinline__ void pullRecords(const Block& block, const PhasedDisp
     if (laneId() == 0) {
       fenceGlobalForBulk();  // ordinary stores wrote the record, and an ordinary load acquired its signal
       full.bulkLoad(stage, block.ringOf(source) + uint64_t{slotOf(ready)} * tiling.recordBytes, bytes,
-                    ringPolicy());
+                    rowPolicy());
       full.arrive();
       peerRows += source != block.rank() && item % block.byTiles() == 0;
     }
@@ -215,19 +210,18 @@ __device__ __forceinline__ void dispatchInPhases(Block& block, const PhasedDispa
   const bool anew = routesAnew(call);
   PhasedRouter router(block, call, params.routing);
   PhasedSender sender(block, params, router);
-  if (sends && isReader) sender.prefetch();
-  router.prefetch();
   const auto prepare = [&] {
-    if (sends) router.count();
-    if (sends && isReader) sender.prepare();
+    if (anew) router.readTokens();
+    if (sends && router.isCounter()) router.prepare();
+    if (sends && isReader) sender.prefetch();
   };
   if (!block.enter(anew ? nullptr : call.plan.state, prepare)) return;
   if (!anew && !planIsUsable(block, call.plan, false, call.in.tokens)) return;
 
   if (sends) {
-    if (blockIdx.x == 0) {
-      if (anew) router.settle();
-      sendCounts(block, call, params.tables.experts, router.counts(), nullptr);
+    if (anew && (router.isCounter() || !isReader)) router.count();
+    if (blockIdx.x == 0 && router.isCounter()) {
+      sendCounts(block, call, params.tables.experts, router.counts(), nullptr, router.counters());
       if (anew) router.save();
     }
     isReader ? sender.stageRows() : sender.stageSlots();

@@ -1,8 +1,7 @@
 // Routes a small batch in one pass. A block needs the routes of its own tokens only, which are consecutive,
-// so all its threads count the slots before those, and one warp numbers the few that remain.
+// so a team of warps counts the slots before those, and one warp numbers the few that remain.
 #pragma once
 
-#include "cuda/kernels/greeting.cuh"
 #include "cuda/kernels/phases.cuh"
 #include "cuda/kernels/targets.cuh"
 
@@ -20,6 +19,9 @@ struct PhasedRoutingParams {
   SharedArray<int32_t> earlier;
 };
 
+// The warps before the last count and greet. Those before them can stage a row of 14 KiB meanwhile.
+inline constexpr int kCountingWarps = 8;
+
 class PhasedRouter {
  public:
   __device__ PhasedRouter(const Block& block, const DispatchCall& call, const PhasedRoutingParams& params)
@@ -35,59 +37,42 @@ class PhasedRouter {
     return routesAnew(call_) ? params_.counts.get() : call_.plan.sentCounts;
   }
 
-  // All threads, first of all, so that these loads overlap the others.
-  __device__ __forceinline__ void prefetch() {
-    if (!routesAnew(call_)) return;
-    id_ = idOf(firstRound());
-    tokens_ = targets_.readTokens();
-#pragma unroll 1
-    for (int bin = threadIdx.x; bin < bins(); bin += kBlockThreads)
-      params_.counts[bin] = params_.earlier[bin] = 0;
-    __syncthreads();
-  }
+  __device__ static Team counters() { return Team::lastWarps(kCountingWarps); }
+  __device__ static bool isCounter() { return counters().thread < counters().threads; }
 
-  // All threads, before Block::enter()'s __syncthreads().
-  __device__ __forceinline__ void count() {
+  // The counters, while the block enters.
+  __device__ __forceinline__ void prepare() {
+    if (routesAnew(call_)) id_ = idOf(firstRound());
     const uint32_t first = firstToken() * topk();
-    const uint32_t slots = ownTokens(lesser<int64_t>(call_.in.tokens, call_.plan.maxTokens)) * topk();
-    // A batch of one token is loaded, counted and entered by different warps.
 #pragma unroll 1
-    for (uint32_t slot = threadIdx.x ^ (kBlockThreads / 2); slot < slots; slot += kBlockThreads) {
+    for (uint32_t slot = counters().threads - 1 - counters().thread; slot < ownSlots();
+         slot += counters().threads) {
       params_.weights[slot] = (call_.in.flags & EPCCL_WEIGHTED) != 0 ? call_.in.weights[first + slot] : 0.0F;
       if (!routesAnew(call_)) params_.routes[slot] = call_.plan.routes[first + slot];
     }
     if (!routesAnew(call_)) return;
 #pragma unroll 1
-    for (uint32_t round = firstRound(); round * params_.warpTokens < tokens_; round += kBlockWarps) {
-      const int64_t id = id_;
-      id_ = idOf(round + kBlockWarps);
-      const uint32_t token = tokenOf(round);
-      const uint32_t slot = slotOf(round);
-      const int32_t target = token < tokens_ ? targets_.of(id, slot) : kUnrouted;
-      const bool isLast = laneId() == lastLane(__match_any_sync(kAllLanes, token << 16 ^ rankOf(target))) &&
-                          target != kUnrouted;
-      if (token < tokens_ && slot - first < slots) params_.routes[slot - first] = {target, 0, 0, isLast};
-      // Only block 0 sends the counts.
-      if (target != kUnrouted && token < firstToken()) add(params_.earlier, target, isLast);
-      if (target != kUnrouted && blockIdx.x == 0) add(params_.counts, target, isLast);
-    }
+    for (int bin = counters().thread; bin < bins(); bin += counters().threads)
+      params_.counts[bin] = params_.earlier[bin] = 0;
+  }
+  __device__ __forceinline__ void readTokens() { tokens_ = targets_.readTokens(); }
+
+  // The counters and the last warp, after Block::enter(), if the call routes.
+  __device__ __forceinline__ void count() {
+    if (isCounter()) countSlots();
+    __syncwarp();
+    syncGroup(kCountersBarrier, (kCountingWarps + 1) * kLanes);
   }
 
-  // All threads of block 0, after Block::enter().
-  __device__ __forceinline__ void settle() const {
-    targets_.reportFault();
-    if (call_.in.placement == nullptr) return;
-    targets_.hashPlacement();
-    __syncthreads();
-  }
+  // The counters of block 0, after count().
   __device__ __forceinline__ void save() const {
 #pragma unroll 1
-    for (int bin = threadIdx.x; bin < bins(); bin += kBlockThreads)
+    for (int bin = counters().thread; bin < bins(); bin += counters().threads)
       call_.plan.sentCounts[bin] = params_.counts[bin];
-    if (threadIdx.x == 0) targets_.markRouted(tokens_);
+    if (counters().thread == 0) targets_.markRouted(tokens_);
   }
 
-  // One warp, after Block::enter(), gives each of the block's slots to `take(token, slot, route, weight)`.
+  // The last warp, after count(), gives each of the block's slots to `take(token, slot, route, weight)`.
   template <class Take>
   __device__ __forceinline__ void number(Take take) const {
     const uint32_t own = ownTokens(tokens());
@@ -122,7 +107,10 @@ class PhasedRouter {
   __device__ int bins() const { return targets_.places() + block_.ranks(); }
   __device__ int pairBin(int32_t target) const { return targets_.places() + rankOf(target); }
 
-  __device__ static uint32_t firstRound() { return greeter() / kLanes; }
+  __device__ static uint32_t firstRound() { return counters().thread / kLanes; }
+  __device__ uint32_t ownSlots() const {
+    return ownTokens(lesser<int64_t>(call_.in.tokens, call_.plan.maxTokens)) * topk();
+  }
 
   // This lane's, in a round of warpTokens tokens.
   __device__ uint32_t tokenOf(uint32_t round) const {
@@ -133,6 +121,26 @@ class PhasedRouter {
   __device__ int64_t idOf(uint32_t round) const {
     return tokenOf(round) < static_cast<uint32_t>(call_.in.tokens) ? targets_.readId(slotOf(round))
                                                                    : kUnrouted;
+  }
+
+  __device__ __forceinline__ void countSlots() {
+    const uint32_t first = firstToken() * topk();
+#pragma unroll 1
+    for (uint32_t round = firstRound(); round * params_.warpTokens < tokens_; round += kCountingWarps) {
+      const int64_t id = id_;
+      id_ = idOf(round + kCountingWarps);
+      const uint32_t token = tokenOf(round);
+      const uint32_t slot = slotOf(round);
+      const int32_t target = token < tokens_ ? targets_.of(id, slot) : kUnrouted;
+      const bool isLast = laneId() == lastLane(__match_any_sync(kAllLanes, token << 16 ^ rankOf(target))) &&
+                          target != kUnrouted;
+      if (token < tokens_ && slot - first < ownSlots()) params_.routes[slot - first] = {target, 0, 0, isLast};
+      if (target != kUnrouted && token < firstToken()) add(params_.earlier, target, isLast);
+      if (target != kUnrouted && blockIdx.x == 0) add(params_.counts, target, isLast);
+    }
+    if (blockIdx.x != 0) return;
+    targets_.reportFault();
+    if (call_.in.placement != nullptr) targets_.hashPlacement(counters());
   }
 
   __device__ void add(SharedArray<int32_t> bins, int32_t target, bool isLast) const {

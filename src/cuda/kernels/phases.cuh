@@ -6,6 +6,8 @@
 
 namespace epccl::gpu {
 
+// Their rings take no priority in the L2. A whole batch lies there at once, and would push out the code.
+
 // The last warp fences and announces what was staged, while the others already read.
 inline constexpr int kPhaseSignalWarp = kBlockWarps - 1;
 inline constexpr int kPhaseReaders = kBlockWarps - 1;

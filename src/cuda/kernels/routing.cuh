@@ -56,7 +56,7 @@ class Router {
   // All threads; ends with a __syncthreads(). False if the call must stop.
   __device__ __forceinline__ bool route() {
     if (blockIdx.x == 0 || !params_.shared) targets_.reportFault();
-    if (blockIdx.x == 0 && call_.in.placement != nullptr) targets_.hashPlacement();
+    if (blockIdx.x == 0 && call_.in.placement != nullptr) targets_.hashPlacement(Team::lastWarps());
     if (part_ < parts()) {
       if (warpId() < segments()) numberSegment();
       __syncthreads();

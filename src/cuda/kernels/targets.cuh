@@ -60,11 +60,11 @@ class Targets {
     if (fault_.kind != FaultKind::kNone) block_.report(fault_.kind, fault_.a, fault_.b);
   }
 
-  // All threads of block 0, after Block::enter(). It is in the header after the next __syncthreads().
-  __device__ void hashPlacement() const {
+  // Whole warps of block 0, after Block::enter(). It is in the header once they have met.
+  __device__ void hashPlacement(Team team) const {
     uint32_t hash = 0;
 #pragma unroll 1
-    for (int expert = threadIdx.x; expert < call_.plan.experts; expert += kBlockThreads) {
+    for (int expert = team.thread; expert < call_.plan.experts; expert += team.threads) {
       hash += placementHash(expert, call_.in.placement[expert]);
     }
     hash = __reduce_add_sync(kAllLanes, hash);

@@ -48,10 +48,10 @@ class PieceSum {
     }
   }
 
-  __device__ __forceinline__ void store(std::byte* to, uint64_t policy) const {
+  __device__ __forceinline__ void store(std::byte* to) const {
 #pragma unroll
     for (int round = 0; round < kPieceRounds; ++round)
-      storeVector(to + offsets_[round], sums_[round].pack(), policy);
+      storeVector(to + offsets_[round], sums_[round].pack(), rowPolicy());
   }
 
  private:
@@ -65,7 +65,7 @@ class PieceSum {
 // of a combine run one copy.
 template <class Row>
 __device__ __noinline__ void sumRows(uint32_t lanes, const std::byte* from, float weight, std::byte* to,
-                                     uint32_t bytes, uint64_t storePolicy) {
+                                     uint32_t bytes) {
   const int batch = __popc(lanes & lanesBelow()) / PieceSum<Row>::kBatch;
 #pragma unroll 1
   for (uint32_t start = 0; start < bytes; start += kPieceBytes) {
@@ -76,7 +76,7 @@ __device__ __noinline__ void sumRows(uint32_t lanes, const std::byte* from, floa
       sum.add(now);
       left ^= now;
     }
-    sum.store(to, storePolicy);
+    sum.store(to);
   }
 }
 
