@@ -97,10 +97,11 @@ lint: ## build with warnings as errors, then check format, clang-tidy, scripts a
 format: ## format the C++ and CUDA sources in place
 	git ls-files -z --cached --others --exclude-standard '*.h' '*.c' '*.cc' '*.cu' '*.cuh' | xargs -0 clang-format -i
 
-measure: ## measure the published figures on one GPU, beside their targets
+measure: ## measure the published figures on one GPU, beside their targets, and redraw their chart
 	@$(MAKE) all TARGETS=epccl-perf
 	@$(MAKE) all TARGETS=epccl-perf BUILD='$(BUILD)-delay' CMAKE_FLAGS='$(CMAKE_FLAGS) -DEPCCL_LINK_DELAY_NS=2000'
-	tools/measure --build '$(BUILD)'
+	tools/measure --build '$(BUILD)' --json '$(BUILD)/figures.json'; status=$$?; \
+	  [ $$status = 1 ] || tools/chart '$(BUILD)/figures.json' && exit $$status
 
 report: ## check and time a cluster with MPIRUN='mpirun -n GPUS ...', and write a report to send
 	$(if $(MPIRUN),,$(error say how to start one process for each GPU, as in MPIRUN='mpirun -n 16 --hostfile hosts'))
