@@ -27,7 +27,7 @@ def in_step() -> Iterator[None]:
     torch.use_deterministic_algorithms(False)
 
 
-@pytest.fixture(params=[1], ids=["one node"])
+@pytest.fixture(params=[1, 2], ids=["one node", "two nodes"])
 def nodes(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> int:
     """Splits the ranks of communicators that the test creates into so many nodes."""
     if request.param > 1:

@@ -34,9 +34,9 @@ def count_bad_rounds(buffer: Buffer, rounds: int) -> int:
     return int(bad)
 
 
-def test_the_fill_never_races_with_a_transfer(buffer: Buffer) -> None:
+def test_the_fill_never_races_with_a_transfer(buffer: Buffer, nodes: int) -> None:
     assert torch.empty(1, device=DEVICE).isnan().all()
-    assert count_bad_rounds(buffer, 200) == 0
+    assert count_bad_rounds(buffer, 200 if nodes == 1 else 10) == 0  # nodes talk over TCP
 
 
 @pytest.fixture
