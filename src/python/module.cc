@@ -127,6 +127,17 @@ class Comm {
     check(result);
   }
 
+  void setMask(int rank, int masked, uintptr_t stream) {
+    epcclComm_t comm = get();
+    run([&] { return epcclCommSetMask(comm, rank, masked, toPointer<cudaStream_t>(stream)); });
+  }
+
+  void getMask(nb::handle tensor, uintptr_t stream) {
+    epcclComm_t comm = get();
+    auto* mask = addressOf<int32_t*>(tensor);
+    run([&] { return epcclCommGetMask(comm, mask, toPointer<cudaStream_t>(stream)); });
+  }
+
   void checkAsync() const {
     ncclResult_t found = ncclSuccess;
     check(epcclCommGetAsyncError(get(), &found));
@@ -317,6 +328,8 @@ void bindComm(nb::module_& module) {
       .def("destroyed", &Comm::destroyed)
       .def("destroy", &Comm::destroy)
       .def("check", &Comm::checkAsync)
+      .def("set_mask", &Comm::setMask)
+      .def("get_mask", &Comm::getMask)
       .def("abort", [](const Comm& comm) { check(epcclCommAbort(comm.get())); })
       .def("set_timeout",
            [](const Comm& comm, double seconds) { check(epcclCommSetTimeout(comm.get(), seconds)); })

@@ -60,6 +60,7 @@ def main() -> int:
         EPCCL_SOCKET_IFNAME="lo",
         NCCL_SOCKET_IFNAME="lo",
         GLOO_SOCKET_IFNAME="lo",
+        CUBLAS_WORKSPACE_CONFIG=":4096:8",  # which deterministic mode asks for
         OMP_NUM_THREADS="1",
         PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
     )

@@ -174,6 +174,38 @@ def test_the_first_half_waits_for_no_peer(buffer: Buffer) -> None:
     assert_masked_rows(batch, rows, counts)
 
 
+def test_masked_and_departed_ranks_contribute_nothing(nodes: int) -> None:
+    buffer, batch = make_buffer(enable_shrink=True), Batch(tokens=(9,) * RANKS)
+
+    def masked() -> list[int]:
+        status = torch.empty(RANKS, dtype=torch.int32, device=DEVICE)
+        buffer.low_latency_query_mask_buffer(status)
+        return status.nonzero().flatten().tolist()
+
+    def check_step_without(lost: list[int]) -> None:
+        rows, counts, handle, _, _ = buffer.low_latency_dispatch(batch.x, batch.ids, 9, 12, use_fp8=False)
+        out = buffer.low_latency_combine(rows, batch.ids, batch.weights, handle)[0]
+        senders = [batch.source_ranks[token].tolist() for token, _ in batch.slots]
+        assert counts.tolist() == [sum(rank not in lost for rank in ranks) for ranks in senders]
+        served = ~torch.isin(batch.ids // 3, torch.tensor([-1, *lost], device=DEVICE))
+        assert_same(out, (batch.x * (batch.weights * served).sum(1, True)).bfloat16())
+        assert masked() == lost
+
+    buffer.low_latency_update_mask_buffer((RANK + 1) % RANKS, True)
+    assert masked() == [(RANK + 1) % RANKS]
+    buffer.low_latency_clean_mask_buffer()
+    check_step_without([])
+    if RANK != 3:
+        buffer.low_latency_update_mask_buffer(3, True)
+        check_step_without([3])
+    dist.barrier()
+    if RANK in (0, 2):
+        buffer.clean_low_latency_buffer(9, 40, 12)
+        assert masked() == [1, 3]
+        check_step_without([1, 3])
+    buffer.destroy()
+
+
 @pytest.mark.parametrize("expand", [False, True])
 def test_elastic_buffer(elastic: ElasticBuffer, nodes: int, expand: bool) -> None:
     assert elastic.get_logical_domain_size() == elastic.get_physical_domain_size() == (nodes, RANKS // nodes)

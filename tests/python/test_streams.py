@@ -24,14 +24,14 @@ def count_bad_rounds(buffer: Buffer, rounds: int) -> int:
     _, _, per_expert, in_rank, _ = buffer.get_dispatch_layout(ids, 256)
     first, _, _, _, handle, _ = buffer.dispatch(x, topk_idx=ids, num_tokens_per_expert=per_expert)
     expected = x * in_rank.sum(1, True)
-    bad = torch.zeros((), dtype=torch.int64, device=DEVICE)
+    bad = 0
     for _ in range(rounds):
         rows, *_, event = buffer.dispatch(x, handle, async_finish=True)
         event.current_stream_wait()
         out, _, event = buffer.combine(rows, handle, async_finish=True)
         event.current_stream_wait()
-        bad += (rows != first).any() | (out != expected).any()
-    return int(bad)
+        bad += int((rows != first).any() | (out != expected).any())
+    return bad
 
 
 def test_the_fill_never_races_with_a_transfer(buffer: Buffer, nodes: int) -> None:
