@@ -204,7 +204,7 @@ Graph captureGroup(Rank& rank, Members& members, int seed, bool nested, cudaStre
 }
 
 // The very first group is also where NCCL connects, while epccl's kernels run.
-void checkGroups(Rank& rank, ncclComm_t ncclComm) {
+void checkGroups(Rank& rank, ncclComm_t ncclComm, int eagerOrders = 8, int capturedOrders = 2) {
   const ScopedCommunicator scope(rank, ncclComm);
   REQUIRE(reusesNccl(rank.comm));
   Members members(rank, ncclComm);
@@ -213,13 +213,13 @@ void checkGroups(Rank& rank, ncclComm_t ncclComm) {
     for (const int stream : {0, 1}) {
       cudaStream_t ncclStream = rank.engine.stream(stream);
       const std::string variant = join({nested ? "nested" : "flat", " group, NCCL on stream ", stream});
-      for (int order = 0; order < 8; ++order) {
+      for (int order = 0; order < eagerOrders; ++order) {
         rank.note(join({variant, ", eager, seed ", ++seed}));
         members.load(seed);
         inGroup([&] { members.issue(seed, nested, ncclStream); });
         members.check();
       }
-      for (int order = 0; order < 2; ++order) {
+      for (int order = 0; order < capturedOrders; ++order) {
         rank.note(join({variant, ", captured, seed ", ++seed}));
         const Graph graph = captureGroup(rank, members, seed, nested, ncclStream);
         for (int replay = 0; replay < 3; ++replay) {
@@ -302,6 +302,24 @@ TEST_P(WithNccl, VotesAndGroupsInFourProcesses) {
     checkGroups(rank, host);
     nccl().commAbort(host);
   });
+}
+
+void checkGroupsAcrossNodes(Rank& rank) {
+  dup2(STDERR_FILENO, STDOUT_FILENO);
+  REQUIRE_OK(epcclCommSetTimeout(rank.comm, configBesideNccl(rank.config).timeoutSeconds));
+  ncclComm_t owned = nullptr;
+  REQUIRE_OK(epcclCommGetNccl(rank.comm, &owned));
+  checkGroups(rank, owned, 2, 1);
+}
+
+TEST_P(WithNccl, GroupsOnFourNodesOfOneRank) {
+  nccl();
+  run({.ranks = 4, .processes = true, .arenaBytes = kArenaBytes, .nodes = "4x1"}, checkGroupsAcrossNodes);
+}
+
+TEST_P(WithNccl, GroupsOnTwoNodesOfFourRanks) {
+  nccl();
+  run({.ranks = 8, .processes = true, .arenaBytes = kArenaBytes, .nodes = "2x4"}, checkGroupsAcrossNodes);
 }
 
 // Before NCCL 2.30, the ranks of a process can share a GPU only in separate communicators.

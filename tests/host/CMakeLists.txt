@@ -1,2 +1,2 @@
-epccl_add_test(host_test LABEL host SOURCES engine_test.cc memory_test.cc row_kernels_test.cc
-               LINK epccl_host epccl_reference)
+epccl_add_test(host_test LABEL host SOURCES engine_test.cc guard_test.cc memory_test.cc row_kernels_test.cc
+               LINK epccl_host epccl_proxy epccl_reference ENVIRONMENT EPCCL_SOCKET_IFNAME=lo)

@@ -1,6 +1,7 @@
 #include "support/world.h"
 
 #include <fcntl.h>
+#include <sched.h>
 #include <spawn.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -41,9 +42,19 @@ reference::Nodes nodesOf(const World& world) {
           world.masking || environmentNumber("EPCCL_TEST_DIRECT", 0) != 0};
 }
 
+const char* otherNamespace() { return std::getenv("EPCCL_TEST_NAMESPACE"); }
+
+// It holds for the calling thread, and for those that the library starts from it.
+void enterNamespace(const Rank& rank) {
+  if (otherNamespace() == nullptr || rank.nodes.nodeOfRank[rank.id] == 0) return;
+  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(otherNamespace(), "re"), fclose);
+  REQUIRE(file != nullptr && setns(fileno(file.get()), CLONE_NEWNET) == 0);
+}
+
 std::map<std::string, std::string> environmentOf(const World& world) {
   std::map<std::string, std::string> variables = world.environment;
-  if (const std::vector<int> nodes = nodesOf(world).nodeOfRank; std::ranges::max(nodes) > 0) {
+  if (const std::vector<int> nodes = nodesOf(world).nodeOfRank;
+      std::ranges::max(nodes) > 0 && otherNamespace() == nullptr) {
     variables["EPCCL_HOSTID"] = hostIds(nodes);
   }
   return variables;
@@ -86,6 +97,7 @@ void report(Rank& rank, Board& board, const char* what) {
 
 void live(Rank& rank, Board& board, const Body& body, std::latch& finished) {
   try {
+    enterNamespace(rank);
     rank.engine.select();
     epcclConfig_t config = rank.config;
     config.timeoutSeconds = std::max(config.timeoutSeconds, kCreationSeconds);
