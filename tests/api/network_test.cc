@@ -110,11 +110,12 @@ TEST_P(Wire, TheDevicesCountTheRowsAndTheSocketsDoNot) {
     constexpr int64_t kLargestPacketBytes = 4096;
     const RoutingPtr routing = randomRouting({rank.ranks, 16, 4}, {4});
     Step step(rank, routing, {.hidden = kHidden}, {.hidden = kHidden});
+    const uint64_t rowsBefore = rank.stats().netRows;
     const int64_t packetsBefore = rdmaPackets();
     const int64_t bytesBefore = loopbackBytes();
     rank.barrier();
     step.runAndCheck();
-    const int64_t rows = rank.sumOverRanks(static_cast<int64_t>(rank.stats().netRows));
+    const int64_t rows = rank.sumOverRanks(static_cast<int64_t>(rank.stats().netRows - rowsBefore));
     REQUIRE(rows > 0 && rows == 2 * routing->netRows(rank.nodes));
     REQUIRE((rdmaPackets() - packetsBefore) * kLargestPacketBytes >= rows * 2 * kHidden);
     REQUIRE(loopbackBytes() - bytesBefore < 2 * kHidden);

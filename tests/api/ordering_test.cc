@@ -311,7 +311,7 @@ TEST_P(Counting, PeerRowsAreDistinctPairsWithOtherRanks) {
   run({.ranks = ranksOr(4)}, [](Rank& rank) {
     rank.nodes.direct = true;
     const auto peerRows = [&] { return static_cast<int64_t>(rank.stats().peerRows); };
-    int64_t expected = 0;
+    int64_t expected = peerRows();
     for (const epcclLayout_t layout : kLayouts) {
       const RoutingPtr routing = randomRouting(smallShape(rank, layout), {9, 0, 17, 4}, layout);
       Step step(rank, routing, {.hidden = 9000}, {.hidden = 9000});  // a row of several tiles counts once
@@ -331,7 +331,7 @@ TEST_P(Counting, PeerRowsAreDistinctPairsWithOtherRanks) {
 TEST_P(Counting, NetRowsAreDistinctPairsWithOtherNodes) {
   run({.ranks = ranksOr(4)}, [](Rank& rank) {
     const auto netRows = [&] { return rank.sumOverRanks(static_cast<int64_t>(rank.stats().netRows)); };
-    int64_t expected = 0;
+    int64_t expected = netRows();
     for (const epcclLayout_t layout : kLayouts) {
       const RoutingPtr routing = randomRouting(smallShape(rank, layout), {9, 0, 17, 4}, layout);
       Step step(rank, routing, {.hidden = 9000}, {.hidden = 9000});

@@ -56,10 +56,10 @@ std::function<void(Rank&)> randomCases(int64_t firstSeed, int cases) {
 
 TEST_P(Property, OneRank) { run({.ranks = 1}, randomCases(1000, 50)); }
 TEST_P(Property, TwoRanks) { run({.ranks = 2}, randomCases(2000, 120)); }
-TEST_P(Property, SixRanks) {
+TEST_P(Property, WithRoomForSplitCalls) {
   run({.ranks = ranksOr(6), .splitTokens = 128, .splitRowBytes = 16384}, randomCases(3000, 80));
 }
-TEST_P(Property, EightRanks) { run({.ranks = 8}, randomCases(4000, 80)); }
+TEST_P(Property, DefaultSettings) { run({.ranks = ranksOr(8)}, randomCases(4000, 80)); }
 
 // More ranks than a warp has lanes.
 TEST_P(Property, ThirtyFiveRanks) { run({.ranks = 35}, randomCases(9000, 24)); }

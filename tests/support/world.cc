@@ -95,20 +95,48 @@ void report(Rank& rank, Board& board, const char* what) {
   if (board.failures++ < kFailuresShown) std::fprintf(stderr, "FAILED on %s\n", message.c_str());
 }
 
-void live(Rank& rank, Board& board, const Body& body, std::latch& finished) {
+// Under EPCCL_TEST_KEEP, worlds that ask for nothing special hand their communicator on to the next of their
+// size.
+class KeptCommunicators : public testing::Environment {
+ public:
+  // Null if the world keeps none. The handles are null until they have been created.
+  epcclComm_t* of(const World& world, epcclDevice_t device) {
+    const bool plain = !world.processes && world.environment.empty() && world.splitTokens == 0 &&
+                       world.nodes.empty() && !world.masking;
+    if (!plain || environmentNumber("EPCCL_TEST_KEEP", 0) == 0) return nullptr;
+    return kept_.try_emplace({device, world.ranks}, world.ranks).first->second.data();
+  }
+
+  void TearDown() override {
+    for (const auto& [key, comms] : std::exchange(kept_, {})) {
+      for (epcclComm_t comm : comms) EXPECT_TRUE(comm == nullptr || epcclCommDestroy(comm) == ncclSuccess);
+    }
+  }
+
+ private:
+  std::map<std::pair<epcclDevice_t, int>, std::vector<epcclComm_t>> kept_;
+};
+
+auto* const kKeptCommunicators =
+    static_cast<KeptCommunicators*>(testing::AddGlobalTestEnvironment(new KeptCommunicators));
+
+void live(Rank& rank, Board& board, const Body& body, std::latch& finished, epcclComm_t* kept) {
+  if (kept != nullptr) rank.comm = std::exchange(kept[rank.id], nullptr);
   try {
     enterNamespace(rank);
     rank.engine.select();
     epcclConfig_t config = rank.config;
     config.timeoutSeconds = std::max(config.timeoutSeconds, kCreationSeconds);
-    REQUIRE_OK(epcclCommInitRank(&rank.comm, rank.ranks, board.id, rank.id, nullptr, &config));
+    if (rank.comm == nullptr) {
+      REQUIRE_OK(epcclCommInitRank(&rank.comm, rank.ranks, board.id, rank.id, nullptr, &config));
+    }
     REQUIRE_OK(epcclCommSetTimeout(rank.comm, rank.config.timeoutSeconds));
     epcclCommInfo_t info = EPCCL_COMM_INFO_INITIALIZER;
     REQUIRE_OK(epcclCommGetInfo(rank.comm, &info));
     if (rank.nodeCount() > 1) REQUIRE_EQ(info.nodes, rank.nodeCount());
     rank.barrier();
     body(rank);
-    rank.engine.synchronize();
+    kept != nullptr ? rank.wait() : rank.engine.synchronize();
   } catch (const Abandoned&) {
     epcclCommAbort(rank.comm);
   } catch (const std::exception& failure) {
@@ -116,6 +144,7 @@ void live(Rank& rank, Board& board, const Body& body, std::latch& finished) {
     epcclCommAbort(rank.comm);
   }
   finished.arrive_and_wait();  // destroying may wait for the whole device
+  if (kept != nullptr && board.failures == 0) std::swap(kept[rank.id], rank.comm);
   if (rank.comm != nullptr && epcclCommDestroy(std::exchange(rank.comm, nullptr)) != ncclSuccess) {
     report(rank, board, epcclGetLastError(nullptr));
   }
@@ -132,10 +161,11 @@ void runThreads(const World& world, const epcclConfig_t& config, Board& board, i
                        config.device == epcclDeviceCuda ? cudaEngine(id, world.arenaBytes) : *host, config);
     ranks.back().nodes = nodesOf(world);
   }
+  epcclComm_t* kept = kKeptCommunicators->of(world, config.device);
   std::latch finished(count);
   std::vector<std::future<void>> threads;
   for (Rank& rank : ranks) {
-    threads.push_back(std::async(std::launch::async, [&] { live(rank, board, body, finished); }));
+    threads.push_back(std::async(std::launch::async, [&] { live(rank, board, body, finished, kept); }));
   }
   const std::chrono::duration<double> patience(2 * config.timeoutSeconds +
                                                (world.processes || world.slowHost ? kCreationSeconds : 2));
@@ -236,7 +266,10 @@ void EngineTest::run(const World& world, const Body& body) {
   const std::unique_ptr<FILE, int (*)(FILE*)> file(fdopen(memfd_create("board", 0), "w"), fclose);
   REQUIRE(file != nullptr && ftruncate(fileno(file.get()), sizeof(Board)) == 0);
   const auto board = mapBoard(fileno(file.get()));
-  REQUIRE_OK(epcclGetUniqueId(&board->id));
+  if (const epcclComm_t* kept = kKeptCommunicators->of(world, GetParam());
+      kept == nullptr || *kept == nullptr) {
+    REQUIRE_OK(epcclGetUniqueId(&board->id));
+  }
   if (world.processes) {
     runProcesses(world, *board, fileno(file.get()));
   } else {
