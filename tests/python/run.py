@@ -29,7 +29,10 @@ def run_rank(rank: int, folder: Path, arguments: list[str]) -> None:
     os.environ["NCCL_HOSTID"] = f"rank{rank}"  # NCCL takes one rank a GPU on each host
     patience = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", f"file://{folder}/store", patience, RANKS, rank)
-    status = pytest.main([str(HERE), "-q", "--tb=short", "--no-header", "-p", "no:cacheprovider", *arguments])
+    # The first failure ends the run, since it leaves the ranks out of step.
+    status = pytest.main(
+        [str(HERE), "-qx", "--tb=short", "--no-header", "-p", "no:cacheprovider", *arguments]
+    )
     dist.destroy_process_group()
     sys.exit(status)
 

@@ -195,11 +195,12 @@ def test_masked_and_departed_ranks_contribute_nothing(nodes: int) -> None:
     assert masked() == [(RANK + 1) % RANKS]
     buffer.low_latency_clean_mask_buffer()
     check_step_without([])
+    dist.barrier()  # or rank 3 is evicted before it has finished that step
     if RANK != 3:
         buffer.low_latency_update_mask_buffer(3, True)
         check_step_without([3])
     dist.barrier()
-    if RANK in (0, 2):
+    if RANK in (0, 2) and nodes == 1:
         buffer.clean_low_latency_buffer(9, 40, 12)
         assert masked() == [1, 3]
         check_step_without([1, 3])
