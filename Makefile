@@ -32,13 +32,18 @@ all: configure ## build the library, the plugin, the tools and the tests (or onl
 setup: ## install what the other targets on the command line need (alone: what any target needs)
 	@tools/setup $(filter-out setup,$(MAKECMDGOALS))
 
-# Configures from nothing when the flags change, so that a flag left out is forgotten.
+# Configures from nothing when the flags change, so that a flag left out is forgotten; and once more when a
+# later setup has brought something optional.
+OPTIONAL = { command -v mpicc; command -v spin; ls '$(EPCCL_DEPS)/python/bin/python3'; true; } 2>/dev/null
 configure:
 	@if [ "$$(cat '$(BUILD)/configuration' 2>/dev/null)" != "$(CONFIGURATION)" ]; then \
 	  rm -f '$(BUILD)/configuration' && \
 	  cmake --fresh -S . -B '$(BUILD)' $$(command -v ninja >/dev/null && echo -GNinja) $(CONFIGURATION) && \
 	  echo "$(CONFIGURATION)" >'$(BUILD)/configuration'; \
+	elif ! $(OPTIONAL) | cmp -s - '$(BUILD)/optional'; then \
+	  cmake '$(BUILD)'; \
 	fi
+	@$(OPTIONAL) >'$(BUILD)/optional'
 
 run: ## run a checked sweep on four ranks: on the GPU if there is one, else on the CPU
 	@$(MAKE) all TARGETS=epccl-perf
