@@ -18,6 +18,8 @@ extern epcclComm_t comm;
 extern epcclPlan_t plan, a, b;
 extern epcclDispatchIn_t in, inA, inB;
 extern epcclDispatchOut_t out, outA, outB;
+extern epcclCombineIn_t back;
+extern epcclCombineOut_t result;
 extern void *x, *y, *received, *expertOutput, *gradient;
 extern int64_t* ids;
 extern int32_t* offsets;
