@@ -11,7 +11,9 @@
 #include "comm/unique_id.h"
 #include "fuzz/target.h"
 #include "net/tcp/device.h"
+#include "net/tcp/mesh.h"
 #include "net/tcp/stream.h"
+#include "proxy/notes.h"
 
 namespace epccl::fuzz {
 namespace {
@@ -179,6 +181,58 @@ void readEndpoint(std::string_view bytes) {
   EXPECT(endpoint.pairCount <= endpoint.pairNumbers.size() && !endpoint.gid.toString().empty());
 }
 
+void readNote(std::string_view bytes) {
+  const proxy::Note note = proxy::parseNote(bytes);
+  std::string again;
+  proxy::writeNote(note, again);
+  EXPECT(again == bytes);
+  if (const uint64_t words = note.opening.boxes * note.opening.boxWords(); words != 0) {
+    EXPECT(toBytes(note.boxWord(words - 1)) == bytes.substr(bytes.size() - 4));
+  }
+}
+
+Seeds noteSeeds() {
+  const std::string boxes(2 * (kHeaderFields + 3) * sizeof(uint32_t), 1);
+  Seeds seeds(2);
+  proxy::writeNote({proxy::Note::kOpen, 7, 0, {{Routing::kRelay, 0, 256, 4}, 5, 2, 3}, boxes}, seeds[0]);
+  proxy::writeNote({proxy::Note::kCredit, 7, 3}, seeds[1]);
+  return seeds;
+}
+
+// A proxy's hello and frames, which may write nothing before the window.
+constexpr uint64_t kWindowOffset = 4096;
+void hearProxy(std::string_view bytes) {
+  struct Listening final : net::Mesh::Handler {
+    void onNote(int /*peer*/, std::string_view note) override { proxy::parseNote(note); }
+    void onClosed(int /*peer*/, const std::optional<std::string>& words,
+                  const std::string& /*reason*/) override {
+      saidFarewell = words.has_value();
+    }
+    std::optional<bool> saidFarewell;
+  } handler;
+  std::string memory(2 * kWindowOffset, '\0');
+  const auto mesh = device().makeMesh({1, 2, {0}, {memory.data(), memory.size()}, kWindowOffset});
+  const Socket peer = havingSaid(dial(mesh->invitation(), soon()), bytes);
+  mesh->connect({}, [deadline = soon()](const std::string& /*doing*/) { EXPECT(!deadline.expired()); });
+  until([&] {
+    mesh->progress(handler);
+    return handler.saidFarewell.has_value();
+  });
+  EXPECT(memory.find_first_not_of('\0') >= kWindowOffset);
+  if (!*handler.saidFarewell) fail(ncclRemoteError, "cut off");
+}
+
+Seeds proxySeeds() {
+  using net::tcp::Frame;
+  const auto framed = [](Frame::Kind kind, const std::string& body) {
+    return toBytes(Frame{kind, static_cast<uint32_t>(body.size()), kWindowOffset}) + body;
+  };
+  const std::string hello = toBytes(std::array<uint32_t, 2>{0, 1}) + toBytes(kWindowOffset) +
+                            toBytes(2 * kWindowOffset) + toBytes(net::Details{}) + "R";
+  return {hello + framed(Frame::kPut, "rows") + framed(Frame::kNote, noteSeeds()[1]) +
+          framed(Frame::kLastWords, "bye")};
+}
+
 constexpr std::array kWireParsers{
     Parser{"ids", readId, idSeeds},
     Parser{"plugin handles", readHandle,
@@ -187,6 +241,8 @@ constexpr std::array kWireParsers{
     Parser{"hubs", hearHub, hubSeeds},
     Parser{"senders", hearSender, senderSeeds},
     Parser{"receivers", hearReceiver, [] { return Seeds{greeting()}; }},
+    Parser{"notes", readNote, noteSeeds},
+    Parser{"proxies", hearProxy, proxySeeds},
     Parser{"queue pairs", readEndpoint, [] {
              return Seeds{toBytes(net::verbs::Endpoint{.largestPiece = 4096, .mtu = 3, .pairCount = 2})};
            }}};

@@ -18,6 +18,12 @@ Episode Episode::draw(uint64_t seed, int64_t steps, bool kills, epcclDevice_t de
   episode.ringBytes = random.pick({0, 0, 1, 16 << 10, 256 << 10});
   episode.firstStep = random.pick({1U, 1U << 31, 0U}) - static_cast<uint32_t>(random.between(0, 2 * steps));
   episode.splitTokens = random.pick({0, 32});
+  const int mostNodes = random.pick({1, 1, 2, 2, kWorkers});
+  for (int rank = 1, nodes = 1; rank < episode.ranks; ++rank) {
+    episode.nodeOfRank[rank] = static_cast<int>(random.between(0, std::min(nodes, mostNodes - 1)));
+    nodes = std::max(nodes, episode.nodeOfRank[rank] + 1);
+  }
+  episode.linkRingBytes = random.pick({1, 64 << 10, 1 << 20});
   episode.victim = kills ? static_cast<int>(random.between(1, episode.ranks - 1)) : kNobody;
   episode.killsInCreation = kills && random.chance(0.08);
   episode.masking = !episode.killsInCreation && random.chance(0.3);
@@ -25,11 +31,11 @@ Episode Episode::draw(uint64_t seed, int64_t steps, bool kills, epcclDevice_t de
 }
 
 std::string Episode::describe() const {
-  return fmt::format(
-      "{} ranks, rings of {}, first step {}{}{}", ranks, ringBytes, firstStep, masking ? ", masking" : "",
-      victim == kNobody
-          ? ""
-          : fmt::format(", rank {} is killed{}", rankOf(victim), killsInCreation ? " in creation" : ""));
+  return fmt::format("ranks on nodes {}, rings of {} and {}, first step {}{}{}", fmt::join(nodes(), ","),
+                     ringBytes, linkRingBytes, firstStep, masking ? ", masking" : "",
+                     victim == kNobody ? ""
+                                       : fmt::format(", rank {} is killed{}", rankOf(victim),
+                                                     killsInCreation ? " in creation" : ""));
 }
 
 Resources Resources::measure(bool onGpu) {

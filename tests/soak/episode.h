@@ -15,6 +15,7 @@ inline constexpr int kNobody = -1;
 struct Episode {
   static Episode draw(uint64_t seed, int64_t steps, bool kills, epcclDevice_t device);
   [[nodiscard]] std::string describe() const;
+  [[nodiscard]] std::vector<int> nodes() const { return {nodeOfRank.begin(), nodeOfRank.begin() + ranks}; }
   [[nodiscard]] int rankOf(int worker) const { return (worker + rotation) % ranks; }
 
   uint64_t seed;
@@ -25,6 +26,8 @@ struct Episode {
   int64_t ringBytes;
   uint32_t firstStep;
   int64_t splitTokens;
+  std::array<int, kWorkers> nodeOfRank;
+  int64_t linkRingBytes;
   bool masking;
   int victim;  // a worker
   bool killsInCreation;

@@ -255,6 +255,7 @@ class Supervisor {
 
 int supervise(const Options& options) {
   setenv("EPCCL_SOCKET_IFNAME", "=lo", 0);
+  setenv("EPCCL_TRANSPORT", "tcp", 0);
   setenv("EPCCL_DEBUG", "none", 0);
   Totals totals;
   const int64_t start = nanoseconds();

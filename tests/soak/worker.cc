@@ -96,6 +96,9 @@ class Life {
   bool create() {
     setenv("EPCCL_RING_BYTES", std::to_string(episode_.ringBytes).c_str(), 1);
     setenv("EPCCL_FIRST_STEP", std::to_string(episode_.firstStep).c_str(), 1);
+    setenv("EPCCL_LINK_RING_BYTES", std::to_string(episode_.linkRingBytes).c_str(), 1);
+    setenv("EPCCL_HOSTID", std::to_string(episode_.nodeOfRank[rank_.id]).c_str(), 1);
+    rank_.nodes.nodeOfRank = episode_.nodes();
     epcclUniqueId id{};
     if (rank_.id == 0) REQUIRE_OK(epcclGetUniqueId(&id));
     if (episode_.ranks > 1) {
@@ -147,8 +150,10 @@ class Life {
     std::string note = join({"round ", round});
     for (int count = agreed.chance(0.25) ? 2 : 1; count > 0; --count) {
       const uint64_t seed = agreed.next();
+      rank_.nodes.direct = agreed.chance(0.3) || episode_.masking;
       const RandomStep drawn = draw(seed, exchanges.empty(), withoutVictim);
-      rank_.note(note += describe(*drawn.routing, rank_.id, drawn.dispatch, drawn.combine));
+      rank_.note(note += (rank_.nodes.direct ? "\n  direct" : "") +
+                         describe(*drawn.routing, rank_.id, drawn.dispatch, drawn.combine));
       exchanges.emplace_back(rank_, drawn, seed);
     }
     steps_ += std::ssize(exchanges);
