@@ -91,7 +91,7 @@ fuzz: ## fuzz the parsers with libFuzzer, each of FUZZ_TARGETS for FUZZ_SECONDS
 	@$(MAKE) all TARGETS=fuzz_test BUILD='$(BUILD)-fuzz' WERROR=OFF CMAKE_FLAGS='$(CMAKE_FLAGS) -DCMAKE_C_COMPILER=clang \
 	  -DCMAKE_CXX_COMPILER=clang++ -DEPCCL_SANITIZE=fuzzer-no-link,address,undefined'
 	cd '$(BUILD)-fuzz' && for target in $(FUZZ_TARGETS); do mkdir -p corpus/$$target && \
-	  tests/fuzz_test --target=$$target -max_total_time=$(FUZZ_SECONDS) -max_len=2048 corpus/$$target || exit; done
+	  tests/fuzz_test --target=$$target -max_total_time=$(FUZZ_SECONDS) -max_len=2048 -print_funcs=0 corpus/$$target || exit; done
 
 LINT_BUILD := $(if $(filter ON,$(WERROR)),$(BUILD),$(BUILD)-lint)
 

@@ -16,8 +16,8 @@ constexpr int64_t kAbortCheckMilliseconds = 50;
 
 Deadline::Deadline(double seconds, const std::atomic<bool>* abort)
     : seconds_(seconds),
-      end_(Clock::now() + std::chrono::duration_cast<Clock::duration>(
-                              std::chrono::duration<double>(std::clamp(seconds, 0.0, kLongestSeconds)))),
+      end_(Clock::now() + std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(
+                              seconds > 0 ? std::min(seconds, kLongestSeconds) : 0.0))),
       abort_(abort) {}
 
 Deadline Deadline::after(double seconds, const std::atomic<bool>* abort) { return {seconds, abort}; }

@@ -11,7 +11,8 @@ class Deadline {
  public:
   using Clock = std::chrono::steady_clock;
 
-  // `abort`, if given, must outlive the deadline.
+  // Any number will do, as it may come from a peer: NaN counts as 0. `abort`, if given, must outlive the
+  // deadline.
   static Deadline after(double seconds, const std::atomic<bool>* abort = nullptr);
 
   [[nodiscard]] bool aborted() const { return abort_ != nullptr && abort_->load(std::memory_order_relaxed); }

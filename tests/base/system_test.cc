@@ -64,6 +64,14 @@ TEST(Interfaces, FollowTheSetting) {
   EXPECT_THAT(errorFrom(ncclInvalidArgument, socketInterfaces), HasSubstr("EPCCL_SOCKET_IFNAME==l"));
 }
 
+TEST(Deadline, TakesAnyNumber) {
+  using Limits = std::numeric_limits<double>;
+  for (const double past : {0.0, -1.0, -Limits::infinity(), Limits::quiet_NaN()})
+    EXPECT_TRUE(Deadline::after(past).expired());
+  for (const double far : {1e18, Limits::max(), Limits::infinity()})
+    EXPECT_FALSE(Deadline::after(far).expired());
+}
+
 class Sockets : public testing::Test {
  protected:
   Listener listener_{SocketAddress::loopback()};
