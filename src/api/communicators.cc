@@ -148,7 +148,8 @@ ncclResult_t epcclCommGetInfo(epcclComm_t comm, epcclCommInfo_t* info) {
                  .reusesNccl = communicator.reusesNccl() ? 1 : 0,
                  .workspaceBytes = communicator.map().bytes,
                  .node = communicator.topology().nodeOf(communicator.rank()),
-                 .linkRings = communicator.linkRings()},
+                 .linkRings = communicator.linkRings(),
+                 .nic = communicator.nic()},
                 "info");
   });
 }

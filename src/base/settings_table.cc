@@ -32,6 +32,8 @@ constexpr auto kTable = std::to_array<Setting>({
      "Splits a machine: ranks with different names never share a node. One name, or one for each rank."},
     {"EPCCL_LINK_RING_BYTES", nullptr, kBytes, "4M", "0..64G",
      "Bytes that a rank may have in flight to other nodes; its link rings take 8 times that."},
+    {"EPCCL_GPUDIRECT", nullptr, kChoice, "auto", "auto|on|off",
+     "Link rings in GPU memory, where the NIC proves that it can reach them; auto not across NUMA nodes."},
     {"EPCCL_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", kText, "", "",
      "Interfaces for sockets: a list of prefixes, after ^ to exclude or = for exact names."},
     {"EPCCL_TRANSPORT", nullptr, kChoice, "auto", "auto|verbs|tcp",

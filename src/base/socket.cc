@@ -132,6 +132,8 @@ bool Socket::closedByPeer() const {
 
 ListeningSocket::ListeningSocket(const SocketAddress& address) : descriptor_(openSocket(address)) {
   constexpr int kBacklog = 16384;  // The kernel trims it to net.core.somaxconn.
+  setOption(fd(), SOL_SOCKET, SO_REUSEADDR,
+            1);  // A fixed port is then free as soon as its last user has gone.
   sockaddr_storage bound{};
   socklen_t bytes = sizeof bound;
   if (bind(fd(), address.raw(), address.rawBytes()) != 0 || listen(fd(), kBacklog) != 0 ||

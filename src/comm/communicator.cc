@@ -123,8 +123,9 @@ void Communicator::join(const Seat& seat, const Options& options, Rendezvous& re
   for (const auto& block : workspaces_) workspaceAddresses_.push_back(block ? block->data() : nullptr);
   engine_->attach({rank_, map_, workspaceAddresses_, link, ranksOnDevice(profiles, rank_), options.sms,
                    network_ ? network_->port() : Port{}});
-  watchdog_ = std::make_unique<Watchdog>(shareRoll(rendezvous, mailbox, mailboxes, topology()), rank_,
-                                         *engine_, map_, workspaceAddresses_, status_);
+  watchdog_ =
+      std::make_unique<Watchdog>(shareRoll(rendezvous, mailbox, mailboxes, topology()), rank_, *engine_, map_,
+                                 workspaceAddresses_, status_, network_ ? &network_->proxy() : nullptr);
   rendezvous.barrier();
   watchdog_->start();
 }
@@ -155,6 +156,8 @@ epcclLinkRings_t Communicator::linkRings() const {
   return network_->ringsOnGpu() ? epcclLinkRingsGpu : epcclLinkRingsHost;
 }
 
+const char* Communicator::nic() const { return network_ ? network_->mesh().deviceInfo().name.c_str() : ""; }
+
 epcclCommStats_t Communicator::stats() const {
   const RankState state = readRankState(*engine_, workspaceAddresses_[rank_]);
   return {.peerRows = state.peerRows,
@@ -164,8 +167,8 @@ epcclCommStats_t Communicator::stats() const {
 }
 
 void Communicator::abort() {
-  status_.end({ncclRemoteError, fmt::format("rank {} aborted the communicator (epcclCommAbort)", rank_)});
-  watchdog_->announce(Presence::kAborted);
+  watchdog_->abort(
+      {ncclRemoteError, fmt::format("rank {} aborted the communicator (epcclCommAbort)", rank_)});
 }
 
 Rendezvous& Communicator::meet(Purpose purpose) {

@@ -49,6 +49,7 @@ class Communicator {
   [[nodiscard]] bool reusesNccl() const { return borrowed_ != nullptr; }
   [[nodiscard]] const Topology& topology() const { return nodes_->topology; }
   [[nodiscard]] epcclLinkRings_t linkRings() const;
+  [[nodiscard]] const char* nic() const;
   [[nodiscard]] epcclCommStats_t stats() const;
 
   Status& status() { return status_; }

@@ -4,8 +4,10 @@
 #include <filesystem>
 
 #include "base/log.h"
+#include "base/settings.h"
 #include "comm/hub.h"
 #include "comm/rendezvous.h"
+#include "net/access_proof.h"
 #include "net/devices.h"
 #include "net/topology.h"
 
@@ -16,7 +18,8 @@ constexpr int kOwnDescriptors = 8;  // beside a socket for each peer
 
 struct Nic {
   std::shared_ptr<net::Device> device;
-  std::optional<net::Topology> machine;  // only where there was a choice
+  std::optional<net::Topology> machine;  // only where it matters
+  net::Distance distance = net::Distance::kUnknown;
 };
 
 std::string busIdOf(const net::Device& device) {
@@ -27,7 +30,7 @@ std::string busIdOf(const net::Device& device) {
 // one after another, so that ties give them different NICs.
 Nic chooseNic(int rank, const Nodes& nodes, const std::vector<std::string>& gpuOfRank) {
   const net::Devices devices = net::openDevices();
-  if (devices.size() == 1) return {devices.front()};
+  if (devices.size() == 1 && gpuOfRank[rank].empty()) return {devices.front()};
   std::vector<int> order = nodes.machine;
   std::ranges::stable_sort(order, {},
                            [&](int peer) { return nodes.topology.memberIndex(peer, Routing::kRelay); });
@@ -39,7 +42,14 @@ Nic chooseNic(int rank, const Nodes& nodes, const std::vector<std::string>& gpuO
   const net::Pairing pairing = machine.pair(gpus, nics)[std::ranges::find(order, rank) - order.begin()];
   logInfo("rank {}: chose {} of {} NICs ({})", rank, devices[pairing.nic]->info().name, devices.size(),
           nameOf(pairing.distance));
-  return {devices[pairing.nic], machine};
+  return {devices[pairing.nic], machine, pairing.distance};
+}
+
+bool mayReachGpu(const Nic& nic) {
+  const std::string wanted = settings::choice("EPCCL_GPUDIRECT");
+  const net::DeviceInfo& info = nic.device->info();
+  return (info.gpuByPeerMemory || info.gpuByDmaBuf) &&
+         (wanted == "on" || (wanted == "auto" && nic.distance != net::Distance::kMachine));
 }
 
 // Each rank has a proxy and a thread that calls. A launcher may have given each its own cores, or all the
@@ -74,8 +84,10 @@ Network::Network(Rendezvous& rendezvous, const Nodes& nodes, const WorkspaceMap&
   rendezvous.together([&] {
     nic = chooseNic(rank, nodes, gpus);
     mailboxes_ = engine.allocateHost(layout.bytes());
-    rings_ = engine.allocateHost(layout.ringBytes());
-    shape.memory = {rings_->data(), layout.ringBytes()};
+    shape.memory.bytes = layout.ringBytes();
+    if (mayReachGpu(nic) && tryRingsOnGpu(*nic.device, shape, engine)) return;
+    rings_ = engine.allocateHost(shape.memory.bytes);
+    shape.memory.data = rings_->data();
     mesh_ = nic.device->makeMesh(shape);
   });
 
@@ -99,6 +111,25 @@ Network::Network(Rendezvous& rendezvous, const Nodes& nodes, const WorkspaceMap&
           topology_.nodeOf(rank), topology_.nodes(), shape.peers.size(),
           nameOf(mesh_->deviceInfo().transport), mesh_->deviceInfo().name, layout.ringBytes(),
           ringsOnGpu() ? "GPU" : "host");
+}
+
+bool Network::tryRingsOnGpu(net::Device& device, net::MeshShape shape, Engine& engine) try {
+  NicMemory memory = engine.allocateForNic(shape.memory.bytes);
+  if (!memory.block) return false;
+  shape.memory = {memory.block->data(), shape.memory.bytes, true, memory.block->descriptor()};
+  shape.flushes = memory.needsFlush;
+  std::unique_ptr<net::Mesh> mesh =
+      device.makeMesh(shape);  // first, so that the proof shares its registration
+  net::proveAccess(device, shape.memory, std::bind_front(&Engine::copy, &engine));
+  rings_ = std::move(memory.block);
+  mesh_ = std::move(mesh);
+  return true;
+} catch (const Error& error) {
+  logWarn(
+      "rank {}: rows will pass through host memory, because GPUDirect RDMA does not work "
+      "(EPCCL_GPUDIRECT=off skips the test): {}",
+      shape.rank, error.what());
+  return false;
 }
 
 Port Network::port() const {

@@ -20,6 +20,8 @@ class Network {
   [[nodiscard]] bool ringsOnGpu() const { return mesh_->shape().memory.onGpu; }
 
  private:
+  bool tryRingsOnGpu(net::Device& device, net::MeshShape shape, Engine& engine);
+
   const Topology& topology_;
   std::unique_ptr<Memory> mailboxes_;
   std::unique_ptr<Memory> rings_;

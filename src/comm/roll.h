@@ -24,8 +24,8 @@ class Roll {
   void signIn();
   void signOut();
 
-  // Before signOut(), and once at most but for an earlier kFailed, whose reason then stays. `reason` is how the
-  // rank had failed, if it had.
+  // Before signOut(), and once at most but for an earlier kFailed, whose reason then stays. `reason` is how
+  // the rank had failed, if it had.
   void announce(Presence presence, std::string_view reason);
 
   Presence presenceOf(int peer);

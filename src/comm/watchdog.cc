@@ -1,5 +1,7 @@
 #include "comm/watchdog.h"
 
+#include <algorithm>
+
 #include "base/log.h"
 #include "base/settings.h"
 #include "comm/rank_state.h"
@@ -16,7 +18,7 @@ constexpr int kLooksAfterAFailure = 12;
 }  // namespace
 
 Watchdog::Watchdog(std::unique_ptr<Memory> roll, int rank, Engine& engine, const WorkspaceMap& map,
-                   std::span<std::byte* const> workspaces, Status& status)
+                   std::span<std::byte* const> workspaces, Status& status, proxy::Proxy* proxy)
     : roll_(std::move(roll), rank),
       rank_(rank),
       engine_(engine),
@@ -26,6 +28,7 @@ Watchdog::Watchdog(std::unique_ptr<Memory> roll, int rank, Engine& engine, const
       presences_(workspaces.size(), Presence::kPresent),
       retrySeconds_(settings::seconds("EPCCL_RETRY_TIMEOUT")),
       firstLaunch_(readRankState(engine, workspaces[rank]).started) {
+  if (proxy != nullptr) remoteRoll_.emplace(*proxy);
   std::promise<void> promise;
   std::future<void> signedIn = promise.get_future();
   thread_ = std::thread(&Watchdog::run, this, std::move(promise));
@@ -58,10 +61,18 @@ void Watchdog::announce(Presence presence, bool withReason) noexcept {
   if (std::exchange(announced_, presence) == presence) return;
   try {
     const std::optional<Error> failure = withReason ? status_.finalError() : std::nullopt;
-    roll_.announce(presence, failure ? failure->what() : "");
-  } catch (const std::bad_alloc&) {
-    roll_.announce(presence, "");
+    const char* reason = failure ? failure->what() : "";
+    roll_.announce(presence, reason);
+    if (remoteRoll_) remoteRoll_->announce(presence, readRankState(engine_, workspaces_[rank_]), reason);
+  } catch (const std::exception&) {
+    roll_.announce(presence, "");  // other nodes see the connections close
   }
+}
+
+void Watchdog::abort(const Error& reason) {
+  aborting_ = true;  // other nodes hear only the first announcement, which must not be of a mere failure
+  status_.end(reason);
+  announce(Presence::kAborted);
 }
 
 void Watchdog::run(std::promise<void> signedIn) {
@@ -83,15 +94,15 @@ void Watchdog::run(std::promise<void> signedIn) {
 }
 
 void Watchdog::lookAround() {
-  if (status_.failed()) return announce(Presence::kFailed, true);
+  if (status_.failed()) return aborting_ ? void() : announce(Presence::kFailed, true);
   noteDepartures();
+  if (remoteRoll_) noteRemoteDepartures();
   inspectDepartures();
   inspectRefusal();
 }
 
-Watchdog::Departure Watchdog::describeDeparture(int peer, Presence presence) const {
-  const RankState state = readRankState(engine_, workspaces_[peer]);
-  const std::string reason = roll_.reasonOf(peer);
+Watchdog::Departure Watchdog::describeDeparture(int peer, Presence presence, const RankState& state,
+                                                const std::string& reason) {
   const char* what = presence == Presence::kFailed      ? "stopped"
                      : presence == Presence::kAborted   ? "aborted the communicator"
                      : presence == Presence::kDestroyed ? "is gone: it destroyed its communicator"
@@ -107,10 +118,34 @@ void Watchdog::noteDepartures() {
     if (peer == rank_ || workspaces_[peer] == nullptr) continue;
     const Presence presence = roll_.presenceOf(peer);
     if (presence == presences_[peer]) continue;
-    departures_[peer] = describeDeparture(peer, presence);
+    departures_[peer] =
+        describeDeparture(peer, presence, readRankState(engine_, workspaces_[peer]), roll_.reasonOf(peer));
     presences_[peer] = presence;
     status_.noteDeparture(peer);
   }
+}
+
+void Watchdog::noteRemoteDepartures() {
+  std::vector<RemoteRoll::Farewell> farewells;
+  remoteRoll_->collect(farewells, losses_);
+  for (const RemoteRoll::Loss& loss : losses_) status_.noteDeparture(loss.peer);
+  for (const auto& [peer, presence, state, reason] : farewells) {
+    departures_[peer] = describeDeparture(peer, presence, state, reason);
+    status_.noteDeparture(peer);
+  }
+  // A rank that hears from the lost one only through a relay misses nothing itself, but sees the relay fail.
+  const bool echoed = !map_.masking && std::ranges::any_of(departures_, [](const auto& entry) {
+    return entry.second.hadFailed;
+  });
+  std::erase_if(losses_, [&](const RemoteRoll::Loss& loss) {
+    const std::optional<uint32_t> missed = remoteRoll_->missedStep(loss.peer);
+    if (!missed && !echoed) return false;
+    departures_[loss.peer] = {
+        Presence::kDied, false, 0,
+        fmt::format("rank {} is gone: its process ended{}, or the connection to it broke ({})", loss.peer,
+                    missed ? fmt::format(" after step {}", *missed - 1) : "", loss.reason)};
+    return true;
+  });
 }
 
 void Watchdog::inspectDepartures() {
@@ -164,7 +199,8 @@ void Watchdog::inspectRefusal() {
 
   const uint32_t step = nextStep(own);
   for (int peer = 0; peer < map_.ranks && !awaitedRetry_->patience; ++peer) {
-    if (stepOf(readSignal(engine_, workspaces_[rank_], map_.header(step, peer, kFieldOperation))) == step) {
+    if ((remoteRoll_ && remoteRoll_->isAwaited()) ||
+        stepOf(readSignal(engine_, workspaces_[rank_], map_.header(step, peer, kFieldOperation))) == step) {
       awaitedRetry_->patience = Deadline::after(retrySeconds_);
     }
   }

@@ -8,24 +8,27 @@
 #include <thread>
 #include <vector>
 
+#include "comm/remote_roll.h"
 #include "comm/roll.h"
 #include "comm/status.h"
 
 namespace epccl::comm {
 
-// A thread that fails this rank soon after a peer has gone that it still needs, or with masking masks the peer.
-// A peer's signals and rings outlive it, so the calls that it finished can still be finished here: only a later
-// call needs it. It also releases peers that wait in vain for this rank, which has failed or refused a call.
+// A thread that fails this rank soon after a peer has gone that it still needs, or with masking masks the
+// peer. A peer's signals and rings outlive it, so the calls that it finished can still be finished here: only
+// a later call needs it. It also releases peers that wait in vain for this rank, which has failed or refused
+// a call.
 class Watchdog {
  public:
-  // Signs in. The arguments must outlive the watchdog.
+  // Signs in. The arguments must outlive the watchdog. `proxy` is null on one node.
   Watchdog(std::unique_ptr<Memory> roll, int rank, Engine& engine, const WorkspaceMap& map,
-           std::span<std::byte* const> workspaces, Status& status);
+           std::span<std::byte* const> workspaces, Status& status, proxy::Proxy* proxy);
   ~Watchdog();  // announces that the rank was destroyed
 
   void start();  // once all ranks have signed in
   // From any thread; only the first counts, unless that was kFailed. The reason is this rank's final error.
   void announce(Presence presence, bool withReason = false) noexcept;
+  void abort(const Error& reason);  // from any thread
 
  private:
   struct Departure {
@@ -42,14 +45,17 @@ class Watchdog {
   };
 
   void run(std::promise<void> signedIn);
-  [[nodiscard]] Departure describeDeparture(int peer, Presence presence) const;
+  static Departure describeDeparture(int peer, Presence presence, const RankState& state,
+                                     const std::string& reason);
   void lookAround();
   void noteDepartures();
+  void noteRemoteDepartures();
   void inspectDepartures();
   void inspectRefusal();
   void end(const std::string& message, const RankState& own);
 
   Roll roll_;
+  std::optional<RemoteRoll> remoteRoll_;
   int rank_;
   Engine& engine_;
   const WorkspaceMap& map_;
@@ -57,14 +63,16 @@ class Watchdog {
   Status& status_;
 
   // The thread's own.
-  std::vector<Presence> presences_;      // [R], at the last look
-  std::map<int, Departure> departures_;  // by rank, until it is masked
-  uint64_t busyAfter_ = 0;               // RankState::finished at the last look
-  int busyLooks_ = 0;                    // that have found the same call running
+  std::vector<Presence> presences_;       // [R], at the last look
+  std::map<int, Departure> departures_;   // by rank, until it is masked
+  std::vector<RemoteRoll::Loss> losses_;  // until they are known to matter
+  uint64_t busyAfter_ = 0;                // RankState::finished at the last look
+  int busyLooks_ = 0;                     // that have found the same call running
   const double retrySeconds_;
   const uint64_t firstLaunch_;  // as in RankState
   std::optional<AwaitedRetry> awaitedRetry_;
 
+  std::atomic<bool> aborting_ = false;
   std::mutex announcing_;
   Presence announced_ = Presence::kPresent;
   std::mutex mutex_;

@@ -18,6 +18,7 @@
   X(cuMemRelease)                   \
   X(cuMemExportToShareableHandle)   \
   X(cuMemImportFromShareableHandle) \
+  X(cuMemGetHandleForAddressRange)  \
   X(cuMemAddressReserve)            \
   X(cuMemAddressFree)               \
   X(cuMemMap)                       \

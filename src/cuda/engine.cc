@@ -51,6 +51,7 @@ class CudaEngine final : public Engine {
   std::unique_ptr<Memory> allocateShared(size_t bytes) override {
     return gpu::allocateShared(device_, bytes);
   }
+  NicMemory allocateForNic(size_t bytes) override { return gpu::allocateForNic(device_, bytes); }
   std::unique_ptr<Memory> map(int descriptor, size_t bytes) override {
     return mapShared(device_, descriptor, bytes);
   }

@@ -67,11 +67,12 @@ class SharedBlock final : public Block {
 
   int descriptor() const override { return descriptor_.get(); }
 
-  void create() {
+  void create(bool forNic = false) {
     CUmemAllocationProp properties{};
     properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties.requestedHandleTypes = kHandleType;
     properties.location = location();
+    properties.allocFlags.gpuDirectRDMACapable = forNic ? 1 : 0;
     size_t granularity = 0;
     check(driver().cuMemGetAllocationGranularity(&granularity, &properties,
                                                  CU_MEM_ALLOC_GRANULARITY_RECOMMENDED),
@@ -89,9 +90,15 @@ class SharedBlock final : public Block {
     int exported = -1;
     check(driver().cuMemExportToShareableHandle(&exported, handle_, kHandleType, 0),
           "cuMemExportToShareableHandle");
-    descriptor_.reset(exported);
-    // A program started from this one would keep the memory alive.
-    if (::fcntl(exported, F_SETFD, FD_CLOEXEC) != 0) failErrno("cannot mark GPU memory close-on-exec");
+    adopt(exported);
+  }
+
+  // Once mapped. Without one, a NIC may still reach the memory through the peer-memory module.
+  void swapDescriptorForDmaBuf() {
+    int exported = -1;
+    const CUresult result = driver().cuMemGetHandleForAddressRange(&exported, address_, bytes_,
+                                                                   CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0);
+    result == CUDA_SUCCESS ? adopt(exported) : descriptor_.reset();
   }
 
   void import(int descriptor) {
@@ -110,6 +117,12 @@ class SharedBlock final : public Block {
   }
 
  private:
+  void adopt(int descriptor) {
+    descriptor_.reset(descriptor);
+    // A program started from this one would keep the memory alive.
+    if (::fcntl(descriptor, F_SETFD, FD_CLOEXEC) != 0) failErrno("cannot mark GPU memory close-on-exec");
+  }
+
   CUmemLocation location() const {
     CUmemLocation here{};
     here.type = CU_MEM_LOCATION_TYPE_DEVICE;
@@ -172,6 +185,27 @@ std::unique_ptr<Memory> mapShared(const std::shared_ptr<Device>& device, int des
   block->import(descriptor);
   block->map();
   return block;
+}
+
+NicMemory allocateForNic(const std::shared_ptr<Device>& device, size_t bytes) {
+  const SetupScope scope(device->context());
+  const auto attribute = [&](CUdevice_attribute name) {
+    int value = 0;
+    check(driver().cuDeviceGetAttribute(&value, name, device->context().device()), "cuDeviceGetAttribute");
+    return value;
+  };
+  if (attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) == 0) return {};
+  auto block = std::make_unique<SharedBlock>(device, bytes);
+  block->create(true);
+  block->map();
+  block->swapDescriptorForDmaBuf();
+#ifdef __x86_64__
+  const bool ordered = attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) >=
+                       CU_GPU_DIRECT_RDMA_WRITES_ORDERING_ALL_DEVICES;
+#else
+  const bool ordered = false;  // on Grace, rows may come over PCIe and flags over C2C, which nothing orders
+#endif
+  return {std::move(block), !ordered};
 }
 
 void checkReachable(int ordinal, const void* pointer, const char* name) {

@@ -12,6 +12,7 @@ std::unique_ptr<Memory> allocatePrivate(std::shared_ptr<Device> device, size_t b
 std::unique_ptr<Memory> allocatePinned(std::shared_ptr<Device> device, size_t bytes);  // zeroed
 std::unique_ptr<Memory> allocateShared(const std::shared_ptr<Device>& device, size_t bytes);
 std::unique_ptr<Memory> mapShared(const std::shared_ptr<Device>& device, int descriptor, size_t bytes);
+NicMemory allocateForNic(const std::shared_ptr<Device>& device, size_t bytes);
 
 // Throws ncclInvalidArgument, naming the argument, unless kernels on that GPU can use memory at `pointer`.
 void checkReachable(int ordinal, const void* pointer, const char* name);

@@ -32,6 +32,12 @@ struct UnmappedError : Error {
   using Error::Error;
 };
 
+// GPU memory that a NIC may read and write.
+struct NicMemory {
+  std::unique_ptr<Memory> block;  // null if the engine has none; its descriptor() is a DMA-BUF, or -1
+  bool needsFlush = false;        // a kernel may see a flag from the host before what the NIC wrote earlier
+};
+
 using DeviceUuid = std::array<uint8_t, 16>;  // all zero for the CPU
 
 struct Wiring {
@@ -57,6 +63,7 @@ class Engine {
   virtual std::unique_ptr<Memory> allocate(size_t bytes) = 0;
   virtual std::unique_ptr<Memory> allocateHost(size_t bytes) = 0;  // zeroed; one address for host and engine
   virtual std::unique_ptr<Memory> allocateShared(size_t bytes) = 0;
+  virtual NicMemory allocateForNic(size_t /*bytes*/) { return {}; }
   // `bytes` is the owner's Memory::bytes(). The descriptor stays the caller's.
   virtual std::unique_ptr<Memory> map(int descriptor, size_t bytes) = 0;
   // Between host and engine memory, either way. Waits for nothing but the copy.

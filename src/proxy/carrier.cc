@@ -109,6 +109,7 @@ bool Carrier::beginStep() {
     words[word] = *value;
   }
   Step& step = steps_[nextStep_ % kBanks];
+  awaited_[nextStep_ % kBanks] = false;
   step.running = true;
   step.number = nextStep_++;
   step.shape = {static_cast<Routing>(words[kCallRouting]), words[kCallFromRelays], words[kCallRecordBytes],
@@ -238,7 +239,8 @@ bool Carrier::finishSteps() {
 void Carrier::deliver(int peer, const Note& note) {
   // The two latest steps may be unfinished here, and a peer that has finished them may begin two more.
   if (note.step - (nextStep_ - EPCCL_SPLIT_DEPTH) >= kBanks) {
-    fail(ncclRemoteError, "it sent a note of step {} to a rank whose next step is {}", note.step, nextStep_);
+    fail(ncclRemoteError, "it sent a note of step {} to a rank whose next step is {}", note.step,
+         nextStep_.load());
   }
   if (note.kind == Note::kOpen) return takeOpening(peer, note);
 
@@ -268,6 +270,7 @@ void Carrier::takeOpening(int peer, const Note& note) {
          items, boxes);
   }
   in = {.opened = true, .depth = shape.depth, .run = runItems(shape), .items = items};
+  if (note.step - nextStep_ < EPCCL_SPLIT_DEPTH) awaited_[note.step % kBanks] = true;
   if (items > shape.depth) debts_.push_back({peer, note.step});
 
   const int self = topology_.memberIndex(rank_, shape.routing);

@@ -14,7 +14,7 @@ namespace epccl::proxy {
 uint32_t runItems(const StreamShape& shape);
 
 // Carries what an engine posts in its port to the peers, and what they send into the port. It never waits,
-// and serves one thread, except for missedStep().
+// and serves one thread, except for the last two functions.
 class Carrier {
  public:
   // The arguments must outlive it.
@@ -34,6 +34,9 @@ class Carrier {
   [[nodiscard]] bool isEvicted(int peer) const { return valueOf(mailboxes_.load(port_.evict(peer))) == 1; }
   // A step that this rank has begun and that needed more from the dropped peer than came.
   [[nodiscard]] std::optional<uint32_t> missedStep(int peer) const;
+
+  // Whether a peer has opened the step that this rank is to begin next.
+  [[nodiscard]] bool isAwaited() const { return awaited_[nextStep_ % kBanks]; }
 
  private:
   struct Outbound {
@@ -103,7 +106,8 @@ class Carrier {
   net::Mesh& mesh_;
   std::array<std::array<Parties, 2>, kRoutings> parties_;
 
-  uint32_t nextStep_;
+  std::atomic<uint32_t> nextStep_;
+  std::array<std::atomic<bool>, kBanks> awaited_{};
   std::array<Step, kBanks> steps_;
   std::vector<Peer> peers_;
   std::vector<Debt> debts_;

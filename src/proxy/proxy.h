@@ -46,6 +46,7 @@ class Proxy final : private net::Mesh::Handler {
   std::vector<Parting> takePartings();
   // A step that has begun here and cannot end, because the peer parted before it had sent its part.
   [[nodiscard]] std::optional<uint32_t> missedStep(int peer) const { return carrier_.missedStep(peer); }
+  [[nodiscard]] bool isAwaited() const { return carrier_.isAwaited(); }
 
  private:
   using Clock = std::chrono::steady_clock;

@@ -111,6 +111,11 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute /*attribute*/, CUde
   return CUDA_SUCCESS;
 }
 
+CUresult cuMemGetHandleForAddressRange(void* /*handle*/, CUdeviceptr /*address*/, size_t /*bytes*/,
+                                       CUmemRangeHandleType /*type*/, unsigned long long /*flags*/) {
+  return CUDA_ERROR_NOT_SUPPORTED;
+}
+
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   *context = &contexts[device];
   return CUDA_SUCCESS;

@@ -5,3 +5,7 @@ epccl_add_test(proxy_test LABEL host SOURCES proxy_test.cc LINK epccl_proxy
 add_test(NAME rdma.proxy_test COMMAND proxy_test "--gtest_filter=Mesh.*")
 set_tests_properties(rdma.proxy_test PROPERTIES LABELS rdma TIMEOUT 200
                      ENVIRONMENT "EPCCL_SOCKET_IFNAME=lo;EPCCL_TRANSPORT=verbs")
+
+add_executable(proxy_bench EXCLUDE_FROM_ALL bench.cc)
+target_link_libraries(proxy_bench PRIVATE epccl epccl_headers epccl::cudart)
+set_target_properties(proxy_bench PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests")

@@ -60,7 +60,12 @@ class AllToAllWorkload final : public Workload {
       device_.fill(receive_, kPoison);
       device_.fill(receiveCounts_.buffer, kPoison);
     };
-    return {"alltoallv", std::move(enqueue), poison, std::move(wrong), 2 * send_.bytes, send_.bytes};
+    std::vector<int64_t> bytes(counts_.size());
+    for (int peer = 0; peer < rank_.count(); ++peer) {
+      if (rank_.nodes().apart(rank_.index(), peer)) bytes[peer] = counts_[peer] * type_.bytes;
+    }
+    return {"alltoallv", std::move(enqueue),           poison, std::move(wrong), 2 * send_.bytes,
+            send_.bytes, {{"alltoallv", bytes, bytes}}};
   }
 
   void forEachPeer(const Buffer& buffer, const std::function<void(int, const Rows&)>& visit) const {

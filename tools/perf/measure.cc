@@ -4,6 +4,7 @@
 #include <bit>
 #include <limits>
 #include <map>
+#include <numeric>
 #include <random>
 
 namespace epccl::perf {
@@ -87,6 +88,9 @@ struct Sample {
   int64_t wrong = 0;
   uint64_t peerRows = 0;
   uint64_t netRows = 0;
+  uint64_t wireBytes = 0;
+  uint64_t wireMessages = 0;
+  int64_t netBytes = 0;
 };
 
 class Stopwatch {
@@ -101,6 +105,8 @@ class Stopwatch {
     const epcclCommStats_t after = rank_.stats();
     sample.peerRows = after.peerRows - before.peerRows;
     sample.netRows = after.netRows - before.netRows;
+    sample.wireBytes = after.wireBytes - before.wireBytes;
+    sample.wireMessages = after.wireMessages - before.wireMessages;
   }
 
   void check(Sample& sample) {
@@ -165,6 +171,10 @@ Measurement summarize(const std::vector<Sample>& samples, const std::vector<Seat
     result.floor = std::max(result.floor, floors[seats[rank].memorySystem] += sample.floor);
     result.peerRows += sample.peerRows;
     result.netRows += sample.netRows;
+    result.wireBytes += sample.wireBytes;
+    result.wireMessages += sample.wireMessages;
+    result.netBytes += sample.netBytes;
+    result.mostNetBytes = std::max(result.mostNetBytes, sample.netBytes);
     hostTime = std::max(hostTime, sample.hostTime);
     exchangedBytes = std::max(exchangedBytes, sample.exchangedBytes);
     wrong += sample.wrong;
@@ -184,6 +194,8 @@ double measureCopyRate(Rank& rank) { return rank.onGpu() ? gpuCopyRate(rank) : c
 Measurement measure(Rank& rank, const Options& options, const Operation& operation, double copyRate) {
   Sample sample{.floor = operation.leastBytes / copyRate / kBytesPerMicrosecond,
                 .exchangedBytes = operation.exchangedBytes};
+  for (const Traffic& traffic : operation.traffic)
+    sample.netBytes += std::reduce(traffic.to.begin(), traffic.to.end());
   Stopwatch stopwatch(rank, options, operation);
   stopwatch.countRows(sample);
   stopwatch.check(sample);
@@ -192,7 +204,10 @@ Measurement measure(Rank& rank, const Options& options, const Operation& operati
   } else {
     stopwatch.timeEager(sample);
   }
-  return summarize(rank.gather(sample), rank.seats(), options);
+  Measurement result = summarize(rank.gather(sample), rank.seats(), options);
+  result.neededNetRows = operation.netRows;
+  if (result.wrong) *result.wrong += std::abs(static_cast<int64_t>(result.netRows) - operation.netRows);
+  return result;
 }
 
 }  // namespace epccl::perf

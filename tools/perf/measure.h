@@ -17,6 +17,11 @@ struct Measurement {
   std::optional<int64_t> wrong;  // not known with -c 0
   uint64_t peerRows = 0;
   uint64_t netRows = 0;
+  uint64_t neededNetRows = 0;
+  uint64_t wireBytes = 0;
+  uint64_t wireMessages = 0;
+  int64_t netBytes = 0;      // of the rows that cross the network
+  int64_t mostNetBytes = 0;  // that one rank sends
 };
 
 // Collective: GB/s, read plus written, at which this rank's memory system copies.

@@ -132,13 +132,13 @@ int64_t MoeData::wrongInRoutingOutputs() const {
          wrongInSlots(receivedWeights, 0.0f, weight);
 }
 
-int64_t MoeData::wrongInResults() const {
+int64_t MoeData::wrongInResults(const reference::Nodes& nodes) const {
   std::vector<std::byte> scratch(options_.rowBytes());
   const auto expertRow = [&](const reference::Target& target) {
     makeExpertRow(target.rank, target.row, scratch.data());
     return scratch.data();
   };
-  const reference::Combine combine{options_.type.id, options_.hidden, !rankMajor(), expertRow};
+  const reference::Combine combine{options_.type.id, options_.hidden, !rankMajor(), expertRow, nodes};
   return countWrong(device_, results, [&](int64_t token, void* row) {
     reference::combineToken(routing_, combine, rank_.index(), token, row);
   });

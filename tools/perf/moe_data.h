@@ -22,7 +22,7 @@ class MoeData {
   // Each counts wrong elements. Rows that a call should not write must still hold the poison.
   [[nodiscard]] int64_t wrongInReceivedRows() const;
   [[nodiscard]] int64_t wrongInRoutingOutputs() const;
-  [[nodiscard]] int64_t wrongInResults() const;
+  [[nodiscard]] int64_t wrongInResults(const reference::Nodes& nodes) const;
 
   // Dispatch reads these,
   Rows tokens;

@@ -3,6 +3,7 @@
 #include "perf/moe_data.h"
 #include "perf/nccl_moe.h"
 #include "perf/workload.h"
+#include "protocol/topology.h"
 
 namespace epccl::perf {
 namespace {
@@ -20,7 +21,14 @@ Operation inSequence(std::string_view name, const Operation& first, const Operat
           both(first.poisonOutputs, second.poisonOutputs),
           [a = first.countWrong, b = second.countWrong] { return a() + b(); },
           first.leastBytes + second.leastBytes,
-          first.exchangedBytes + second.exchangedBytes};
+          first.exchangedBytes + second.exchangedBytes,
+          {first.traffic.front(), second.traffic.front()},
+          first.netRows + second.netRows};
+}
+
+std::vector<int64_t> scaled(std::vector<int64_t> counts, int64_t factor) {
+  for (int64_t& count : counts) count *= factor;
+  return counts;
 }
 
 class MoeWorkload final : public Workload {
@@ -32,9 +40,11 @@ class MoeWorkload final : public Workload {
     shape.topk = options.topk;
     shape.layout = layout;
     shape.maxTokens = tokens;
+    shape.direct = options.direct ? 1 : 0;
     epcclPlan_t plan = nullptr;
     rank.check(epcclPlanCreate(&plan, rank.comm(), &shape), "epcclPlanCreate");
     plan_.reset(plan, epcclPlanDestroy);
+    countLinkRows();
   }
 
   [[nodiscard]] int64_t inputBytes() const override { return data_.tokens.buffer.bytes; }
@@ -46,8 +56,9 @@ class MoeWorkload final : public Workload {
 
   Operation baseline(NcclExchange& nccl) override {
     Operation operation = step(0);
+    operation.netRows = 0;
     operation.enqueue = [moe = std::make_shared<NcclMoe>(rank_, data_, nccl)] { moe->step(); };
-    operation.countWrong = [this] { return data_.wrongInReceivedRows() + data_.wrongInResults(); };
+    operation.countWrong = [this] { return data_.wrongInReceivedRows() + data_.wrongInResults({}); };
     return operation;
   }
 
@@ -59,19 +70,44 @@ class MoeWorkload final : public Workload {
             [this] { data_.poisonDispatchOutputs(); },
             [this] { return data_.wrongInReceivedRows() + data_.wrongInRoutingOutputs(); },
             inputBytes() + std::ssize(data_.arrivals().rows) * rowBytes,
-            exchangedRows() * rowBytes};
+            exchangedRows() * rowBytes,
+            {{"dispatch", scaled(rowsOut_, rowBytes), scaled(rowsIn_, rowBytes)}},
+            netRows_};
   }
 
   [[nodiscard]] Operation combine(int sms) const {
     return {"combine",
             combineCall(sms),
             [this] { data_.poisonResults(); },
-            [this] { return data_.wrongInResults(); },
+            [this] { return data_.wrongInResults(rank_.nodes()); },
             (std::ssize(data_.arrivals().rows) + tokens_) * options_.rowBytes(),
-            exchangedRows() * options_.rowBytes()};
+            exchangedRows() * options_.rowBytes(),
+            {{"combine", scaled(rowsIn_, options_.rowBytes()), scaled(rowsOut_, options_.rowBytes())}},
+            netRows_};
   }
 
   [[nodiscard]] Operation step(int sms) const { return inSequence("step", dispatch(sms), combine(sms)); }
+
+  void countLinkRows() {
+    const Topology topology(rank_.nodes().nodeOfRank);
+    const Routing routing = options_.direct ? Routing::kDirect : Routing::kRelay;
+    const auto rows = [&](int source, int destination) {
+      int64_t count = 0;
+      if (topology.link(source, destination, routing).via != destination) return count;
+      const auto wants = [&](const reference::Target& target) {
+        return topology.link(source, target.rank, routing).via == destination;
+      };
+      for (int64_t token = 0; token < tokens_; ++token) {
+        count += std::ranges::any_of(data_.routing().targets(source, token), wants) ? 1 : 0;
+      }
+      return count;
+    };
+    for (int peer = 0; peer < rank_.count(); ++peer) {
+      rowsOut_.push_back(rows(rank_.index(), peer));
+      rowsIn_.push_back(rows(peer, rank_.index()));
+    }
+    netRows_ = data_.routing().netRows(rank_.nodes());
+  }
 
   // The (token, rank) pairs that this rank sends or receives, whichever are more.
   [[nodiscard]] int64_t exchangedRows() const {
@@ -137,6 +173,9 @@ class MoeWorkload final : public Workload {
   int64_t tokens_;
   MoeData data_;
   std::shared_ptr<epcclPlan> plan_;
+  std::vector<int64_t> rowsOut_;  // that dispatch sends over the network to each rank
+  std::vector<int64_t> rowsIn_;
+  int64_t netRows_ = 0;
 };
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include <climits>
 
 #include "base/error.h"
+#include "base/settings.h"
 #include "base/text.h"
 
 namespace epccl::perf {
@@ -167,12 +168,15 @@ class Parser {
   [[nodiscard]] bool given(const std::string& name) const { return app_.count(name) > 0; }
 
   void addRankOptions() {
-    group_ = "Ranks (or start it with mpirun)";
+    group_ = "Ranks (or start it with mpirun, srun or torchrun --no-python)";
     add("--ranks", "N", integer(ranks_, 1, EPCCL_MAX_RANKS),
         "start local processes that hold N ranks in all");
     add("-t,--nthreads", "N", integer(threads_, 1, EPCCL_MAX_RANKS), "a process holds -t x -g ranks (1)");
     add("-g,--ngpus", "N", integer(gpus_, 1, EPCCL_MAX_RANKS),
         "each has a thread, and the next GPU in turn (1)");
+    add("--nodes", "N", integer(options_.nodes, 1, EPCCL_MAX_RANKS),
+        "split the ranks into N nodes, joined by the network");
+    add("--port", "N", integer(options_.port, 1, UINT16_MAX), "where the processes of srun or torchrun meet");
     add("--device", "NAME", choice(options_.device, kDevices), "cuda, host or auto (auto)");
     const auto seconds = [this](std::string_view text) {
       options_.timeoutSeconds = parseSeconds(text).value_or(0);
@@ -212,6 +216,7 @@ class Parser {
     addFlag("--reuse-plan", options_.reusePlan, "route once instead of in every dispatch");
     addFlag("--fp8", options_.fp8, "quantise in dispatch, with a scale per 128 channels");
     addFlag("--in-place", options_.inPlace, "combine from epcclMemAlloc memory");
+    addFlag("--direct", options_.direct, "across nodes, send to each rank instead of a relay");
     addFlag("--split", options_.split, "make each call in two halves");
     addFlag("--waits", options_.waits, "print how long each rank waited for each other one");
   }
@@ -294,6 +299,10 @@ class Parser {
 }  // namespace
 
 std::optional<Options> parseOptions(int argc, const char* const* argv) { return Parser().parse(argc, argv); }
+
+double Options::patienceSeconds() const {
+  return timeoutSeconds > 0 ? timeoutSeconds : settings::seconds("EPCCL_TIMEOUT");
+}
 
 std::string_view nameOf(epcclLayout_t layout) { return nameIn(kLayouts, layout); }
 std::string_view nameOf(reference::Distribution routing) { return nameIn(kRoutings, routing); }

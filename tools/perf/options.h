@@ -24,8 +24,10 @@ struct DataType {
 };
 
 struct Options {
-  int processes = 0;  // local processes to start; 0: this one, with any others that mpirun started
+  int processes = 0;  // local processes to start; 0: this one, with any others that a launcher started
   int ranksPerProcess = 1;
+  int nodes = 0;  // 0: as the ranks lie
+  int port = 0;   // 0: as the launcher implies
   epcclDevice_t device = epcclDeviceAuto;
   double timeoutSeconds = 0;
 
@@ -45,6 +47,7 @@ struct Options {
   bool inPlace = false;
   bool split = false;
   bool waits = false;
+  bool direct = false;
   bool compareNccl = false;
 
   int iterations = 20;
@@ -53,6 +56,7 @@ struct Options {
   int graphLaunches = 0;
   std::string jsonPath;
 
+  [[nodiscard]] double patienceSeconds() const;
   [[nodiscard]] int64_t rowBytes() const { return hidden * type.bytes; }
 };
 

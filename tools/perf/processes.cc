@@ -18,6 +18,7 @@
 #include "base/error.h"
 #include "base/shared_library.h"
 #include "base/text.h"
+#include "perf/launchers.h"
 #include "perf/mpi_module.h"
 #include "perf/options.h"
 
@@ -133,11 +134,19 @@ int runUnderMpi(const Body& body) {
 
 }  // namespace
 
-int runProcesses(int count, const Body& body) {
+// One launcher may have started another, whose processes inherit its variables. So the innermost comes first.
+int runProcesses(const Options& options, const Body& body) {
+  const int count = options.processes;
+  const auto join = [&](Job job) {
+    if (options.port != 0) job.port = options.port;
+    return runJob(job, options.patienceSeconds(), body);
+  };
+  if (const std::optional<Job> job = count == 0 ? torchrunJob() : std::nullopt) return join(*job);
   if (startedByMpi()) {
     if (count > 0) fail(ncclInvalidArgument, "--ranks starts its own processes; leave it out under mpirun");
     return runUnderMpi(body);
   }
+  if (const std::optional<Job> job = count == 0 ? slurmJob() : std::nullopt) return join(*job);
   if (count > 1) return runForked(count, body);
   return body(
       {.allGather = [](const void* mine, void* all, size_t bytes) { std::memcpy(all, mine, bytes); }});

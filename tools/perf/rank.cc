@@ -24,6 +24,7 @@ Rank::Rank(Team& team, int thread, const Options& options) : team_(team), thread
     device_ = onGpu() ? makeCudaDevice(info_.cudaDevice) : makeHostDevice();
     if (options.waits) waits_ = device_->upload(std::vector<int64_t>(count()));
     findSeats();
+    nodes_.direct = options.direct;
   });
 }
 
@@ -58,10 +59,16 @@ void Rank::createCommunicator(const Options& options) {
 }
 
 void Rank::findSeats() {
-  Seat seat{.pid = getpid(), .gpu = info_.cudaDevice, .memorySystem = hashOf(device_->identity())};
+  Seat seat{.ringsOnGpu = info_.linkRings == epcclLinkRingsGpu,
+            .node = static_cast<int>(info_.node),
+            .pid = getpid(),
+            .gpu = info_.cudaDevice,
+            .memorySystem = hashOf(device_->identity())};
   hostName().copy(seat.host, sizeof seat.host - 1);
   device_->name().copy(seat.deviceName, sizeof seat.deviceName - 1);
+  std::string_view(info_.nic).copy(seat.nic, sizeof seat.nic - 1);
   seats_ = gather(seat);
+  for (const Seat& each : seats_) nodes_.nodeOfRank.push_back(each.node);
 }
 
 epcclCommStats_t Rank::stats() const {

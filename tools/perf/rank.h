@@ -15,6 +15,9 @@ namespace epccl::perf {
 struct Seat {
   char host[65];
   char deviceName[96];
+  char nic[32];
+  bool ringsOnGpu;
+  int node;
   int pid;
   int gpu;              // -1 on the CPU
   size_t memorySystem;  // equal for ranks that share one
@@ -34,6 +37,7 @@ class Rank {
   [[nodiscard]] bool onGpu() const { return info_.device == epcclDeviceCuda; }
   [[nodiscard]] const epcclCommInfo_t& info() const { return info_; }
   [[nodiscard]] const std::vector<Seat>& seats() const { return seats_; }
+  [[nodiscard]] const reference::Nodes& nodes() const { return nodes_; }
   [[nodiscard]] epcclComm_t comm() const { return comm_; }
   [[nodiscard]] Device& device() const { return *device_; }
   [[nodiscard]] const Buffer& waits() const { return waits_; }  // for waitNanoseconds; empty without --waits
@@ -73,6 +77,7 @@ class Rank {
   std::unique_ptr<Device> device_;
   Buffer waits_;
   std::vector<Seat> seats_;
+  reference::Nodes nodes_;
 };
 
 }  // namespace epccl::perf

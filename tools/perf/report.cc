@@ -23,6 +23,12 @@ std::string decimal(double value) {
   return fmt::format("{:.{}f}", value, value < 1000 ? 2 : value < 1e5 ? 1 : 0);
 }
 
+std::string networkOf(const Seat& seat) {
+  if (seat.nic[0] == 0) return "";
+  return fmt::format(", node {} by {}, link rings in {} memory", seat.node, seat.nic,
+                     seat.ringsOnGpu ? "GPU" : "host");
+}
+
 std::string wrongText(const Measurement& measured) {
   return measured.wrong ? std::to_string(*measured.wrong) : "N/A";
 }
@@ -30,6 +36,22 @@ std::string wrongText(const Measurement& measured) {
 template <typename T>
 Json orNull(const std::optional<T>& value) {
   return value ? Json(*value) : Json();
+}
+
+void printNetworkLine(const Result& result) {
+  const Measurement& measured = result.measured;
+  if (measured.netRows != measured.neededNetRows) {
+    fmt::print("#   {} rows crossed the network, but the routing needs {}\n", measured.netRows,
+               measured.neededNetRows);
+  }
+  if (measured.netBytes == 0) return;
+  const auto rate = [&](double time) { return static_cast<double>(measured.mostNetBytes) / time / 1e3; };
+  fmt::print(
+      "#   network: {} rows, {} B on the wire ({:+.1f}%) in {} messages; {:.3f} GB/s a rank, {:.0f}% of the "
+      "bare transport's {:.3f}\n",
+      measured.netRows, measured.wireBytes, 100.0 * measured.wireBytes / measured.netBytes - 100,
+      measured.wireMessages, rate(measured.time), 100 * result.bareTime / measured.time,
+      rate(result.bareTime));
 }
 
 Json toJson(const Result& result) {
@@ -48,6 +70,10 @@ Json toJson(const Result& result) {
   json["nwrong"] = orNull(measured.wrong);
   json["peer_rows"] = measured.peerRows;
   json["net_rows"] = measured.netRows;
+  json["net_bytes"] = measured.netBytes;
+  json["wire_bytes"] = measured.wireBytes;
+  json["wire_messages"] = measured.wireMessages;
+  json["bare_time_us"] = measured.netBytes > 0 ? Json(result.bareTime) : Json();
   if (result.nccl) {
     json["nccl_time_us"] = result.nccl->time;
     json["nccl_nwrong"] = orNull(result.nccl->wrong);
@@ -69,16 +95,16 @@ void Report::printHeader() const {
       EPCCL_MAJOR, EPCCL_MINOR, EPCCL_PATCH, rank_.count(), rank_.info().nodes, options_.warmups,
       options_.iterations, options_.checks, options_.graphLaunches);
   if (!options_.allToAll) {
-    fmt::print("# hidden {}, top-{} of {} experts, {} routing{}{}{}{}\n", options_.hidden, options_.topk,
+    fmt::print("# hidden {}, top-{} of {} experts, {} routing{}{}{}{}{}\n", options_.hidden, options_.topk,
                options_.experts, nameOf(options_.routing), options_.reusePlan ? ", plan reused" : "",
                options_.fp8 ? ", FP8 dispatch" : "", options_.inPlace ? ", combine in place" : "",
-               options_.split ? ", split calls" : "");
+               options_.split ? ", split calls" : "", options_.direct ? ", direct between nodes" : "");
   }
   fmt::print("#\n# Using devices\n");
   for (int rank = 0; rank < rank_.count(); ++rank) {
     const Seat& seat = rank_.seats()[rank];
-    fmt::print("#  Rank {:>2} Pid {:>6} on {} {}{}\n", rank, seat.pid, seat.host,
-               seat.gpu < 0 ? "" : fmt::format("device {:>2} ", seat.gpu), seat.deviceName);
+    fmt::print("#  Rank {:>2} Pid {:>6} on {} {}{}{}\n", rank, seat.pid, seat.host,
+               seat.gpu < 0 ? "" : fmt::format("device {:>2} ", seat.gpu), seat.deviceName, networkOf(seat));
   }
   fmt::print(
       "#\n# Workspace {:.1f} MiB a rank. The floor is the least bytes over the copy rate, {:.1f} GB/s read "
@@ -115,6 +141,7 @@ void Report::printRow(const Result& result) const {
              decimal(measured.algorithmBandwidth), decimal(measured.busBandwidth), wrongText(measured),
              decimal(measured.floor), measured.floor > 0 ? decimal(measured.time / measured.floor) : "-",
              measured.hostTime ? decimal(*measured.hostTime) : "-");
+  printNetworkLine(result);
   if (result.nccl) {
     fmt::print("#   with NCCL over {}: {} us, {:.2f} x epccl's time, #wrong {}\n", ncclTransport_,
                decimal(result.nccl->time), result.nccl->time / measured.time, wrongText(*result.nccl));

@@ -17,6 +17,7 @@ struct Result {
   int sms = 0;
   Measurement measured;
   std::optional<Measurement> nccl;
+  double bareTime = 0;  // of the transport alone, for the same bytes
 
   [[nodiscard]] int64_t wrong() const {
     return measured.wrong.value_or(0) + (nccl ? nccl->wrong.value_or(0) : 0);

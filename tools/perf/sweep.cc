@@ -2,9 +2,11 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <map>
 #include <thread>
 
 #include "base/error.h"
+#include "perf/bare_transport.h"
 #include "perf/report.h"
 #include "perf/waits.h"
 
@@ -22,6 +24,7 @@ class Sweep {
     }
     copyRate_ = measureCopyRate(rank_);
     if (options_.compareNccl) nccl_.emplace(rank_);
+    if (rank_.info().nodes > 1) bare_.emplace(rank_, options_);
     if (rank_.index() == 0) report_.emplace(rank_, options_, copyRate_);
 
     if (options_.allToAll) {
@@ -42,6 +45,7 @@ class Sweep {
   void run(Workload& workload, Result result) {
     rank_.orExit([&] {
       result.bytes = workload.inputBytes();
+      bareTimes_.clear();
       const std::optional<Measurement> baseline = measureBaseline(workload);
       for (int sms : options_.sms) {
         result.sms = sms > 0 ? sms : rank_.info().sms;
@@ -50,11 +54,20 @@ class Sweep {
           result.op = operation.name;
           result.measured = measure(rank_, options_, operation, copyRate_);
           result.nccl = &operation == &operations.back() ? baseline : std::nullopt;
+          result.bareTime = 0;
+          for (const Traffic& traffic : operation.traffic) result.bareTime += bareTime(traffic);
           wrong_ += result.wrong();
           if (report_) report_->add(result);
         }
       }
     });
+  }
+
+  double bareTime(const Traffic& traffic) {
+    if (!bare_) return 0;
+    const auto [known, isNew] = bareTimes_.try_emplace(traffic.name);
+    if (isNew) known->second = bare_->time(traffic);
+    return known->second;
   }
 
   std::optional<Measurement> measureBaseline(Workload& workload) {
@@ -68,6 +81,8 @@ class Sweep {
   const Options& options_;
   double copyRate_ = 0;
   std::optional<NcclExchange> nccl_;
+  std::optional<BareTransport> bare_;
+  std::map<std::string_view, double> bareTimes_;  // of the current workload
   std::optional<Report> report_;
   int64_t wrong_ = 0;
 };
@@ -79,8 +94,17 @@ int runRank(Team& team, int thread, const Options& options) {
   return wrong == 0 ? kSuccess : kWrongData;
 }
 
+void splitIntoNodes(int ranks, int nodes) {
+  if (nodes > ranks) fail(ncclInvalidArgument, "--nodes {} is more than the {} ranks", nodes, ranks);
+  std::string names;
+  for (int rank = 0; rank < ranks; ++rank)
+    names += fmt::format("{}{}", rank == 0 ? "" : ",", rank * nodes / ranks);
+  setenv("EPCCL_HOSTID", names.c_str(), 1);
+}
+
 int runProcess(const Processes& processes, const Options& options) {
   Team team(processes, options.ranksPerProcess);
+  if (options.nodes > 0) splitIntoNodes(team.size(), options.nodes);
   std::vector<std::jthread> threads;
   for (int thread = 1; thread < options.ranksPerProcess; ++thread) {
     threads.emplace_back([&, thread] { runRank(team, thread, options); });
@@ -96,7 +120,7 @@ int runCommandLine(int argc, const char* const* argv) {
     if (!options) return kSuccess;
     // Streams that share a hardware queue would put one rank's kernel behind another's, which waits for it.
     if (options->ranksPerProcess > 1) setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
-    return runProcesses(options->processes,
+    return runProcesses(*options,
                         [&](const Processes& processes) { return runProcess(processes, *options); });
   } catch (const Error& error) {
     const bool usage = error.code() == ncclInvalidArgument;

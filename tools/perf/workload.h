@@ -11,6 +11,13 @@
 
 namespace epccl::perf {
 
+// The bytes of rows that one call moves between this rank and each rank of another node.
+struct Traffic {
+  std::string_view name;
+  std::vector<int64_t> to;
+  std::vector<int64_t> from;
+};
+
 // One thing to time and check: a row of the report.
 struct Operation {
   std::string_view name;
@@ -19,6 +26,8 @@ struct Operation {
   std::function<int64_t()> countWrong;  // elements
   int64_t leastBytes = 0;               // this rank's input rows read once, and its output rows written once
   int64_t exchangedBytes = 0;           // the larger of what it sends and receives, its own share included
+  std::vector<Traffic> traffic;         // of each of its calls
+  int64_t netRows = 0;                  // that must cross the network, over all ranks
 };
 
 // One rank's buffers for one size, and the operations on them.

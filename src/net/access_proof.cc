@@ -1,0 +1,65 @@
+#include "net/access_proof.h"
+
+#include <algorithm>
+#include <future>
+
+#include "base/error.h"
+#include "base/random.h"
+#include "net/mesh.h"
+
+namespace epccl::net {
+namespace {
+
+constexpr double kProofSeconds = 10;
+constexpr size_t kHalf = kProofBytes / 2;
+
+struct Echo final : Mesh::Handler {
+  void onNote(int /*peer*/, std::string_view /*note*/) override { heard = true; }
+  void onClosed(int /*peer*/, const std::optional<std::string>& /*lastWords*/,
+                const std::string& reason) override {
+    throw Error(ncclSystemError, reason);
+  }
+  bool heard = false;
+};
+
+}  // namespace
+
+// Random bytes go from host memory into `memory` and back, over a mesh of two on this device.
+void proveAccess(Device& device, const Memory& memory,
+                 const std::function<void(void* to, const void* from, size_t bytes)>& read) {
+  struct alignas(4096) Halves {
+    std::array<uint64_t, kHalf / sizeof(uint64_t)> sent;
+    std::array<uint64_t, kHalf / sizeof(uint64_t)> returned;
+  };
+  const auto host = std::make_unique<Halves>();
+  std::ranges::generate(host->sent, [word = randomValue<uint64_t>()]() mutable { return ++word; });
+  Memory start = memory;
+  start.bytes = kProofBytes;
+  const std::array meshes{device.makeMesh({0, 2, {1}, {host.get(), kProofBytes}, kHalf}),
+                          device.makeMesh({1, 2, {0}, start, kHalf, true})};
+
+  const Deadline deadline = Deadline::after(kProofSeconds);
+  const std::array invitations{meshes[0]->invitation(), meshes[1]->invitation()};
+  const auto connect = [&](int end) {
+    meshes[end]->connect(invitations, [&](const std::string& doing) { deadline.check(doing); });
+  };
+  std::future<void> other = std::async(std::launch::async, connect, 0);
+  connect(1);
+  other.get();
+
+  for (const int end : {0, 1}) {
+    meshes[end]->put(1 - end, end * kHalf, kHalf, kHalf);
+    meshes[end]->note(1 - end, {});
+    for (Echo echo; !echo.heard; deadline.check("writing through the NIC")) {
+      for (const auto& mesh : meshes) mesh->progress(echo);
+    }
+  }
+  const bool returned = host->returned == host->sent;
+  read(host->returned.data(), static_cast<const char*>(memory.data) + kHalf, kHalf);
+  if (!returned || host->returned != host->sent) {
+    fail(ncclSystemError, "what {} wrote or read there was wrong; check PCIe ACS and the IOMMU",
+         device.info().name);
+  }
+}
+
+}  // namespace epccl::net
