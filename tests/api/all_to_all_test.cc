@@ -23,7 +23,8 @@ TEST_P(AllToAllv, MovesAnyCountsOfAnyType) {
     for (const ncclDataType_t type : {ncclUint8, ncclFloat16, ncclInt32, ncclFloat64}) {
       rank.note(join({"type ", int{type}}));
       exchange(rank, uneven, {.type = type, .omitRecvCounts = rank.id == 2, .misalignment = rank.id});
-      exchange(rank, uneven, {.type = type, .sendCapacity = 50'000, .recvCapacity = 50'001});
+      const int64_t room = int64_t{10'000} * rank.ranks;
+      exchange(rank, uneven, {.type = type, .sendCapacity = room, .recvCapacity = room + 1});
     }
   });
 }

@@ -163,16 +163,17 @@ TEST_P(Routing, TheWorstCapacityHoldsTheWorstRouting) {
 
 TEST_P(Routing, APlanKeepsThePlacementThatItWasRoutedWith) {
   run({.ranks = ranksOr(3)}, inEveryLayout([](Rank& rank, reference::Shape shape) {
+        const int64_t capacity = int64_t{140} * rank.ranks;
         shape.localExperts = 8;
         shape.placement.resize(16);
         std::iota(shape.placement.begin(), shape.placement.end(), 0);
-        Step step(rank, planShape(shape, 30), randomRouting(shape, {30}, 0, {400}));
-        const RoutingPtr before = randomRouting(shape, {30}, 1, {400});
+        Step step(rank, planShape(shape, 30), randomRouting(shape, {30}, 0, {capacity}));
+        const RoutingPtr before = randomRouting(shape, {30}, 1, {capacity});
         step.load(before, 1);
         step.runAndCheck();
 
         std::iota(shape.placement.rbegin(), shape.placement.rend(), 7);
-        const RoutingPtr after = randomRouting(shape, {30}, 2, {400});
+        const RoutingPtr after = randomRouting(shape, {30}, 2, {capacity});
         step.load(after, 2);  // rewrites the table in place
         Dispatch again(rank, before, {.flags = EPCCL_REUSE_ROUTING}, 3);
         again.in.placement = step.dispatch.in.placement;

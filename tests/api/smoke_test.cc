@@ -73,7 +73,7 @@ TEST_P(Smoke, EightRanksThroughFullRings) {
 
 TEST_P(Smoke, AllToAllv) {
   run({.ranks = ranksOr(2)}, [](Rank& rank) {
-    AllToAll exchange(rank, [](int from, int to) { return 40'000 * from + 1024 * to + 16; });
+    AllToAll exchange(rank, [](int from, int to) { return 40'000 * (from % 2) + 1024 * (to % 8) + 16; });
     exchange.run();
     rank.wait();
     exchange.check();
