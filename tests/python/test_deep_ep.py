@@ -160,6 +160,19 @@ def test_two_batches_overlap_through_hooks(buffer: Buffer) -> None:
         assert_same(out, batch.times_weights())
 
 
+def test_a_bad_id_leaves_no_split_call_open(buffer: Buffer) -> None:
+    batch = Batch(tokens=(5,) * RANKS)
+    for _ in range(3):
+        with pytest.raises(epccl.ArgumentError, match="777"):
+            buffer.low_latency_dispatch(batch.x, batch.ids * 0 + 777, 5, 12, return_recv_hook=True)[-1]()
+            if DEVICE.type == "cuda":
+                torch.cuda.synchronize()
+                buffer.runtime.check()
+        if DEVICE.type == "cuda":
+            torch.cuda.synchronize()
+    assert_masked_rows(batch, *buffer.low_latency_dispatch(batch.x, batch.ids, 5, 12, use_fp8=False)[:2])
+
+
 def test_the_first_half_waits_for_no_peer(buffer: Buffer) -> None:
     batch = Batch()
     for turn in range(RANKS):

@@ -245,7 +245,13 @@ def _launch(call: Dispatch | Combine, split: bool, afterwards: Callable[[], obje
     call.inputs.flags |= _native.SPLIT
     on_gpu = transfer.device.type == "cuda"
     stream = torch.cuda.current_stream(transfer.device) if on_gpu and afterwards is not None else None
-    call.run(check=False)
+    try:
+        call.run(check=False)
+    except ArgumentError:
+        if not on_gpu:  # the CPU engine reports a bad id with the call half done, and no hook will end it
+            with contextlib.suppress(Error):
+                call.routing.complete(transfer.begin())
+        raise
 
     def hook() -> None:
         call.routing.complete(transfer.begin())
