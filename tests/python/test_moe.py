@@ -187,6 +187,19 @@ def test_compiles_as_one_graph() -> None:
         check_gradients(compiled, "expert", Batch(seed, tokens))
 
 
+@torch.inference_mode()
+def test_a_quantised_decode_step_compiles_as_one_graph() -> None:
+    comm, batch = epccl.communicator(), Batch(tokens=(6,) * RANKS)
+    options = dict(layout="masked", quantize="fp8_per_token", scale_format="power_of_two", direct=True)
+
+    def step(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        got = epccl.dispatch(comm, x, ids, weights, experts=12, max_tokens=x.shape[0], **options)
+        return epccl.combine((got.rows.float() * got.scales).bfloat16(), got.plan, weighted=True)
+
+    compiled = torch.compile(step, fullgraph=True, backend=BACKEND, dynamic=True)
+    assert_same(compiled(batch.x, batch.ids, batch.weights), batch.times_weights())
+
+
 def test_an_exact_size_breaks_the_graph_and_still_works() -> None:
     torch.compiler.reset()
     layer = make_layer(epccl.communicator(), "rank", True, None)

@@ -16,6 +16,7 @@ FLOAT32 = (torch.float32,)
 INT32 = (torch.int32,)
 INT64 = (torch.int64,)
 
+_INTEGERS = (int, torch.SymInt)  # not a union, which torch.compile cannot trace in PyTorch 2.8
 _MOST = 2**31 - 1
 _MOST_ALIGNMENT = 2**16
 _Value = TypeVar("_Value")
@@ -72,7 +73,7 @@ def check_scales(name: str, value: object, device: torch.device, tokens: int) ->
 
 
 def check_count(name: str, value: object, least: int = 0, most: int = _MOST) -> int:
-    if not isinstance(value, int | torch.SymInt):
+    if not isinstance(value, _INTEGERS):
         if not isinstance(value, SupportsIndex):
             raise ArgumentError(f"{name} must be an integer, not {type(value).__name__}")
         value = value.__index__()

@@ -52,6 +52,10 @@ def share_unique_id(group: Group) -> bytes:
     rank, size = rank_and_size(group)
     if not isinstance(group, dist.ProcessGroup):
         return bytes(group.bcast(_native.unique_id() if rank == 0 else None, root=0))
+    if not hasattr(group, "get_group_store"):  # PyTorch 2.8
+        gathered = [b""] * size
+        dist.all_gather_object(gathered, _native.unique_id() if rank == 0 else b"", group)
+        return gathered[0]
 
     # Through the store, because a broadcast would make PyTorch create an NCCL communicator. Rank 0 cannot
     # post again before all have taken their copy, since it waits for them in the communicator's creation.
