@@ -41,8 +41,10 @@ WorkspaceMap WorkspaceMap::make(const WorkspaceNeeds& needs) {
     map.linkBankBytes =
         roundUp(std::max({needs.linkRingBytes, uint64_t{peers} * kMaxRecordBytes, splitBytes}), kPageBytes);
   }
-  map.bankSignals = roundUp(
-      peers * (kHeaderStride + map.countsStride) + (2 * peers + map.relayPairs) * map.mailboxDepth, 32U);
+  map.bankSignals =
+      roundUp(peers * (kHeaderStride + map.countsStride + (map.spansNodes() ? kLinkCopyWords : 0)) +
+                  (2 * peers + map.relayPairs) * map.mailboxDepth,
+              32U);
 
   map.maskOffset = signal(map.signalCount());
   map.zerosOffset = roundUp<uint64_t>(map.maskOffset + peers * sizeof(Mask), kPageBytes);

@@ -72,6 +72,7 @@ struct WorkspaceMap {
   uint64_t relayRingsOffset;
 
   static constexpr uint32_t kSignalsOffset = 256;  // RankState comes first
+  static constexpr uint32_t kLinkCopyWords = 4;
   static constexpr uint32_t kBarrierSignals = 2 * kMaxRoutingParts;
 
   static WorkspaceMap make(const WorkspaceNeeds& needs);
@@ -102,6 +103,10 @@ struct WorkspaceMap {
   // ready signals in combine.
   EPCCL_HD uint32_t relayed(uint32_t step, int pair, uint32_t entry) const {
     return mailbox(step, 2 * ranks + pair, entry);
+  }
+  // For a GPU, which keeps copies of a link's counts here (port.h), so that few warps need poll the host.
+  EPCCL_HD uint32_t linkCopy(uint32_t step, int peer, int word) const {
+    return signal(bankStart(step) + bankSignals - 1 - (peer * kLinkCopyWords + word));
   }
   // Where a relay stages again, for its group, what dispatch brings over each link. Add Tiling::linkSlot().
   EPCCL_HD uint64_t relayRing(uint32_t step) const {

@@ -72,6 +72,11 @@ TEST_P(Property, SmallRings) {
   run({.ranks = ranksOr(4), .environment = {{"EPCCL_RING_BYTES", "96K"}}}, randomCases(6000, 80));
 }
 
+TEST_P(Property, WithoutPhasedKernels) {
+  if (GetParam() != epcclDeviceCuda) GTEST_SKIP() << "only the GPU has them";
+  run({.ranks = ranksOr(4), .environment = {{"EPCCL_PHASED_KERNELS", "0"}}}, randomCases(7500, 60));
+}
+
 TEST_P(Property, WithoutBulkCopies) {
   run({.ranks = ranksOr(4), .environment = {{"EPCCL_BULK_COPY", "0"}, {"EPCCL_RING_BYTES", "256K"}}},
       randomCases(7000, 80));

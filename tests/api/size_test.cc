@@ -49,6 +49,29 @@ TEST_P(Sizes, FarMoreTokensThanTheRingsHold) {
   });
 }
 
+// On the GPU, ranks then run different kernels against each other. The rings hold 24 sums for each reader:
+// rank 0 has more tokens than that, ranks 1 and 2 must wait for room in its ring, and rank 3 need not.
+TEST_P(Sizes, OneLargeBatchAmongSmallOnes) {
+  run({.ranks = 4, .environment = {{"EPCCL_RING_BYTES", "384K"}}}, [](Rank& rank) {
+    int round = 0;
+    for (const int64_t large : {60, 100}) {
+      for (const epcclLayout_t layout : kLayouts) {
+        const reference::Shape shape{4, 8, 2, layout};
+        std::vector<reference::Batch> batches = makeBatches(shape, {large, 12, 12, 12}, ++round);
+        for (int64_t token = 0; token < large; ++token) {
+          batches[0].ids[2 * token] = 2;
+          batches[0].ids[2 * token + 1] = token % 6 == 0 ? 6 : 4;
+        }
+        const unsigned flags = round % 4 == 0 ? EPCCL_SPLIT : 0U;
+        const int sms = 1 + (round + rank.id) % 2;
+        Step(rank, makeRouting(shape, std::move(batches)), {.flags = flags, .hidden = 2048, .sms = sms},
+             {.flags = flags, .hidden = 2048, .sms = sms})
+            .runAndCheck();
+      }
+    }
+  });
+}
+
 // A plan of 448 experts, 16 ranks and 2048 tokens, which would take 35 GiB with a buffer for each expert.
 TEST_P(ManyRanks, MemoryDoesNotGrowWithExperts) {
   run({.ranks = 16, .arenaBytes = 4 << 20}, [](Rank& rank) {

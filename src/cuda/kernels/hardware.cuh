@@ -96,6 +96,12 @@ __device__ __forceinline__ uint64_t ringPolicy() {
   return policy;
 }
 
+__device__ __forceinline__ uint64_t plainPolicy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
 __device__ __forceinline__ uint64_t rowPolicy() {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
@@ -109,6 +115,10 @@ __device__ __forceinline__ uint4 loadVector(const void* from, uint64_t policy) {
                : "l"(from), "l"(policy)
                : "memory");
   return value;
+}
+
+__device__ __forceinline__ void prefetchLine(const void* global) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
 }
 
 __device__ __forceinline__ void storeVector(void* to, uint4 value, uint64_t policy) {

@@ -16,6 +16,7 @@ namespace {
 
 constexpr int kDispatchSenders = 4;
 constexpr int kCombineSenders = 5;
+constexpr uint32_t kCombineWaves = 4;
 constexpr int kAllToAllSenders = 4;
 constexpr int64_t kMaxSharedRouteSlots = 1024;
 constexpr uint32_t kStageAlignment = 128;
@@ -171,6 +172,7 @@ void launchPhases(const DeviceComm& comm, const CombineCall& call, const Launch&
   params.blocks = Divisor(grid.blocks);
 
   params.tilePieces = ceilDiv(tiling.tileBytes, kPieceBytes);
+  params.wavePieces = ceilDiv(params.tilePieces, kCombineWaves);
   params.credits = !fitsRing(tokensOf(call), tiling);
   start(combineInPhasesKernel, params, arena.used(), grid, where.stream);
 }

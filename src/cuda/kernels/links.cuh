@@ -13,14 +13,15 @@ class Links {
   __device__ uint32_t slotFor(uint32_t item) const { return item % depth(); }
 
   __device__ bool hasRoom(int peer, uint32_t item) const {
-    return item < depth() || counted(port().credited(block_.step(), peer)) > item - depth();
+    return item < depth() ||
+           exceeds(port().credited(block_.step(), peer), peer, kCreditedCopy, item - depth());
   }
   __device__ std::byte* outbound(int share, uint32_t item) const {
     return block_.comm().linkRings + port().outbound(block_.step()) + tiling_.linkSlot(share, slotFor(item));
   }
 
   __device__ bool hasArrived(int peer, uint32_t item) const {
-    return counted(port().arrived(block_.step(), peer)) > item;
+    return exceeds(port().arrived(block_.step(), peer), peer, kArrivedCopy, item);
   }
   __device__ const std::byte* inbound(int share, uint32_t item) const {
     return block_.comm().linkRings + port().inbound(block_.step()) + tiling_.linkSlot(share, slotFor(item));
@@ -86,6 +87,8 @@ class Links {
   }
 
  private:
+  enum Copy : int { kArrivedCopy = 0, kCreditedCopy = 2 };  // each is followed by its lock
+
   __device__ PortMap port() const { return {block_.map()}; }
   __device__ uint64_t* wordAt(uint32_t offset) const {
     return reinterpret_cast<uint64_t*>(block_.comm().mailboxes + offset);
@@ -96,9 +99,27 @@ class Links {
   __device__ bool isCurrent(uint32_t offset) const {
     return stepOf(loadAcquire(wordAt(offset))) == block_.step();
   }
-  __device__ uint32_t counted(uint32_t offset) const {
-    const uint64_t word = loadAcquire(wordAt(offset));
-    return stepOf(word) == block_.step() ? valueOf(word) : 0;
+
+  // Whether one of the proxy's counts is above `least`. Reads of one host word queue up, a microsecond or
+  // more each, so one thread at a time goes there and leaves a copy for the others.
+  __device__ bool exceeds(uint32_t offset, int peer, Copy which, uint32_t least) const {
+    const uint32_t step = block_.step();
+    const auto suffices = [&](uint64_t word) { return stepOf(word) == step && valueOf(word) > least; };
+    const uint32_t copy = block_.map().linkCopy(step, peer, which);
+    const uint64_t known = block_.acquire(copy);
+    if (suffices(known)) return true;
+
+    auto* lock =
+        reinterpret_cast<unsigned long long*>(block_.own() + block_.map().linkCopy(step, peer, which + 1));
+    const unsigned long long taken = signalWord(step, 1);
+    if (loadRelaxed(lock) == taken || atomicExch(lock, taken) == taken) return false;
+    const uint64_t fresh = loadAcquire(wordAt(offset));
+    if (fresh != known && stepOf(fresh) == step) {
+      fenceSystem();  // hands on what that load acquired
+      block_.post(block_.rank(), copy, valueOf(fresh));
+    }
+    atomicExch(lock, static_cast<unsigned long long>(signalWord(step, 0)));
+    return suffices(fresh);
   }
 
   // The whole warp. A source that disagrees on the call may have sent other words than we expect.
@@ -106,6 +127,8 @@ class Links {
     constexpr int kBatch = 4;  // loads from the host in flight
     const uint32_t step = block_.step();
     const uint32_t each = kHeaderStride + counts;
+    uint32_t difference = ~0U;  // our box's first field that is not as ours
+    uint32_t theirs = 0;
 #pragma unroll 1
     for (uint32_t first = laneId(); first < members() * each; first += kBatch * kLanes) {
       uint64_t words[kBatch];
@@ -127,7 +150,18 @@ class Links {
                     word < kHeaderStride ? block_.map().header(step, source, word)
                                          : block_.map().count(step, source, word - kHeaderStride),
                     valueOf(words[i]));
+        const bool isOurs = static_cast<int>((first + i * kLanes) / each) == block_.comm().member;
+        if (isOurs && word < kHostFields && valueOf(words[i]) != block_.state().fields[word]) {
+          difference = word;
+          theirs = valueOf(words[i]);
+        }
       }
+    }
+    // Ranks that differ in their routing send some headers where nobody looks, so a relay cannot wait for
+    // all before it compares. With masking all route directly.
+    if (difference == __reduce_min_sync(kAllLanes, difference) && difference != ~0U && !block_.masks()) {
+      block_.fail(FaultKind::kMismatch, source, difference,
+                  static_cast<int64_t>(uint64_t{block_.state().fields[difference]} << 32 | theirs));
     }
   }
 

@@ -51,7 +51,7 @@ class PieceSum {
   __device__ __forceinline__ void store(std::byte* to) const {
 #pragma unroll
     for (int round = 0; round < kPieceRounds; ++round)
-      storeVector(to + offsets_[round], sums_[round].pack(), rowPolicy());
+      storeVector(to + offsets_[round], sums_[round].pack(), plainPolicy());
   }
 
  private:

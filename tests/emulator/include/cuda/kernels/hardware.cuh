@@ -55,6 +55,7 @@ inline void fenceSystem() { __threadfence(); }
 // ---- L2 residency ----
 
 inline uint64_t ringPolicy() { return 0; }
+inline uint64_t plainPolicy() { return 0; }
 inline uint64_t rowPolicy() { return 0; }
 
 inline uint4 loadVector(const void* from, uint64_t /*policy*/) {
@@ -63,6 +64,8 @@ inline uint4 loadVector(const void* from, uint64_t /*policy*/) {
   std::memcpy(&value, from, sizeof value);
   return value;
 }
+
+inline void prefetchLine(const void* global) { emulator::checkGlobal(global, 1, 1, "prefetchLine"); }
 
 inline void storeVector(void* to, uint4 value, uint64_t /*policy*/) {
   emulator::checkGlobal(to, sizeof value, sizeof value, "storeVector");
