@@ -30,8 +30,8 @@ constexpr auto kTable = std::to_array<Setting>({
 
     {"EPCCL_HOSTID", nullptr, kText, "", "",
      "Splits a machine: ranks with different names never share a node. One name, or one for each rank."},
-    {"EPCCL_LINK_RING_BYTES", nullptr, kBytes, "4M", "0..64G",
-     "Bytes that a rank may have in flight to other nodes; its link rings take 8 times that."},
+    {"EPCCL_LINK_RING_BYTES", nullptr, kBytes, "0", "0..64G",
+     "Bytes that a rank may have in flight to other nodes; 0 follows the engine and the nodes."},
     {"EPCCL_GPUDIRECT", nullptr, kChoice, "auto", "auto|on|off",
      "Link rings in GPU memory, where the NIC proves that it can reach them; auto not across NUMA nodes."},
     {"EPCCL_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", kText, "", "",

@@ -38,9 +38,11 @@ WorkspaceMap agreeOnMap(Rendezvous& rendezvous, const Engine& engine, std::span<
     const uint64_t suggested = engine.defaultRingBytes(rendezvous.ranks(), fewestRanksOnDevice(profiles));
     ringBytes = std::ranges::max(rendezvous.gather(suggested));
   }
+  const uint64_t linkRingBytes = options.linkRingBytes != 0
+                                     ? options.linkRingBytes
+                                     : defaultLinkRingBytes(topology, engine.cudaDevice() >= 0);
   return WorkspaceMap::make({rendezvous.ranks(), ringBytes, options.splitTokens, options.splitRowBytes,
-                             topology.nodes() > 1 ? &topology : nullptr, options.linkRingBytes,
-                             options.masking});
+                             topology.nodes() > 1 ? &topology : nullptr, linkRingBytes, options.masking});
 }
 
 std::unique_ptr<Memory> makeWorkspace(Engine& engine, const WorkspaceMap& map, uint32_t firstStep) {

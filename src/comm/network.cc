@@ -52,20 +52,23 @@ bool mayReachGpu(const Nic& nic) {
          (wanted == "on" || (wanted == "auto" && nic.distance != net::Distance::kMachine));
 }
 
-// Each rank has a proxy and a thread that calls. A launcher may have given each its own cores, or all the
-// same.
-bool isCrowded(const Nodes& nodes, const std::vector<std::string>& cpusOfRank, int rank) {
-  const auto sharers =
-      std::ranges::count(nodes.machine, cpusOfRank[rank], [&](int peer) { return cpusOfRank[peer]; });
-  return std::ssize(net::allowedCpus()) < 2 * sharers;
-}
-
-std::string describeAllowedCpus() {
+// A launcher may have given each rank its own cores, or all the same.
+int coresOfOwn(const Nodes& nodes, Rendezvous& rendezvous) {
   const std::vector<int> cpus = net::allowedCpus();
-  return fmt::format("{} from {} to {}", cpus.size(), cpus.front(), cpus.back());
+  const std::vector<int> firstCpus = rendezvous.gather(cpus.front());
+  return static_cast<int>(std::ssize(cpus) / std::ranges::count(nodes.machine, cpus.front(),
+                                                                [&](int peer) { return firstCpus[peer]; }));
 }
 
 }  // namespace
+
+// A GPU answers the proxy through PCIe, later than a core does, so it needs more in flight. A core does
+// better with rings that stay in its cache.
+uint64_t defaultLinkRingBytes(const Topology& topology, bool onGpu) {
+  constexpr uint64_t kLinkBytes = 4 << 20;
+  constexpr int kMostLinks = 4;  // more share them
+  return kLinkBytes * (onGpu ? std::min(topology.shares(Routing::kRelay), kMostLinks) : 1);
+}
 
 Network::Network(Rendezvous& rendezvous, const Nodes& nodes, const WorkspaceMap& map, uint32_t firstStep,
                  Engine& engine, Status& status)
@@ -78,7 +81,8 @@ Network::Network(Rendezvous& rendezvous, const Nodes& nodes, const WorkspaceMap&
   }
   allowDescriptorsFor(map.ranks, static_cast<int>(nodes.machine.size()) * (map.ranks + kOwnDescriptors));
 
-  const bool crowded = isCrowded(nodes, rendezvous.gatherBytes(describeAllowedCpus()), rank);
+  shape.cores = coresOfOwn(nodes, rendezvous);
+  const bool crowded = shape.cores < 2;  // the caller's thread and the proxy
   const std::vector<std::string> gpus = rendezvous.gatherBytes(engine.pciBusId());
   Nic nic;
   rendezvous.together([&] {

@@ -6,6 +6,8 @@
 
 namespace epccl::comm {
 
+uint64_t defaultLinkRingBytes(const Topology& topology, bool onGpu);
+
 // What a rank has only when the ranks span nodes: a NIC, link rings, connections and a proxy.
 class Network {
  public:

@@ -12,8 +12,8 @@ struct Options {
   int sms;
   bool reuseNccl;
   double timeoutSeconds;
-  uint64_t ringBytes;  // 0: the engine's default
-  uint64_t linkRingBytes;
+  uint64_t ringBytes;      // 0: the engine's default
+  uint64_t linkRingBytes;  // likewise
   uint32_t firstStep;
   int64_t splitTokens;
   int64_t splitRowBytes;

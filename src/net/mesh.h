@@ -17,6 +17,9 @@
 namespace epccl::net {
 
 constexpr size_t kLargestNote = 64 << 10;
+// How long threads spin after work: longer than the gaps between the layers of a model, so that only its
+// first call finds them asleep.
+constexpr std::chrono::milliseconds kRecentWork{250};
 
 struct MeshShape {
   int rank = 0;
@@ -26,6 +29,7 @@ struct MeshShape {
   // Peers put from here to the end of the memory, on all ranks alike. Connecting overwrites the first 4 KiB.
   size_t windowOffset = 0;
   bool flushes = false;  // Whether a put is safe for the GPU to read only after a read through the NIC.
+  int cores = 1;         // That the rank has to itself.
 };
 
 class Mesh {

@@ -57,7 +57,7 @@ int main() {
 
   for (const auto pause : {1ms, 400ms}) {
     std::vector<double> times;
-    for (int trial = 0; trial < 15; ++trial) {
+    for (int trial = 0; trial < 9; ++trial) {
       std::this_thread::sleep_for(pause);
       const Clock::time_point began = Clock::now();
       for (const Replayer& rank : ranks) require(cudaGraphLaunch(rank.replay, rank.stream));
@@ -65,15 +65,15 @@ int main() {
       times.push_back((Clock::now() - began) / 1.0us);
     }
     std::ranges::sort(times);
-    std::printf("an empty call, replayed after %3.0f ms: median %.0f us, worst %.0f us\n", pause / 1.0ms,
-                times[times.size() / 2], times.back());
+    std::printf("an empty call, replayed after %3d ms: median %.0f us, worst %.0f us\n",
+                static_cast<int>(pause.count()), times[times.size() / 2], times.back());
   }
 
   std::this_thread::sleep_for(1s);
   const std::clock_t before = std::clock();
-  std::this_thread::sleep_for(4s);
+  std::this_thread::sleep_for(2s);
   std::printf("idle, all threads: %.1f%% of a core a rank\n",
-              100.0 * static_cast<double>(std::clock() - before) / CLOCKS_PER_SEC / 4 / kRanks);
+              100.0 * static_cast<double>(std::clock() - before) / CLOCKS_PER_SEC / 2 / kRanks);
   for (epcclComm_t comm : comms) {
     ncclResult_t error = ncclSuccess;
     require(epcclCommGetAsyncError(comm, &error));

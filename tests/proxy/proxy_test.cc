@@ -5,6 +5,7 @@
 #include <future>
 #include <random>
 
+#include "net/access_proof.h"
 #include "net/devices.h"
 #include "net/helpers.h"
 #include "net/tcp/mesh.h"
@@ -35,13 +36,15 @@ struct End final : net::Mesh::Handler {
   std::map<int, std::string> closed;
 };
 
-// Each rank is joined to those of the other nodes. The upper half of its memory is its window.
+// Each rank is joined to those of the other nodes. The upper half of its memory is its window. Some ranks
+// flush, and some have a core to spare.
 struct Ends : std::vector<End> {
   Ends(const Topology& topology, size_t bytes, bool connected = true) : vector(topology.ranks()) {
     const net::Devices devices = net::openDevices();
     for (int rank = 0; rank < topology.ranks(); ++rank) {
       at(rank).memory.resize(bytes);
-      net::MeshShape shape{rank, topology.ranks(), {}, {at(rank).memory.data(), bytes}, bytes / 2, rank == 1};
+      net::MeshShape shape{rank,      topology.ranks(),     {}, {at(rank).memory.data(), bytes}, bytes / 2,
+                           rank == 1, rank % 3 == 0 ? 3 : 1};
       for (int peer = 0; peer < topology.ranks(); ++peer) {
         if (topology.nodeOf(peer) != topology.nodeOf(rank)) shape.peers.push_back(peer);
       }
@@ -125,6 +128,19 @@ TEST(Mesh, AnEndedConnectionSaysWhyAndSparesTheOthers) {
   EXPECT_THAT(ends[1].closed[3], HasSubstr("a bad note"));
   EXPECT_EQ(heard, 2);
   EXPECT_FALSE(ends[0].closed.contains(1) || ends[0].closed.contains(3));
+}
+
+TEST(Mesh, AProofOfAccessFailsIfTheMemoryDoesNotHoldWhatWasWritten) {
+  const net::Devices devices = net::openDevices();
+  std::vector<char> memory(net::kProofBytes);
+  const auto prove = [&](bool truly) {
+    net::proveAccess(*devices[0], {memory.data(), memory.size()},
+                     [&](void* to, const void* from, size_t bytes) {
+                       std::memcpy(to, truly ? from : memory.data(), bytes);
+                     });
+  };
+  prove(true);
+  EXPECT_THAT(errorFrom(ncclSystemError, [&] { prove(false); }), HasSubstr("was wrong"));
 }
 
 TEST(TcpMesh, AMalformedFrameEndsTheConnectionAndWritesNothing) {
@@ -314,7 +330,10 @@ TEST(Proxy, APeerThatHasPartedIsMissedOnlyByALaterStep) {
   EXPECT_EQ(partings[0].farewell, "so long");
   EXPECT_FALSE(proxy.missedStep(1));
 
+  EXPECT_FALSE(cluster.proxies[2]->isAwaited());
+
   cluster.begin(0, 2, kDirect);
+  until([&] { return cluster.proxies[2]->isAwaited(); });
   until([&] { return proxy.missedStep(1) == 2; });
   cluster.boxes[0].post(cluster.port.evict(2), 2, 1);
   proxy.wake();

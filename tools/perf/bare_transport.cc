@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "net/devices.h"
+#include "net/topology.h"
 
 namespace epccl::perf {
 namespace {
@@ -20,6 +21,9 @@ BareTransport::BareTransport(Rank& rank, const Options& options)
   for (int peer = 0; peer < rank.count(); ++peer) {
     if (rank.nodes().apart(rank.index(), peer)) shape.peers.push_back(peer);
   }
+  const std::vector<int> cpus = net::allowedCpus();
+  const size_t place = std::hash<std::string>()(hostName() + std::to_string(cpus.front()));
+  shape.cores = static_cast<int>(std::ssize(cpus) / std::ranges::count(rank.gather(place), place));
   for (const auto& device : net::openDevices()) {
     if (device->info().name == rank.info().nic) mesh_ = device->makeMesh(shape);
   }

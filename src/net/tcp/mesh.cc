@@ -1,14 +1,13 @@
-// A socket for each peer. All that is queued for one leaves in a single system call, and a put is read
-// straight into its place.
+// A socket for each peer. A put is read straight into its place.
 #include "net/tcp/mesh.h"
 
 #include <sys/epoll.h>
 
 #include <algorithm>
 #include <cstring>
-#include <deque>
 
 #include "base/error.h"
+#include "net/tcp/outbox.h"
 
 namespace epccl::net::tcp {
 namespace {
@@ -16,65 +15,50 @@ namespace {
 constexpr size_t kStageBytes = 4096;
 // Read along with the end of a put: enough for the note that follows it and the next frame.
 constexpr size_t kLookAheadBytes = 128;
-// Read from one peer before the others get their turn.
-constexpr size_t kTurnBytes = 256 << 10;
+// A core for the caller, one for the mesh, and one to spare.
+constexpr int kCoresForASendingThread = 3;
 
 class StreamMesh final : public Mesh {
  public:
   StreamMesh(std::shared_ptr<Device> device, MeshShape meshShape)
       : Mesh(std::move(device), std::move(meshShape)),
         epoll_(epoll_create1(EPOLL_CLOEXEC)),
-        lines_(shape().ranks) {
+        lines_(shape().ranks),
+        outbox_(shape().ranks, shape().cores >= kCoresForASendingThread) {
     if (!epoll_) failErrno("epoll_create1");
+    if (outbox_.descriptor() >= 0) watch(EPOLL_CTL_ADD, outbox_.descriptor(), shape().rank);
     if (shape().memory.onGpu)
       fail(ncclInvalidArgument, "TCP cannot reach GPU memory; stage it through the host");
   }
 
   bool progress(Handler& handler) override {
-    bool moved = sendAll();
+    bool moved = outbox_.progress();
     std::array<epoll_event, 64> events;  // Only the first `count` are set.
     const int count = epoll_wait(epoll_.get(), events.data(), events.size(), 0);
     for (const epoll_event& event : std::span(events.data(), std::max(count, 0))) {
-      const auto peer = static_cast<int>(event.data.u32);
-      if ((event.events & EPOLLOUT) != 0) setBlocked(peer, false);
-      if ((event.events & ~EPOLLOUT) != 0) receive(peer, handler);
+      if (const auto peer = static_cast<int>(event.data.u32); peer != shape().rank) receive(peer, handler);
       moved = true;
     }
     return moved;
   }
 
-  bool drained() const override { return !anySending(State::kOpen); }
-  bool closing() const override { return anySending(State::kClosing); }
+  bool drained() const override { return outbox_.drained(); }
+  bool closing() const override { return outbox_.closing(); }
   int prepareToSleep() override { return epoll_.get(); }
 
   void close(int peer, std::string_view lastWords) override {
     Line& line = *lines_[peer];
     if (line.state != State::kOpen) return;
-    // A frame that has begun must end. If it is a put, the note that would vouch for it is dropped.
-    line.queue.resize(line.sent != 0 ? 1 : 0);
-    queue(peer, {Frame::kLastWords, static_cast<uint32_t>(lastWords.size()), 0}, nullptr, lastWords);
     line.state = State::kClosing;
-    send(peer);
+    outbox_.close(peer, lastWords);
   }
 
  private:
   enum class State { kOpen, kClosing, kEnded };
 
-  struct Outgoing {
-    Frame frame;
-    char* data;  // Of a put.
-    std::string text;
-  };
-
   struct Line {
     Socket socket;
     State state = State::kOpen;
-
-    std::deque<Outgoing> queue;
-    size_t sent = 0;       // Of the first in the queue.
-    bool listed = false;   // In sending_.
-    bool blocked = false;  // The socket is full.
-    bool broken = false;   // Sending has failed, but what the peer sent before can still be read.
 
     std::string stage =
         std::string(kStageBytes, '\0');  // Bytes whose place was not known when they were read.
@@ -85,22 +69,22 @@ class StreamMesh final : public Mesh {
 
   char* memory() const { return static_cast<char*>(shape().memory.data); }
 
-  void watch(int operation, int peer, uint32_t events) {
-    epoll_event event{.events = events, .data = {.u32 = static_cast<uint32_t>(peer)}};
-    if (epoll_ctl(epoll_.get(), operation, lines_[peer]->socket.fd(), &event) != 0) failErrno("epoll_ctl");
+  void watch(int operation, int fd, int peer) {
+    epoll_event event{.events = EPOLLIN, .data = {.u32 = static_cast<uint32_t>(peer)}};
+    if (epoll_ctl(epoll_.get(), operation, fd, &event) != 0) failErrno("epoll_ctl");
   }
 
   void attach(int peer, Socket socket) override {
     lines_[peer] = std::make_unique<Line>(Line{.socket = std::move(socket)});
-    watch(EPOLL_CTL_ADD, peer, EPOLLIN);
+    watch(EPOLL_CTL_ADD, lines_[peer]->socket.fd(), peer);
+    outbox_.add(peer, lines_[peer]->socket);
   }
 
   void end(int peer) {
-    watch(EPOLL_CTL_DEL, peer, 0);
-    *lines_[peer] = {.state = State::kEnded, .listed = lines_[peer]->listed, .stage = {}};
+    outbox_.remove(peer);
+    watch(EPOLL_CTL_DEL, lines_[peer]->socket.fd(), peer);
+    *lines_[peer] = {.state = State::kEnded, .stage = {}};
   }
-
-  // ---- Sending
 
   void queuePut(int peer, size_t from, size_t to, size_t bytes) override {
     queue(peer, {Frame::kPut, static_cast<uint32_t>(bytes), to}, memory() + from, {});
@@ -109,73 +93,11 @@ class StreamMesh final : public Mesh {
     queue(peer, {Frame::kNote, static_cast<uint32_t>(note.size()), 0}, nullptr, note);
   }
 
-  void queue(int peer, const Frame& frame, char* data, std::string_view text) {
-    Line& line = *lines_[peer];
-    if (line.state != State::kOpen || line.broken) return;
-    line.queue.push_back({frame, data, std::string(text)});
+  void queue(int peer, const Frame& frame, const char* data, std::string_view text) {
+    if (lines_[peer]->state != State::kOpen) return;
+    outbox_.queue(peer, frame, data, text);
     count(sizeof frame + frame.bytes);
-    if (!std::exchange(line.listed, true)) sending_.push_back(peer);
   }
-
-  bool anySending(State state) const {
-    return std::ranges::any_of(
-        sending_, [&](int peer) { return lines_[peer]->state == state && !lines_[peer]->queue.empty(); });
-  }
-
-  void setBlocked(int peer, bool blocked) {
-    if (std::exchange(lines_[peer]->blocked, blocked) == blocked) return;
-    watch(EPOLL_CTL_MOD, peer, blocked ? EPOLLIN | EPOLLOUT : EPOLLIN);
-  }
-
-  bool sendAll() {
-    bool moved = false;
-    for (const int peer : sending_) moved |= send(peer);
-    std::erase_if(sending_, [&](int peer) {
-      Line& line = *lines_[peer];
-      line.listed = !line.queue.empty();
-      return !line.listed;
-    });
-    return moved;
-  }
-
-  bool send(int peer) {
-    Line& line = *lines_[peer];
-    if (line.blocked || line.queue.empty()) return false;
-    std::array<iovec, 64> pieces;  // Only the first `count` are set.
-    size_t count = 0;
-    size_t offered = 0;
-    size_t skip = line.sent;
-    const auto add = [&](void* data, size_t bytes) {
-      const size_t skipped = std::min(skip, bytes);
-      skip -= skipped;
-      offered += bytes - skipped;
-      if (skipped < bytes) pieces[count++] = {static_cast<char*>(data) + skipped, bytes - skipped};
-    };
-    for (Outgoing& next : line.queue) {
-      add(&next.frame, sizeof next.frame);
-      add(next.data != nullptr ? next.data : next.text.data(), next.frame.bytes);
-      if (count + 2 > pieces.size() || (offered >= kTurnBytes && next.data == nullptr)) break;
-    }
-
-    size_t taken = 0;
-    try {
-      taken = line.socket.sendSome(std::span(pieces.data(), count));
-    } catch (const Error&) {
-      line.broken = true;
-      line.queue.clear();
-      line.sent = 0;
-      shutdown(line.socket.fd(), SHUT_RDWR);  // So that reading ends too, and reports it.
-      return true;
-    }
-    for (line.sent += taken; !line.queue.empty() && line.sent >= sizeof(Frame) + line.queue[0].frame.bytes;) {
-      line.sent -= sizeof(Frame) + line.queue[0].frame.bytes;
-      line.queue.pop_front();
-    }
-    setBlocked(peer, taken < offered);
-    return taken != 0;
-  }
-
-  // ---- Receiving
 
   void receive(int peer, Handler& handler) {
     Line& line = *lines_[peer];
@@ -238,7 +160,7 @@ class StreamMesh final : public Mesh {
 
   Descriptor epoll_;
   std::vector<std::unique_ptr<Line>> lines_;  // By rank.
-  std::vector<int> sending_;                  // Includes every peer whose queue holds anything.
+  Outbox outbox_;                             // After the sockets, which its thread uses.
 };
 
 }  // namespace
