@@ -44,8 +44,11 @@ class Proxy final : private net::Mesh::Handler {
   void leave(const std::optional<std::string>& farewell);
 
   std::vector<Parting> takePartings();
-  // A step that has begun here and cannot end, because the peer parted before it had sent its part.
-  [[nodiscard]] std::optional<uint32_t> missedStep(int peer) const { return carrier_.missedStep(peer); }
+  // A step that has begun here and cannot end, because the peer parted before it had sent its part. No step
+  // waits for a peer that this rank has evicted.
+  [[nodiscard]] std::optional<uint32_t> missedStep(int peer) const {
+    return carrier_.isEvicted(peer) ? std::nullopt : carrier_.missedStep(peer);
+  }
   [[nodiscard]] bool isAwaited() const { return carrier_.isAwaited(); }
 
  private:

@@ -11,6 +11,7 @@ extern "C" {
 decltype(epcclDispatch) __real_epcclDispatch;
 decltype(epcclCombine) __real_epcclCombine;
 decltype(epcclAllToAllv) __real_epcclAllToAllv;
+decltype(epcclCommGetStats) __real_epcclCommGetStats;
 decltype(epcclCommGetAsyncError) __real_epcclCommGetAsyncError;
 }
 
@@ -40,6 +41,14 @@ ncclResult_t __wrap_epcclCommGetAsyncError(epcclComm_t comm, ncclResult_t* error
   if (fault("killed")) std::raise(SIGKILL);
   if (fault("aborted")) epcclCommAbort(comm);
   return __real_epcclCommGetAsyncError(comm, error);
+}
+
+// One row too many between any two looks.
+ncclResult_t __wrap_epcclCommGetStats(epcclComm_t comm, epcclCommStats_t* stats) {
+  thread_local uint64_t extraRows = 0;
+  const ncclResult_t result = __real_epcclCommGetStats(comm, stats);
+  if (fault("net-rows")) stats->netRows += ++extraRows;
+  return result;
 }
 
 ncclResult_t __wrap_epcclDispatch(epcclPlan_t plan, const epcclDispatchIn_t* in,

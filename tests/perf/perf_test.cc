@@ -7,10 +7,13 @@
 
 #include <filesystem>
 #include <fstream>
+#include <future>
 #include <nlohmann/json.hpp>
 #include <set>
 
 #include "base/error.h"
+#include "base/socket.h"
+#include "perf/launchers.h"
 #include "perf/nccl_exchange.h"
 #include "perf/options.h"
 #include "support/world.h"
@@ -37,7 +40,7 @@ std::filesystem::path built(const char* path) {
 }
 
 Outcome execute(const std::string& prefix, const char* program, const std::string& arguments) {
-  const std::string path = fmt::format("{}perf-{}.json", testing::TempDir(), getpid());
+  const std::string path = fmt::format("{}perf-{}.json", testing::TempDir(), gettid());
   const std::string command = fmt::format("{} '{}' -n 2 -w 1 -T 20 -J '{}' {} 2>&1", prefix,
                                           built(program).string(), path, arguments);
   Outcome outcome{.output = command + "\n"};
@@ -141,15 +144,15 @@ TEST(PerfNccl, TransportsAreReadFromTheLog) {
   EXPECT_EQ(transportsIn(log), "NET/Socket and P2P/CUMEM");
 }
 
-// The number of distinct (token, other rank) pairs, with experts placed evenly.
-int64_t peerPairs(int ranks, int tokens, int experts, int topk) {
+// The number of distinct (token, other group of ranks) pairs, with experts placed evenly.
+int64_t peerPairs(int ranks, int tokens, int experts, int topk, int group = 1) {
   int64_t pairs = 0;
   for (int rank = 0; rank < ranks; ++rank) {
     const auto ids = reference::makeBatch(kSeed, rank, tokens, experts, topk).ids;
     std::set<std::pair<size_t, int64_t>> seen;
     for (size_t slot = 0; slot < ids.size(); ++slot) {
-      const int64_t peer = ids[slot] / (experts / ranks);
-      if (peer != rank) seen.emplace(slot / topk, peer);
+      const int64_t peer = ids[slot] / (experts / ranks) / group;
+      if (peer != rank / group) seen.emplace(slot / topk, peer);
     }
     pairs += std::ssize(seen);
   }
@@ -211,6 +214,27 @@ TEST_P(Perf, FiguresFollowTheirDefinitions) {
   }
 }
 
+TEST_P(Perf, ARowCrossesOnceToEachNodeOrRank) {
+  const int64_t relayed = peerPairs(4, 40, 8, 3, 2);
+  for (const bool direct : {false, true}) {
+    const Outcome outcome =
+        perfOn(GetParam(),
+               fmt::format("-t 4 --nodes 2 --tokens 40 --experts 8 --topk 3 {}", direct ? "--direct" : ""));
+    ASSERT_NO_FATAL_FAILURE(expectCorrect(outcome, 4, 3));
+    EXPECT_EQ(outcome.report.at("nodes"), 2);
+    EXPECT_THAT(outcome.output, ContainsRegex("node 1 by .*link rings in .*% of the bare transport"));
+    for (const size_t call : {0, 1}) {
+      const json& result = outcome.report.at("results").at(call);
+      const auto rows = result.at("net_rows").get<int64_t>();
+      EXPECT_TRUE(direct ? rows > relayed : rows == relayed) << rows;
+      EXPECT_EQ(result.at("net_bytes"), rows * 7168 * 2);
+      EXPECT_GT(result.at("wire_bytes"), rows * 7168 * 2);
+      EXPECT_LT(result.at("wire_bytes"), rows * 7168 * 2 * 103 / 100);
+      EXPECT_GT(result.at("bare_time_us"), 0);
+    }
+  }
+}
+
 TEST_P(Perf, SweepsTheAllToAll) {
   expectCorrect(perfOn(GetParam(), "-t 3 --op alltoallv --routing skewed -d int8 -b 1 -e 1M -f 32"), 3, 5);
   const Outcome outcome = perfOn(GetParam(), "-t 3 --op alltoallv -d float -b 100000 -e 100000");
@@ -258,6 +282,34 @@ TEST(PerfLaunch, JoinsAnMpiJob) {
                 4, 3);
 }
 
+// The variables are those that the launchers' manuals give.
+TEST(PerfLaunch, JoinsAJobOfTorchrunOrSrun) {
+  const std::string address = ListeningSocket(SocketAddress::loopback()).address().toString();
+  const int port = std::stoi(address.substr(address.find(':') + 1));
+  const std::pair<std::string, std::string> launchers[] = {
+      {fmt::format(
+           "PMIX_RANK=0 TORCHELASTIC_RUN_ID=none MASTER_ADDR=localhost MASTER_PORT={} WORLD_SIZE=2 RANK",
+           port - 1),
+       ""},
+      {"SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_STEP_NODELIST='127.0.0.[1-2]' SLURM_STEP_NUM_TASKS=2 "
+       "SLURM_PROCID",
+       fmt::format("--port {}", port)}};
+  for (const auto& launcher : launchers) {
+    const auto start = [&](int process) {
+      return execute(fmt::format("{}={}", launcher.first, process), "bin/epccl-perf",
+                     fmt::format("--device host --nodes 2 {} --tokens 9 {}", kSmallMoe, launcher.second));
+    };
+    std::future<Outcome> second = std::async(std::launch::async, start, 1);
+    expectCorrect(start(0), 2, 3);
+    EXPECT_EQ(second.get().status, kSuccess);
+    EXPECT_THAT(start(2).output, HasSubstr("=2 is not a number from 0 to 1"));
+  }
+  for (const auto& [list, first] :
+       {std::pair{"gpu[08-11,20],login1", "gpu08"}, {"a,b[1-2]", "a"}, {"r[2,4]n[10-12]-ib", "r2n10-ib"}}) {
+    EXPECT_EQ(firstHostIn(list), first);
+  }
+}
+
 TEST(PerfLaunch, SaysWhatCannotBeDone) {
   for (const auto& [arguments, message] :
        {std::pair{"-G 1", "-G needs a GPU"},
@@ -289,6 +341,7 @@ TEST(PerfCheck, FindsOneWrongBitInAnyOutput) {
       {"offsets", moe, {1, 0, 1}},
       {"sum", moe + " --layout expert", {0, 1, 1}},
       {"unwritten", moe, {5, 0, 5}},  // the counts of 5 experts, which an earlier call had written
+      {"net-rows", moe + " --nodes 2", {1, 1, 1}},
       {"message", allToAll, {1}},
       {"counts", allToAll, {1}},
   };

@@ -4,8 +4,8 @@
 
 namespace epccl::test {
 
-// What the others see once a rank is masked: it sends no tokens, and has room for none. Their capacities stay,
-// unless they are to `fitExactly`.
+// What the others see once a rank is masked: it sends no tokens, and has room for none. Their capacities
+// stay, unless they are to `fitExactly`.
 inline RoutingPtr without(const reference::Routing& routing, int masked, bool fitExactly = false) {
   std::vector<reference::Batch> batches;
   std::vector<int64_t> capacities;
