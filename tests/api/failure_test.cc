@@ -288,9 +288,10 @@ TEST_P(Refusal, ARetryGoesOnAndLeavesTheRankFreeToBeSlow) {
   });
   run(kImpatient, [](Rank& rank) {
     Step step(rank, randomRouting({3, 8, 2}, {128}));
-    sendOneTooMany(rank, step);
+    if (rank.id == 1) sendOneTooMany(rank, step);
     rank.lag(kBeyondPatience);  // for which nobody waits
     rank.barrier();
+    if (rank.id != 1) rank.lag(100);
     step.dispatch.run(step.plan);
     if (rank.id == 1) rank.lag(kBeyondPatience);
     step.combine.run(step.plan);
