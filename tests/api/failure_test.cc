@@ -248,7 +248,9 @@ void sendOneTooMany(Rank& rank, Step& step) {
 
 TEST_P(Refusal, PeersAreReleasedAndToldWhy) {
   for (const std::string operation : {"dispatch", "combine", "all-to-all"}) {
-    run(kImpatient, [&](Rank& rank) {
+    World world = kImpatient;
+    if (operation == "combine") world.nodes = "0,1,0";  // no rank of its own node then waits for it
+    run(world, [&](Rank& rank) {
       rank.note(operation);
       Step step(rank, randomRouting({3, 8, 2}, {128}));
       AllToAll exchange(rank, [](int, int) { return 10; });

@@ -117,7 +117,8 @@ TEST_P(Runtime, ARefusalCountsOnlyOnceTheStreamHasReachedItAndUntilAGraphReplace
     rank.quietly([&] { graph.emplace(rank.stream, [&] { step.run(); }); });
     if (rank.id == 1) holdUp(rank.stream, 500);
     step.run();
-    if (rank.id == 1) REQUIRE_ERROR(epcclDispatch(step.plan, nullptr, nullptr, rank.stream), ncclInvalidArgument);
+    if (rank.id == 1)
+      REQUIRE_ERROR(epcclDispatch(step.plan, nullptr, nullptr, rank.stream), ncclInvalidArgument);
     rank.wait();
     rank.lag(300);
     rank.barrier();

@@ -100,6 +100,19 @@ TEST_P(ManyRanks, ExpertsNeedNotDivideEvenly) {
   run({.ranks = 9}, oneStepOf(randomRouting({9, 5, 2, epcclMasked}, {9}), 64));
 }
 
+// Every buffer and plan lies between guard bytes.
+TEST_P(ManyRanks, OnUnequalNodesAndOnMoreThanAWarpHasLanes) {
+  const std::pair<int, const char*> clusters[] = {{8, "3+5"}, {9, "9x1"}, {17, "17x1"}, {33, "33x1"}};
+  for (const auto& [ranks, nodes] : std::span(clusters, repeats(4, 2))) {
+    run({.ranks = ranks,
+         .environment = {{"EPCCL_LINK_RING_BYTES", "64K"}, {"EPCCL_TRANSPORT", "tcp"}},
+         .nodes = nodes},
+        [](Rank& rank) {
+          Step(rank, randomRouting({rank.ranks, 70, 6, epcclExpertMajor}, {30, 0, 7})).runAndCheck();
+        });
+  }
+}
+
 TEST_P(ManyRanks, SeventyTwoRanksWithWideRows) {
   if (smallRun()) GTEST_SKIP() << "a small run";
   run({.ranks = 72, .arenaBytes = 4 << 20},

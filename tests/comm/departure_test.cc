@@ -32,16 +32,22 @@ void ignoreTimeOut(Rank& rank) {
   std::_Exit(EXIT_SUCCESS);
 }
 
+void outliveRankZeroAndItsChild(Rank& rank) {
+  Step step(rank, randomRouting({3, 6, 2}, {20}));
+  step.runAndCheck();
+  ignoreTimeOut(rank);
+  if (rank.id == 0) dieLeavingAChild();
+  rank.expectReport(ncclRemoteError, {"rank 0", "its process ended after step 2"},
+                    [&] { step.dispatch.run(step.plan); });
+  REQUIRE(step.dispatch.flaggedIncomplete());
+}
+
 TEST_P(Departure, RankZeroDiesLeavingAForkedChild) {
-  run({.ranks = 3, .processes = true}, [](Rank& rank) {
-    Step step(rank, randomRouting({3, 6, 2}, {20}));
-    step.runAndCheck();
-    ignoreTimeOut(rank);
-    if (rank.id == 0) dieLeavingAChild();
-    rank.expectReport(ncclRemoteError, {"rank 0", "its process ended after step 2"},
-                      [&] { step.dispatch.run(step.plan); });
-    REQUIRE(step.dispatch.flaggedIncomplete());
-  });
+  run({.ranks = 3, .processes = true}, outliveRankZeroAndItsChild);
+}
+
+TEST_P(Departure, RankZeroOfAnotherNodeDiesLeavingAForkedChild) {
+  run({.ranks = 3, .processes = true, .nodes = "3x1"}, outliveRankZeroAndItsChild);
 }
 
 TEST_P(Departure, ADeathEndsAnAllocation) {

@@ -18,7 +18,7 @@ Episode Episode::draw(uint64_t seed, int64_t steps, bool kills, epcclDevice_t de
   episode.ringBytes = random.pick({0, 0, 1, 16 << 10, 256 << 10});
   episode.firstStep = random.pick({1U, 1U << 31, 0U}) - static_cast<uint32_t>(random.between(0, 2 * steps));
   episode.splitTokens = random.pick({0, 32});
-  const int mostNodes = kills ? 1 : random.pick({1, 1, 2, 2, kWorkers});
+  const int mostNodes = random.pick({1, 1, 2, 2, kWorkers});
   for (int rank = 1, nodes = 1; rank < episode.ranks; ++rank) {
     episode.nodeOfRank[rank] = static_cast<int>(random.between(0, std::min(nodes, mostNodes - 1)));
     nodes = std::max(nodes, episode.nodeOfRank[rank] + 1);
