@@ -28,17 +28,4 @@ inline uint32_t nextStep(const RankState& state) {
   return static_cast<uint32_t>(state.finished >> kLaunchShift) - state.completions;
 }
 
-inline uint64_t readSignal(Engine& engine, const std::byte* workspace, uint32_t offset) {
-  uint64_t word = 0;
-  engine.copy(&word, workspace + offset, sizeof word);
-  return word;
-}
-
-inline void evict(Engine& engine, const WorkspaceMap& map, std::byte* workspace, int peer) {
-  constexpr Mask kEvicted = kMaskEvicted;
-  Mask* mask = reinterpret_cast<Mask*>(workspace + map.maskOffset) + peer;
-  if (engine.cudaDevice() >= 0) return engine.copy(mask, &kEvicted, sizeof kEvicted);
-  std::atomic_ref(*mask).store(kEvicted);
-}
-
 }  // namespace epccl::comm

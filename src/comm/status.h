@@ -45,6 +45,7 @@ class Status {
   }
   [[nodiscard]] std::optional<int> departedPeer() const;
 
+  [[nodiscard]] HostLink& link() const { return *link_; }  // once attached
   Refusals& refusals() { return refusals_; }
 
  private:

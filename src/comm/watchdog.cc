@@ -25,6 +25,7 @@ Watchdog::Watchdog(std::unique_ptr<Memory> roll, int rank, Engine& engine, const
       map_(map),
       workspaces_(workspaces),
       status_(status),
+      probe_(engine, status.link(), rank, map, workspaces),
       presences_(workspaces.size(), Presence::kPresent),
       retrySeconds_(settings::seconds("EPCCL_RETRY_TIMEOUT")),
       firstLaunch_(readRankState(engine, workspaces[rank]).started) {
@@ -118,8 +119,7 @@ void Watchdog::noteDepartures() {
     if (peer == rank_ || workspaces_[peer] == nullptr) continue;
     const Presence presence = roll_.presenceOf(peer);
     if (presence == presences_[peer]) continue;
-    departures_[peer] =
-        describeDeparture(peer, presence, readRankState(engine_, workspaces_[peer]), roll_.reasonOf(peer));
+    departures_[peer] = describeDeparture(peer, presence, probe_.stateOf(peer), roll_.reasonOf(peer));
     presences_[peer] = presence;
     status_.noteDeparture(peer);
   }
@@ -150,7 +150,7 @@ void Watchdog::noteRemoteDepartures() {
 
 void Watchdog::inspectDepartures() {
   if (departures_.empty()) return;
-  const RankState own = readRankState(engine_, workspaces_[rank_]);
+  const RankState own = probe_.stateOf(rank_);
   if (std::exchange(busyAfter_, own.finished) != own.finished) busyLooks_ = 0;
   if (own.started != own.finished) ++busyLooks_;
 
@@ -161,7 +161,7 @@ void Watchdog::inspectDepartures() {
       const auto& [peer, departure] = *entry;
       if (departure.hadFailed != echoes || own.finished < departure.finished) continue;
       if (map_.masking) {
-        evict(engine_, map_, workspaces_[rank_], peer);
+        probe_.evict(peer);
         logWarn("rank {}: {}; it is masked", rank_, departure.message);
         departures_.erase(entry);
       } else if (departure.presence == Presence::kAborted ||  // which also fails a rank that is idle
@@ -178,7 +178,7 @@ void Watchdog::end(const std::string& message, const RankState& own) {
   std::string call;
   const uint32_t next = nextStep(own);
   for (uint32_t step = next; own.started != own.finished && call.empty() && step != next - kBanks; --step) {
-    const uint64_t word = readSignal(engine_, workspaces_[rank_], map_.header(step, rank_, kFieldOperation));
+    const uint64_t word = probe_.ownSignal(map_.header(step, rank_, kFieldOperation));
     if (stepOf(word) == step) call = nameCall(rank_, static_cast<Operation>(valueOf(word)), step) + ": ";
   }
   status_.end({ncclRemoteError, call + message});
@@ -187,7 +187,7 @@ void Watchdog::end(const std::string& message, const RankState& own) {
 void Watchdog::inspectRefusal() {
   const std::optional<Refusals::Refusal> refusal = status_.refusals().unanswered();
   if (!refusal) return;
-  const RankState own = readRankState(engine_, workspaces_[rank_]);
+  const RankState own = probe_.stateOf(rank_);
   if (!awaitedRetry_ || awaitedRetry_->refusal != refusal->number) {
     // The stream may be far behind the host, and then peers wait for an earlier call.
     if (own.started != own.finished || (own.finished - firstLaunch_) >> kLaunchShift < refusal->eagerLaunches)
@@ -200,7 +200,7 @@ void Watchdog::inspectRefusal() {
   const uint32_t step = nextStep(own);
   for (int peer = 0; peer < map_.ranks && !awaitedRetry_->patience; ++peer) {
     if ((remoteRoll_ && remoteRoll_->isAwaited()) ||
-        stepOf(readSignal(engine_, workspaces_[rank_], map_.header(step, peer, kFieldOperation))) == step) {
+        stepOf(probe_.ownSignal(map_.header(step, peer, kFieldOperation))) == step) {
       awaitedRetry_->patience = Deadline::after(retrySeconds_);
     }
   }

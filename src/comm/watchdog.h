@@ -8,6 +8,7 @@
 #include <thread>
 #include <vector>
 
+#include "comm/probe.h"
 #include "comm/remote_roll.h"
 #include "comm/roll.h"
 #include "comm/status.h"
@@ -63,6 +64,7 @@ class Watchdog {
   Status& status_;
 
   // The thread's own.
+  Probe probe_;
   std::vector<Presence> presences_;       // [R], at the last look
   std::map<int, Departure> departures_;   // by rank, until it is masked
   std::vector<RemoteRoll::Loss> losses_;  // until they are known to matter

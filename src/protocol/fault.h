@@ -41,12 +41,24 @@ struct Fault {
   int64_t b;
 };
 
+// An access to one 32-bit word of a workspace, which a waiting kernel makes for the host (comm/probe.h).
+struct Errand {
+  static constexpr uint32_t kTickets = 255;
+
+  uint32_t offset;
+  uint16_t rank;
+  uint8_t ticket;  // from 1
+  uint8_t evicts;  // the word is a mask, to be set to kMaskEvicted
+};
+
 // One a communicator, in host memory that a GPU can reach. Waits read it only once they have lasted.
 struct HostLink {
   Fault final;        // written once, by the engine
   Fault recoverable;  // written by the engine while its kind is kNone; cleared by the host
   uint64_t timeoutNs;
   uint32_t aborted;  // set by the host, which then knows the reason itself
+  uint64_t errand;   // an Errand as one word, or 0
+  uint64_t answer;   // a signalWord() of its ticket and the word's value
 };
 
 // "rank 1, combine at step 7"

@@ -5,7 +5,7 @@
 
 #include <optional>
 
-#include "support/step.h"
+#include "support/masking.h"
 #include "support/world.h"
 
 #define DRIVER(name) reinterpret_cast<decltype(&(name))>(driverFunction(#name))
@@ -152,17 +152,32 @@ std::function<void(Rank&)> lateAndThenDead(const std::function<void(Rank&)>& mea
   };
 }
 
-// Loading code waits for running kernels, and may hold up the CUDA calls of other threads meanwhile.
+// Loading code waits for running kernels, and holds up the CUDA calls of other threads meanwhile.
+void loadAndLaunch(Rank& rank) {
+  CUmodule module = nullptr;
+  CUfunction kernel = nullptr;
+  REQUIRE_DRIVER(cuModuleLoadData, &module,
+                 ".version 7.0\n.target sm_80\n.address_size 64\n.visible .entry idle() { ret; }\n");
+  REQUIRE_DRIVER(cuModuleGetFunction, &kernel, module, "idle");
+  REQUIRE_DRIVER(cuLaunchKernel, kernel, 1, 1, 1, 1, 1, 1, 0, rank.stream, nullptr, nullptr);
+}
+
 TEST_P(Runtime, AKernelIsFirstLoadedWhileACallWaits) {
   if (DRIVER(cuModuleLoadData) == nullptr) GTEST_SKIP() << "this driver loads no code";
-  run({.ranks = 2, .processes = true, .arenaBytes = 4 << 20}, lateAndThenDead([](Rank& rank) {
-        CUmodule module = nullptr;
-        CUfunction kernel = nullptr;
-        REQUIRE_DRIVER(cuModuleLoadData, &module,
-                       ".version 7.0\n.target sm_80\n.address_size 64\n.visible .entry idle() { ret; }\n");
-        REQUIRE_DRIVER(cuModuleGetFunction, &kernel, module, "idle");
-        REQUIRE_DRIVER(cuLaunchKernel, kernel, 1, 1, 1, 1, 1, 1, 0, rank.stream, nullptr, nullptr);
-      }));
+  run({.ranks = 2, .processes = true, .arenaBytes = 4 << 20}, lateAndThenDead(loadAndLaunch));
+  run({.ranks = 2, .nodes = "1", .masking = true}, [](Rank& rank) {
+    Step step(rank, without(*randomRouting({2, 8, 2}, {20}), 1));
+    REQUIRE_OK(epcclCommSetTimeout(rank.comm, 1000));
+    rank.barrier();
+    if (rank.id == 1) {
+      rank.lag(200);
+      return REQUIRE_OK(epcclCommAbort(rank.comm));
+    }
+    step.dispatch.run(step.plan);
+    loadAndLaunch(rank);
+    step.combine.run(step.plan);
+    step.check();
+  });
 }
 
 TEST_P(Runtime, LaunchesMayBlock) {

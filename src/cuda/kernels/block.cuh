@@ -241,6 +241,7 @@ class Block {
   // One thread, now and then during a long wait.
   __device__ bool mustStop(int peer, uint64_t waited) const {
     HostLink* link = params_.comm.link;
+    if (const uint64_t word = loadRelaxed(&link->errand); word != 0) runErrand(word);
     // With masking, the roll call has the first time-out.
     const uint64_t timeout = loadRelaxed(&link->timeoutNs);
     const bool isOverdue = (masks() ? waited / 2 : waited) > timeout;
@@ -256,6 +257,14 @@ class Block {
   }
 
  private:
+  __device__ void runErrand(uint64_t packed) const {
+    Errand errand;
+    memcpy(&errand, &packed, sizeof errand);
+    auto* word = reinterpret_cast<uint32_t*>(workspaceOf(errand.rank) + errand.offset);
+    if (errand.evicts != 0) storeRelaxed(word, uint32_t{kMaskEvicted});
+    storeRelaxed(&params_.comm.link->answer, signalWord(errand.ticket, loadRelaxed(word)));
+  }
+
   // A peer that never joined the call holds up innocent ones too, so it takes the blame.
   __device__ int firstAbsentOr(int awaited) const {
 #pragma unroll 1
