@@ -8,3 +8,5 @@ epccl_add_test(api_test LABEL host FILTER "Cpu/*"
 add_test(NAME gpu.api.smoke COMMAND api_test --gtest_filter=Gpu/Smoke.* --gtest_fail_fast)
 add_test(NAME gpu.api COMMAND api_test --gtest_filter=Gpu/*-Gpu/Smoke.*)
 set_tests_properties(gpu.api.smoke gpu.api PROPERTIES LABELS gpu TIMEOUT 300 SKIP_REGULAR_EXPRESSION "no GPU here")
+
+include(nodes.cmake)

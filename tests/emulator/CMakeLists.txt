@@ -37,8 +37,12 @@ epccl_register_tests(cuda_test_emulated LABEL host ENVIRONMENT EPCCL_TEST_REQUIR
 
 # These need a real GPU, or take as long as all the others together.
 set(left_out Huge.* Layer.* Split.WhatExceedsTheCapacity* Graphs.QueuedReplays* Waiting.ACallTimesOutInTheMiddle*
-             Sizes.FarMoreTokens*)
+             Sizes.FarMoreTokens* BlockingLaunches.*)
 list(JOIN left_out ":Gpu/" left_out)
 epccl_add_emulated(api_test_emulated api_test)
 epccl_register_tests(api_test_emulated LABEL host FILTER "Gpu/*-Gpu/${left_out}"
                      ENVIRONMENT EPCCL_TEST_REQUIRE_GPU=1 EPCCL_TEST_SMALL=1 EPCCL_TEST_TIMEOUT=50)
+
+# A relay, a lone rank and direct routing. The cases of Nodes above bring their own.
+epccl_test_on_nodes(host emulated api_test_emulated ENGINE Gpu NODES 2+1 CASES Property.RingsOfOneRecord
+                    ENVIRONMENT EPCCL_TEST_REQUIRE_GPU=1 EPCCL_TEST_SMALL=1 EPCCL_TEST_TIMEOUT=50)

@@ -1,0 +1,66 @@
+# The same cases again, with the ranks split into nodes (support/world.h). Creating communicators would take most of the
+# time, so each entry is one process that keeps them from case to case.
+
+# epccl_test_on_nodes(<label> <name> <program> ENGINE Cpu|Gpu NODES 2x4 CASES Smoke.* ... [EXCEPT Smoke.Routes ...]
+#                     [ENVIRONMENT A=1 ...] [THROUGH <wrapper>])
+function(epccl_test_on_nodes label name program)
+  cmake_parse_arguments(PARSE_ARGV 3 arg "" "ENGINE;NODES;THROUGH" "CASES;EXCEPT;ENVIRONMENT")
+  list(JOIN arg_CASES "*:${arg_ENGINE}/" cases)
+  list(JOIN arg_EXCEPT "*:${arg_ENGINE}/" left_out)
+  set(filter "${arg_ENGINE}/${cases}*")
+  if(left_out)
+    string(APPEND filter "-${arg_ENGINE}/${left_out}*")
+  endif()
+  add_test(NAME ${label}.nodes.${name} COMMAND ${arg_THROUGH} $<TARGET_FILE:${program}> "--gtest_filter=${filter}")
+  set_tests_properties(${label}.nodes.${name} PROPERTIES LABELS ${label} TIMEOUT 300
+    SKIP_REGULAR_EXPRESSION "no (GPU|network namespaces) here"
+    ENVIRONMENT "EPCCL_TEST_NODES=${arg_NODES};EPCCL_TRANSPORT=tcp;${arg_ENVIRONMENT}")
+endfunction()
+
+set(small EPCCL_TEST_SMALL=1 EPCCL_TEST_KEEP=1)
+set(data Smoke. Property. Routing. Formats. Ordering. Split. TokenWeights. SharedMemory. Counting. AllToAllv. Sizes.)
+set(own_size Smoke.OneRank Smoke.EightRanks Property.OneRank Property.ThirtyFive Formats.EverySixteenBit)
+# Those of them that share one communicator: all operations, layouts and formats, whole and split.
+set(few Smoke.AllToAllv Property.DefaultSettings Routing.Idle Routing.Duplicates Split.CallsBeyond Counting.NetRows)
+set(most ${few} Smoke.RankMajor Smoke.ExpertMajor Smoke.Masked Routing.Unequal Routing.Ids Routing.MorePairs
+         Routing.APlanKeeps Routing.Results Formats.EveryQuantization Formats.Narrow Ordering.TwoPlans Ordering.ManyLayers
+         Ordering.CombineFollows TokenWeights.Replace SharedMemory. Counting.PeerRows Counting.HostCounts
+         AllToAllv.Moves Sizes.Hidden)
+
+epccl_test_on_nodes(host 3+5 api_test ENGINE Cpu NODES 3+5 CASES ${most} ENVIRONMENT ${small} EPCCL_LINK_RING_BYTES=1)
+if(EPCCL_SANITIZE)
+  return()
+endif()
+
+# ---- The CPU engine over TCP.
+epccl_test_on_nodes(host 2x2 api_test ENGINE Cpu NODES 2x2 CASES ${data} Layer. Arguments. EXCEPT ${own_size}
+                    ENVIRONMENT ${small})
+epccl_test_on_nodes(host 2x2.failures api_test ENGINE Cpu NODES 2x2 CASES Mismatch. Waiting. Death. Processes. Lifecycle.
+                    ENVIRONMENT EPCCL_TEST_SMALL=1 EPCCL_LINK_RING_BYTES=256K)
+epccl_test_on_nodes(host interleaved.direct api_test ENGINE Cpu NODES 0,1,2,0,1 CASES ${most}
+                    ENVIRONMENT ${small} EPCCL_TEST_DIRECT=1)
+epccl_test_on_nodes(host interleaved api_test ENGINE Cpu NODES 0,1,2,0,1 CASES ${most} ENVIRONMENT ${small})
+foreach(nodes 8x8 33x1)
+  epccl_test_on_nodes(host ${nodes} api_test ENGINE Cpu NODES ${nodes} CASES ${few}
+                      ENVIRONMENT ${small} EPCCL_LINK_RING_BYTES=1 EPCCL_TEST_TIMEOUT=120)
+endforeach()
+epccl_test_on_nodes(host namespaces api_test ENGINE Cpu NODES 2x2 CASES ${most} Processes. ENVIRONMENT ${small}
+                    THROUGH "${CMAKE_CURRENT_SOURCE_DIR}/in_two_namespaces")
+
+# ---- The CPU engine over verbs.
+list(REMOVE_ITEM few Counting.NetRows) # the script's own case counts them
+list(JOIN few "*:Cpu/" filter)
+foreach(nodes 2x2 3+1 4x1)
+  add_test(NAME rdma.nodes.${nodes} COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/over_soft_roce" $<TARGET_FILE:api_test> ${nodes}
+                                            "Cpu/${filter}*")
+  set_tests_properties(rdma.nodes.${nodes} PROPERTIES LABELS rdma TIMEOUT 400)
+endforeach()
+
+# ---- The GPU engine over TCP.
+foreach(nodes 2x4 4x1)
+  epccl_test_on_nodes(gpu ${nodes} api_test ENGINE Gpu NODES ${nodes} CASES ${data} Streams. Graphs.Replay Graphs.AllToAllv
+                      EXCEPT ${own_size} ENVIRONMENT ${small})
+  epccl_test_on_nodes(gpu ${nodes}.full_size api_test ENGINE Gpu NODES ${nodes}
+                      CASES Graphs.QueuedReplays Property.DefaultSettings Smoke.ExpertMajor Smoke.Masked
+                      ENVIRONMENT EPCCL_TEST_KEEP=1 EPCCL_TEST_CASES=100)
+endforeach()
