@@ -213,7 +213,7 @@ def test_masked_and_departed_ranks_contribute_nothing(nodes: int) -> None:
         buffer.low_latency_update_mask_buffer(3, True)
         check_step_without([3])
     dist.barrier()
-    if RANK in (0, 2) and nodes == 1:
+    if RANK in (0, 2):
         buffer.clean_low_latency_buffer(9, 40, 12)
         assert masked() == [1, 3]
         check_step_without([1, 3])

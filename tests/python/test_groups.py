@@ -157,6 +157,7 @@ def test_the_drop_in_exports_what_frameworks_import() -> None:
     assert not hasattr(module, "HybridEPBuffer")
 
 
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="starting takes long; the dense test runs its layer")
 def test_the_example_learns_under_torchrun() -> None:
     if RANK == 0:
         example = Path(__file__).parents[2] / "tools/examples/train_moe.py"

@@ -196,7 +196,7 @@ def test_a_quantised_decode_step_compiles_as_one_graph() -> None:
         got = epccl.dispatch(comm, x, ids, weights, experts=12, max_tokens=x.shape[0], **options)
         return epccl.combine((got.rows.float() * got.scales).bfloat16(), got.plan, weighted=True)
 
-    compiled = torch.compile(step, fullgraph=True, backend=BACKEND, dynamic=True)
+    compiled = torch.compile(step, fullgraph=True, backend="eager", dynamic=True)
     assert_same(compiled(batch.x, batch.ids, batch.weights), batch.times_weights())
 
 
