@@ -340,6 +340,7 @@ def test_refusals_name_their_cause() -> None:
         ("num_experts", lambda: elastic.dispatch(x, ids, num_max_tokens_per_rank=5)),
         ("do_expand", lambda: elastic.dispatch(x, handle=newer)),
         ("topk_weights", lambda: elastic.combine(wide, newer, weights)),
+        ("epcclPlanGetSlotRows: plan", handle.routing.slot_rows),
     ]:
         with pytest.raises(epccl.ArgumentError, match=f"^{name} "):
             call()
