@@ -7,7 +7,7 @@
 #   epccl::hwloc        hwloc, linked
 #   epccl::cli11, epccl::json   for tools
 #   epccl::nccl         libnccl, linked; for tests and examples only, and absent if there is no libnccl
-#   MPI::MPI_C          for tools, and absent if there is no MPI
+#   MPI::MPI_C          for tools, where MPI_C_FOUND is true; the target exists even without MPI
 
 find_package(Threads REQUIRED)
 find_package(CUDAToolkit 12.8 REQUIRED)

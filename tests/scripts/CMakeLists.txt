@@ -3,7 +3,7 @@ foreach(case layers mps setup)
   set_tests_properties(host.Scripts.${case} PROPERTIES LABELS host TIMEOUT 60)
 endforeach()
 
-if(TARGET MPI::MPI_C AND NOT EPCCL_SANITIZE)
+if(MPI_C_FOUND AND NOT EPCCL_SANITIZE)
   add_test(NAME host.Scripts.cluster-report COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/cluster_report_test" "${PROJECT_BINARY_DIR}")
   set_tests_properties(host.Scripts.cluster-report PROPERTIES LABELS host TIMEOUT 120)
 endif()

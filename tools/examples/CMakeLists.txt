@@ -1,4 +1,4 @@
-if(TARGET MPI::MPI_C AND TARGET epccl::nccl)
+if(MPI_C_FOUND AND TARGET epccl::nccl)
   add_executable(moe_step moe_step.c)
   target_link_libraries(moe_step PRIVATE epccl epccl::nccl epccl::cudart MPI::MPI_C)
 endif()

@@ -14,7 +14,7 @@ target_compile_definitions(epccl_perf PRIVATE EPCCL_BIN_TO_LIB="${EPCCL_BIN_TO_L
 
 epccl_add_tool(epccl-perf SOURCES main.cc LINK epccl_perf)
 
-if(TARGET MPI::MPI_C)
+if(MPI_C_FOUND)
   add_library(epccl-perf-mpi MODULE mpi_module.cc)
   target_link_libraries(epccl-perf-mpi PRIVATE MPI::MPI_C)
   target_compile_definitions(epccl-perf-mpi PRIVATE OMPI_SKIP_MPICXX MPICH_SKIP_MPICXX)
