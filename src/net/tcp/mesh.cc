@@ -111,6 +111,7 @@ class StreamMesh final : public Mesh {
         const size_t wanted = line.missing + room;
         std::array<iovec, 2> pieces{{{line.target, line.missing}, {line.stage.data() + line.staged, room}}};
         const size_t got = line.socket.receiveSome(pieces);
+        outbox_.noteAnswer();
         const size_t placed = std::min(got, line.missing);
         line.target += placed;
         line.missing -= placed;

@@ -33,6 +33,13 @@ class Outbox {
   // Readable when progress() has work again; -1 if it never has to be called for that.
   [[nodiscard]] int descriptor() const { return thread_.joinable() ? -1 : writable_.get(); }
 
+  // A peer's answer shows that the kernel has read what it answers. ThreadSanitizer needs to be told.
+  void noteAnswer() {
+#ifdef __SANITIZE_THREAD__
+    const std::lock_guard lock(pumping_);
+#endif
+  }
+
  private:
   struct Outgoing {
     int peer;
