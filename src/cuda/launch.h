@@ -15,8 +15,9 @@ namespace epccl::gpu {
 struct DeviceComm {
   WorkspaceMap map;
   int32_t rank;
-  bool bulkCopy;                 // SM90 or later, unless switched off
-  bool phases;                   // small batches may skip the pipeline
+  bool bulkCopy;  // SM90 or later, unless switched off
+  bool phases;    // small batches may skip the pipeline
+
   std::byte* own;                // this rank's workspace
   std::byte* const* workspaces;  // [R], in device memory; the port's outbox for a rank on another node
   HostLink* link;
@@ -43,6 +44,9 @@ struct MaskRequest {
   int32_t rank;
   bool masked;
 };
+
+// False in a build for SM80 alone, whose code a newer GPU runs too.
+bool kernelsHaveBulkCopy();
 
 // Loads every kernel on the current device, since a lazy load can wait for a kernel that waits for it.
 void preloadKernels(uint32_t sharedBytes);

@@ -36,6 +36,12 @@ __device__ __forceinline__ uint64_t nanoseconds() {
 // Every loop that spins calls this.
 __device__ __forceinline__ void relax() { __nanosleep(20); }
 
+// First in a kernel that starts early: until the stream's earlier kernels have ended and their writes are
+// visible.
+__device__ __forceinline__ void awaitEarlierKernels() {
+  EPCCL_SM90(asm volatile("griddepcontrol.wait;" ::: "memory"));
+}
+
 // A barrier for `threads` threads, in whole warps. Barrier 0 is __syncthreads().
 __device__ __forceinline__ void syncGroup(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
@@ -207,21 +213,30 @@ __device__ __forceinline__ void fenceSharedForBulk() {
 
 // ---- Host side ----
 
+inline constexpr int kCompiledArchitectures[] = {__CUDA_ARCH_LIST__};
+
 template <class Params>
 cudaError_t loadKernel(void (*kernel)(Params), uint32_t sharedBytes) {
   return cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                               static_cast<int>(sharedBytes));
 }
 
-// SM90 and later can start blocks `inPairs`.
+// SM90 and later can start blocks `inPairs`, and `early`, while the kernel before them ends.
 template <class Params>
 cudaError_t launchKernel(void (*kernel)(Params), int blocks, int threads, uint32_t sharedBytes,
-                         cudaStream_t stream, const Params& params, bool inPairs = false) {
-  cudaLaunchAttribute cluster{};
-  cluster.id = cudaLaunchAttributeClusterDimension;
-  cluster.val.clusterDim = {2, 1, 1};
-  const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), sharedBytes,
-                                  stream,       &cluster,      inPairs ? 1U : 0U};
+                         cudaStream_t stream, const Params& params, bool inPairs = false,
+                         bool early = false) {
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (inPairs) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {2, 1, 1};
+  }
+  if (early) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), sharedBytes, stream, attributes, count};
   void* arguments[] = {const_cast<Params*>(&params)};
   return cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), arguments);
 }

@@ -16,9 +16,10 @@ namespace {
 
 constexpr int kDispatchSenders = 4;
 constexpr int kCombineSenders = 5;
-constexpr uint32_t kCombineWaves = 4;
+
 constexpr int kAllToAllSenders = 4;
 constexpr int64_t kMaxSharedRouteSlots = 1024;
+constexpr bool kEarly = true;  // for a kernel that begins with awaitEarlierKernels()
 constexpr uint32_t kStageAlignment = 128;
 
 // Hands out a block's shared memory from the front.
@@ -131,9 +132,9 @@ int64_t busyBlocksOf(const PlanView& plan, const Tiling& tiling) {
 }
 
 template <class Params>
-void start(void (*kernel)(Params), const Params& params, uint32_t sharedBytes, Grid grid,
-           cudaStream_t stream) {
-  check(launchKernel(kernel, grid.blocks, kBlockThreads, sharedBytes, stream, params, grid.inPairs),
+void start(void (*kernel)(Params), const Params& params, uint32_t sharedBytes, Grid grid, cudaStream_t stream,
+           bool early = false) {
+  check(launchKernel(kernel, grid.blocks, kBlockThreads, sharedBytes, stream, params, grid.inPairs, early),
         "launching a kernel");
 }
 
@@ -159,7 +160,7 @@ void launchPhases(const DeviceComm& comm, const DispatchCall& call, const Launch
   arena.place(params.stages, 0, kStageAlignment);
   params.pullers = std::min<int>(kPhaseReaders, arena.room(tiling.recordBytes));
   arena.place(params.stages, size_t{tiling.recordBytes} * params.pullers, kStageAlignment);
-  start(dispatchInPhasesKernel, params, arena.used(), grid, where.stream);
+  start(dispatchInPhasesKernel, params, arena.used(), grid, where.stream, kEarly);
 }
 
 void launchPhases(const DeviceComm& comm, const CombineCall& call, const Launch& where) {
@@ -172,12 +173,14 @@ void launchPhases(const DeviceComm& comm, const CombineCall& call, const Launch&
   params.blocks = Divisor(grid.blocks);
 
   params.tilePieces = ceilDiv(tiling.tileBytes, kPieceBytes);
-  params.wavePieces = ceilDiv(params.tilePieces, kCombineWaves);
+
   params.credits = !fitsRing(tokensOf(call), tiling);
-  start(combineInPhasesKernel, params, arena.used(), grid, where.stream);
+  start(combineInPhasesKernel, params, arena.used(), grid, where.stream, kEarly);
 }
 
 }  // namespace
+
+bool kernelsHaveBulkCopy() { return std::ranges::max(kCompiledArchitectures) >= 900; }
 
 void preloadKernels(uint32_t sharedBytes) {
   for (auto* kernel : {dispatchKernel<Variant::kLean>, dispatchKernel<Variant::kGeneral>}) {

@@ -29,19 +29,15 @@ class PairRings {
   // A relay is told of every item of its link, and of whether we have a term for it.
   __device__ Post announcement(int reader, uint32_t item, bool hasTerm = true) const {
     if (goesByRelay(reader)) return {links_.atRelay(reader, slotFor(item)), readyValue(item, hasTerm)};
-    if (!goesByLink(reader)) return partAnnouncement(reader, item, 0);
-    return {block_.readyAt(reader, links_.slotFor(item)), readyValue(item, links_.slotFor(item))};
-  }
-  // Within a node, the place of the slot's number says how many pieces at the tile's end are `missing` yet.
-  __device__ Post partAnnouncement(int reader, uint32_t item, uint32_t missing) const {
-    return {block_.readyAt(reader, slotFor(item)), readyValue(item, missing)};
+    const uint32_t slot = goesByLink(reader) ? links_.slotFor(item) : slotFor(item);
+    return {block_.readyAt(reader, slot), readyValue(item, slot)};
   }
 
   // The reading end.
-  __device__ bool hasArrived(int sender, uint32_t item, uint32_t mayMiss = 0) const {
+  __device__ bool hasArrived(int sender, uint32_t item) const {
     if (block_.isRemote(sender)) return links_.hasArrived(sender, item);
-    const uint64_t ready = block_.acquire(block_.map().ready(block_.step(), sender, slotFor(item)));
-    return isReady(ready, block_.step(), item) && slotOf(ready) <= mayMiss;
+    return isReady(block_.acquire(block_.map().ready(block_.step(), sender, slotFor(item))), block_.step(),
+                   item);
   }
   __device__ const std::byte* recordFrom(int sender, uint32_t item) const {
     if (block_.isRemote(sender)) return links_.inbound(block_.link(sender).viaShare, item);

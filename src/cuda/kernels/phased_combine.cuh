@@ -5,9 +5,6 @@
 // First all warps stage sums, and one fence announces them all. Then the warps add up our tokens' sums. In
 // either phase a warp takes a part of a tile from the loads to the stores, with no queue in between. Our own
 // experts' sums skip the ring, which is too large for the L2 as it is: they wait in the output.
-//
-// A block with many items takes their columns in waves, and reads each wave after staging the next. So sums
-// are read while they are still in the L2, and links work while the memory does.
 #pragma once
 
 #include "cuda/kernels/combine_rows.cuh"
@@ -23,7 +20,6 @@ struct PhasedCombineParams {
   CombineTables tables;
   Divisor blocks;
   uint32_t tilePieces;
-  uint32_t wavePieces;
   bool credits;  // senders may need them
 };
 
@@ -47,34 +43,49 @@ class PhasedCombiner {
     prefetchLine(call_.plan.recvWeights + slot);
   }
 
-  // All threads. A block stages further than it reads, so the block that is furthest behind can go on.
-  __device__ __forceinline__ void run() const {
-    const bool reads = call_.common.half != Half::kFirst;
-    // A source with a larger batch than ours may need an item before it makes room for the next.
+  // All threads. A block's items are cut into parts for its warps.
+  __device__ __forceinline__ bool send() const {
+    const uint32_t staged = ourShare(
+        isWindowed(call_) ? 0 : rows_.firstPairOf(block_.ranks()) * tiling_.tiles - ownItems(), blockIdx.x);
+    const bool sumsOwn = call_.common.half != Half::kFirst && !rows_.isReadInPlaceBy(block_.rank());
+    const uint32_t places = staged + (sumsOwn ? collected() : 0);
+    // A source with a larger batch than ours may need an item before it makes room for the next. All
+    // ranks serve their sources in one order, so that they cannot wait for each other in a circle.
     const bool isCrowded = ballot(laneId() < block_.ranks() && laneId() != block_.rank() &&
                                   rows_.pairsFrom(laneId()) * tiling_.tiles > tiling_.depth) != 0;
-    const bool stages = !isWindowed(call_) && (isStagedInThisHalf(0) || (isCrowded && reads));
-    const uint32_t staged =
-        ourShare(stages ? rows_.firstPairOf(block_.ranks()) * tiling_.tiles - ownItems() : 0, blockIdx.x);
-    const uint32_t own = reads && !rows_.isReadInPlaceBy(block_.rank()) ? collected() : 0;
-    const bool takesWaves = reads && !isCrowded && staged >= kItemsForWaves;
-    const uint32_t width = takesWaves ? params_.wavePieces : params_.tilePieces;
-
-    uint32_t peerRows = 0;
-    Columns sent{0, 0};
+    const uint32_t together = isCrowded ? 1 : places;
+    const Parts parts = partsFor(together);
 #pragma unroll 1
-    for (Columns read{0, 0}; read.end < params_.tilePieces;) {
-      read = sent;
-      if (sent.end < params_.tilePieces) {
-        sent = {sent.end, lesser(sent.end + width, params_.tilePieces)};
-        // What needs no room goes first, since ranks that take waves wait for it before they go on.
+    for (uint32_t first = 0; first < places; first += together) {
 #pragma unroll 1
-        for (int turn = 0; turn < (isCrowded && reads ? 2 : 1); ++turn) {
-          if (!send(staged, turn == 0 ? own : 0, turn != 0, sent)) return;
-        }
+      for (uint32_t unit = warpId(); unit < together << parts.shift; unit += kBlockWarps) {
+        const uint32_t place = first + (unit >> parts.shift);
+        const Sum sum = place < staged ? forRing(place) : forOutput(place - staged);
+        if (sum.source >= 0) sumPair(sum, parts.offsetOf(unit), parts.bytes);
       }
-      if (!reads) return;
-      if (read.end != 0 && !collectAll(read, peerRows)) return;
+      const uint32_t end = lesser(first + together, staged);
+      const bool signals = warpId() == kPhaseSignalWarp && first < end;
+      Post post{};
+      if (signals) post = postFor(first + laneId(), end);
+      if (block_.hasGivenUp()) return false;
+      if (signals) announce(post, first, end);
+    }
+    return true;
+  }
+
+  // All threads. The last warp may still be at its fence, so the others check the headers.
+  __device__ __forceinline__ void read() const {
+    const Parts parts = params_.credits ? Parts{0, kMaxTileBytes} : partsFor(collected());
+    SlotRoute next = routeFor(warpId() >> parts.shift);
+    if (warpId() != kPhaseSignalWarp) rows_.learnWhoIsInPlace(Readers{warpId(), kPhaseReaders});
+    if (block_.hasGivenUp()) return;
+    uint32_t peerRows = 0;
+#pragma unroll 1
+    for (uint32_t unit = warpId(); unit < collected() << parts.shift; unit += kBlockWarps) {
+      const SlotRoute route = next;
+      next = routeFor((unit + kBlockWarps) >> parts.shift);
+      if (!collect(tokenItemAt(unit >> parts.shift), parts.offsetOf(unit), parts.bytes, route, peerRows))
+        break;
     }
     countRows(block_, peerRows);
   }
@@ -83,31 +94,12 @@ class PhasedCombiner {
   static constexpr int kWarpShift = 4;
   static_assert(1 << kWarpShift == kBlockWarps);
 
-  static constexpr uint32_t kItemsForWaves = 6;
-
-  // Pieces of every tile.
-  struct Columns {
-    uint32_t begin;
-    uint32_t end;
-  };
-
-  // The columns of each item are cut into 1 << shift parts, for a block's warps.
+  // Each item is cut into 1 << shift.
   struct Parts {
     int shift;
-    uint32_t pieces;
-    Columns all;
+    uint32_t bytes;
 
-    __device__ Columns of(uint32_t unit) const {
-      const uint32_t begin = all.begin + (unit & ((1U << shift) - 1)) * pieces;
-      return {begin, lesser(begin + pieces, all.end)};
-    }
-  };
-
-  // What one fence announces.
-  struct Round {
-    uint32_t end;  // of the places
-    uint32_t missing;
-    bool needRoom;
+    __device__ uint32_t offsetOf(uint32_t unit) const { return (unit & ((1U << shift) - 1)) * bytes; }
   };
 
   // Of our rows for one tile of a pair.
@@ -118,50 +110,9 @@ class PhasedCombiner {
     std::byte* to;
   };
 
-  __device__ static Parts partsFor(uint32_t items, Columns columns) {
+  __device__ Parts partsFor(uint32_t items) const {
     const int shift = greater(0, kWarpShift - (items > 1 ? lastLane(items - 1) + 1 : 0));
-    return {shift, ((columns.end - columns.begin - 1) >> shift) + 1, columns};
-  }
-
-  // Either the items that need no room, all at once, or those that do, one by one. All ranks serve their
-  // sources in one order, so they cannot wait for room in a circle.
-  __device__ __forceinline__ bool send(uint32_t staged, uint32_t own, bool needRoom, Columns columns) const {
-    const uint32_t places = staged + own;
-    const uint32_t together = needRoom ? 1 : places;
-    const Parts parts = partsFor(together, columns);
-#pragma unroll 1
-    for (uint32_t first = 0; first < places; first += together) {
-#pragma unroll 1
-      for (uint32_t unit = warpId(); unit < together << parts.shift; unit += kBlockWarps) {
-        const uint32_t place = first + (unit >> parts.shift);
-        const Sum sum = place < staged ? forRing(place, needRoom) : forOutput(place - staged);
-        if (sum.source >= 0) sumPair(sum, parts.of(unit));
-      }
-      const Round round{lesser(first + together, staged), params_.tilePieces - columns.end, needRoom};
-      const bool signals = warpId() == kPhaseSignalWarp && first < round.end;
-      Post post{};
-      if (signals) post = postFor(first + laneId(), round);
-      if (block_.hasGivenUp()) return false;
-      if (signals) announce(post, first, round);
-    }
-    return true;
-  }
-
-  __device__ __forceinline__ bool collectAll(Columns columns, uint32_t& peerRows) const {
-    const Parts parts = partsFor(params_.credits ? kBlockWarps : collected(), columns);
-    SlotRoute next = routeFor(warpId() >> parts.shift);
-    if (columns.begin == 0) {
-      // The last warp may still be at its fence, so the others check the headers.
-      if (warpId() != kPhaseSignalWarp) rows_.learnWhoIsInPlace(Readers{warpId(), kPhaseReaders});
-      if (block_.hasGivenUp()) return false;
-    }
-#pragma unroll 1
-    for (uint32_t unit = warpId(); unit < collected() << parts.shift; unit += kBlockWarps) {
-      const SlotRoute route = next;
-      next = routeFor((unit + kBlockWarps) >> parts.shift);
-      if (!collect(tokenItemAt(unit >> parts.shift), parts.of(unit), route, peerRows)) break;
-    }
-    return true;  // a warp that gave up must still meet the others
+    return {shift, (((params_.tilePieces - 1) >> shift) + 1) * kPieceBytes};
   }
 
   // The other sources' items are dealt to the blocks from the first on, and our tokens' from the last down.
@@ -178,9 +129,8 @@ class PhasedCombiner {
     const uint32_t number = place * gridDim.x + blockIdx.x;
     return number < rows_.firstPairOf(block_.rank()) * tiling_.tiles ? number : number + ownItems();
   }
-  __device__ uint32_t bytesOf(uint32_t tile, Columns columns) const {
-    const uint32_t end = lesser(shareOf(call_.rowBytes, tiling_.tileBytes, tile), columns.end * kPieceBytes);
-    return end - lesser(end, columns.begin * kPieceBytes);
+  __device__ uint32_t bytesOf(uint32_t tile) const {
+    return shareOf(call_.rowBytes, tiling_.tileBytes, tile);
   }
 
   __device__ SlotRoute routeFor(uint32_t place) const {
@@ -190,10 +140,7 @@ class PhasedCombiner {
     return call_.plan.routes[token * rows_.topk() + laneId()];
   }
 
-  __device__ bool isStaged(uint32_t item, bool needRoom) const {
-    return (item >= tiling_.depth) == needRoom && isStagedInThisHalf(item);
-  }
-  __device__ bool isStagedInThisHalf(uint32_t item) const {
+  __device__ bool isStaged(uint32_t item) const {
     return isStagedNow(call_.common, rows_.stagedAtOnce(tiling_.depth), item);
   }
 
@@ -212,13 +159,13 @@ class PhasedCombiner {
     withFloats(call_.in.type, [&]<class Row>(Row) { sumRows<Row>(lanes, from, weight, to, bytes); });
   }
 
-  __device__ __forceinline__ Sum forRing(uint32_t place, bool needRoom) const {
+  __device__ __forceinline__ Sum forRing(uint32_t place) const {
     const uint32_t number = itemAt(place);
     const uint32_t pair = number / block_.byTiles();
     const int source = sourceOf(block_, params_.tables.rankOffsets.get(), pair);
     const uint32_t item = number - rows_.firstPairOf(source) * tiling_.tiles;
     const auto hasRoom = [&] { return rings_.hasRoom(source, item); };
-    if (!isStaged(item, needRoom) || (needRoom && !await(block_, true, source, hasRoom))) return {-1};
+    if (!isStaged(item) || (item >= tiling_.depth && !await(block_, true, source, hasRoom))) return {-1};
     return {source, pair, number % block_.byTiles(), rings_.record(source, item) + tiling_.dataOffset};
   }
 
@@ -230,43 +177,39 @@ class PhasedCombiner {
     return {block_.rank(), pair, tokenItemAt(place) % block_.byTiles(), outputOf(tokenItemAt(place))};
   }
 
-  __device__ __forceinline__ void sumPair(const Sum& sum, Columns columns) const {
+  __device__ __forceinline__ void sumPair(const Sum& sum, uint32_t offset, uint32_t partBytes) const {
     CombineRows::Slot slot = rows_.slotOf(sum.pair, laneId());
-    const uint32_t offset = columns.begin * kPieceBytes;
-    const uint32_t bytes = bytesOf(sum.tile, columns);
-    if (bytes == 0) return;
+    if (offset >= bytesOf(sum.tile)) return;
     if (rows_.hasFlag(EPCCL_TOKEN_WEIGHTS) && !rows_.awaitWeight(sum.source, sum.pair, laneId(), slot))
       return;
     uint32_t lanes = ballot(slot.row >= 0);
     if (call_.plan.layout == epcclRankMajor) lanes &= -lanes;  // one row stands for all its slots
     add(lanes, static_cast<const std::byte*>(call_.in.rows) + rows_.offsetOf(slot.row, sum.tile) + offset,
-        slot.weight, sum.to + offset, bytes);
+        slot.weight, sum.to + offset, lesser(bytesOf(sum.tile) - offset, partBytes));
   }
 
-  __device__ __forceinline__ Post postFor(uint32_t place, const Round& round) const {
-    if (place >= round.end) return {{SignalAddress::kNobody}, 0};
+  __device__ __forceinline__ Post postFor(uint32_t place, uint32_t end) const {
+    if (place >= end) return {{SignalAddress::kNobody}, 0};
     int source = 0;
 #pragma unroll 1
     while (rows_.firstPairOf(source + 1) * tiling_.tiles <= itemAt(place)) ++source;
     const uint32_t item = itemAt(place) - rows_.firstPairOf(source) * tiling_.tiles;
-    return isStaged(item, round.needRoom) ? rings_.partAnnouncement(source, item, round.missing)
-                                          : Post{{SignalAddress::kNobody}, 0};
+    return isStaged(item) ? rings_.announcement(source, item) : Post{{SignalAddress::kNobody}, 0};
   }
 
   // Each lane has its first `post` ready, so that nothing stands between the fence and the signal.
-  __device__ __forceinline__ void announce(Post post, uint32_t first, const Round& round) const {
+  __device__ __forceinline__ void announce(Post post, uint32_t first, uint32_t end) const {
     fenceSystem();  // orders the block's stores to our rings, seen through the barrier, before the posts
 #pragma unroll 1
-    for (uint32_t place = first + laneId(); place < round.end; post = postFor(place += kLanes, round)) {
+    for (uint32_t place = first + laneId(); place < end; post = postFor(place += kLanes, end)) {
       if (post.to.exists()) block_.post(post.to, post.value);
     }
   }
 
-  __device__ __forceinline__ bool collect(uint32_t tokenItem, Columns columns, const SlotRoute& route,
-                                          uint32_t& peerRows) const {
+  __device__ __forceinline__ bool collect(uint32_t tokenItem, uint32_t offset, uint32_t partBytes,
+                                          const SlotRoute& route, uint32_t& peerRows) const {
     const uint32_t tile = tokenItem % block_.byTiles();
-    const uint32_t offset = columns.begin * kPieceBytes;
-    const uint32_t bytes = bytesOf(tile, columns);
+    const uint32_t bytes = lesser(greater(bytesOf(tile), offset) - offset, partBytes);
     if (bytes == 0 && offset != 0) return true;
     const int peer = rankOf(route.target);
     const uint32_t item = route.pairIndex * tiling_.tiles + tile;
@@ -278,9 +221,7 @@ class PhasedCombiner {
     peerRows += route.isLast != 0 && from != nullptr && peer != block_.rank() && tile == 0 && offset == 0;
     if (from == nullptr) from = rows_.zeros();
 
-    if (!await(block_, staged, peer,
-               [&] { return rings_.hasArrived(peer, item, params_.tilePieces - columns.end); }))
-      return false;
+    if (!await(block_, staged, peer, [&] { return rings_.hasArrived(peer, item); })) return false;
     add(ballot(route.isLast != 0), from + offset, 1.0F, outputOf(tokenItem) + offset, bytes);
     __syncwarp();  // every lane has stored what it loaded, so nothing that the peer writes next can change it
     if (staged && params_.credits) block_.post(rings_.creditFor(peer, item), item);
@@ -298,6 +239,7 @@ class PhasedCombiner {
 __global__ void __launch_bounds__(kBlockThreads, 1)
     combineInPhasesKernel(const __grid_constant__ PhasedCombineParams params) {
   const CombineCall& call = params.call;
+  awaitEarlierKernels();
   Block block(params.block, call.common, Variant::kLean);
   const CombineRows rows(block, call, params.tables);
   const PhasedCombiner combiner(block, params, rows);
@@ -307,7 +249,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   };
   if (block.enter(call.plan.state, prepare) && planIsUsable(block, call.plan, true, call.out.tokens)) {
     rows.greet();
-    combiner.run();
+    if (combiner.send() && call.common.half != Half::kFirst) combiner.read();
     if (warpId() == kPhaseSignalWarp && blockIdx.x == 0) block.scrubSignals();
     rows.finish();
   }

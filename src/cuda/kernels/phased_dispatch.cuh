@@ -247,6 +247,7 @@ __device__ __forceinline__ void dispatchInPhases(Block& block, const PhasedDispa
 
 __global__ void __launch_bounds__(kBlockThreads, 1)
     dispatchInPhasesKernel(const __grid_constant__ PhasedDispatchParams params) {
+  awaitEarlierKernels();
   Block block(params.block, params.call.common, Variant::kLean);
   dispatchInPhases(block, params);
   block.leave();

@@ -17,6 +17,7 @@ inline uint64_t nanoseconds() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
+inline void awaitEarlierKernels() {}
 inline void relax() { emulator::rest(); }
 inline void syncGroup(int barrier, int threads) { emulator::syncBarrier(barrier, threads); }
 
@@ -108,6 +109,8 @@ inline void fenceSharedForBulk() {}
 
 // ---- Host side ----
 
+inline constexpr int kCompiledArchitectures[] = {900};
+
 template <class Params>
 cudaError_t loadKernel(void (*kernel)(Params), uint32_t sharedBytes) {
   return emulator::allowSharedBytes(reinterpret_cast<const void*>(kernel), sharedBytes);
@@ -115,7 +118,8 @@ cudaError_t loadKernel(void (*kernel)(Params), uint32_t sharedBytes) {
 
 template <class Params>
 cudaError_t launchKernel(void (*kernel)(Params), int blocks, int threads, uint32_t sharedBytes,
-                         cudaStream_t stream, const Params& params, bool inPairs = false) {
+                         cudaStream_t stream, const Params& params, bool inPairs = false,
+                         bool /*early*/ = false) {
   if (inPairs && blocks % 2 != 0) return cudaErrorInvalidClusterSize;
   return emulator::launchGrid(reinterpret_cast<const void*>(kernel), {blocks, threads, sharedBytes}, stream,
                               [=] { kernel(params); });
