@@ -21,7 +21,6 @@ namespace {
 constexpr int kAutomaticSms = 24;
 constexpr uint64_t kLinkRingBytes = 14 << 20;    // covers NVLink's bandwidth x delay
 constexpr uint64_t kCachedRingBytes = 35 << 20;  // of all the ranks on one GPU, so that they stay in its L2
-
 constexpr uint64_t kRingGranule = 4096;
 
 class CudaEngine final : public Engine {
@@ -30,7 +29,6 @@ class CudaEngine final : public Engine {
     comm_.bulkCopy =
         settings::flag("EPCCL_BULK_COPY") && device_->traits().hasBulkCopy && kernelsHaveBulkCopy();
     comm_.phases = settings::flag("EPCCL_PHASED_KERNELS");
-
     const SetupScope scope(device_->context());
     chain_.emplace();
   }

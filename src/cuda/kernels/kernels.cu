@@ -16,7 +16,6 @@ namespace {
 
 constexpr int kDispatchSenders = 4;
 constexpr int kCombineSenders = 5;
-
 constexpr int kAllToAllSenders = 4;
 constexpr int64_t kMaxSharedRouteSlots = 1024;
 constexpr bool kEarly = true;  // for a kernel that begins with awaitEarlierKernels()
@@ -173,7 +172,6 @@ void launchPhases(const DeviceComm& comm, const CombineCall& call, const Launch&
   params.blocks = Divisor(grid.blocks);
 
   params.tilePieces = ceilDiv(tiling.tileBytes, kPieceBytes);
-
   params.credits = !fitsRing(tokensOf(call), tiling);
   start(combineInPhasesKernel, params, arena.used(), grid, where.stream, kEarly);
 }
