@@ -17,9 +17,6 @@
 namespace epccl::net {
 
 constexpr size_t kLargestNote = 64 << 10;
-// How long threads spin after work: longer than the gaps between the layers of a model, so that only its
-// first call finds them asleep.
-constexpr std::chrono::milliseconds kRecentWork{250};
 
 struct MeshShape {
   int rank = 0;

@@ -10,6 +10,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
+// Longer than the gaps between the layers of a model, so that only its first call finds the proxy asleep.
+constexpr auto kRecent = 250ms;
 // Sleeps, when the engine cannot end them: beside recent work on a crowded machine, and when idle.
 constexpr auto kNap = 20us;
 constexpr auto kDoze = 1ms;
@@ -92,8 +94,8 @@ bool Proxy::round() {
 }
 
 void Proxy::idle(Clock::duration quiet) {
-  if (quiet < net::kRecentWork && !setup_.crowded) return std::this_thread::yield();
-  sleep(setup_.engineWakes ? kLongestSleep : quiet < net::kRecentWork ? kNap : Clock::duration(kDoze));
+  if (quiet < kRecent && !setup_.crowded) return std::this_thread::yield();
+  sleep(setup_.engineWakes ? kLongestSleep : quiet < kRecent ? kNap : Clock::duration(kDoze));
 }
 
 void Proxy::sleep(Clock::duration longest) {

@@ -26,7 +26,7 @@ class StreamMesh final : public Mesh {
         lines_(shape().ranks),
         outbox_(shape().ranks, shape().cores >= kCoresForASendingThread) {
     if (!epoll_) failErrno("epoll_create1");
-    if (outbox_.descriptor() >= 0) watch(EPOLL_CTL_ADD, outbox_.descriptor(), shape().rank);
+    watch(EPOLL_CTL_ADD, outbox_.descriptor(), shape().rank);
     if (shape().memory.onGpu)
       fail(ncclInvalidArgument, "TCP cannot reach GPU memory; stage it through the host");
   }

@@ -1,6 +1,5 @@
 #include "net/tcp/outbox.h"
 
-#include <poll.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 
@@ -9,11 +8,18 @@
 #include "base/error.h"
 
 namespace epccl::net::tcp {
+namespace {
+
+// Less than this leaves sooner from the thread that queued it.
+constexpr size_t kLargeBacklogBytes = 384 << 10;
+constexpr std::chrono::milliseconds kDelegation{10};  // After the last large backlog.
+
+}  // namespace
 
 Outbox::Outbox(int ranks, bool ownThread)
     : lines_(ranks),
       writable_(epoll_create1(EPOLL_CLOEXEC)),
-      bell_(ownThread ? eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK) : -1) {
+      bell_(ownThread ? eventfd(0, EFD_CLOEXEC) : -1) {
   if (!writable_ || (ownThread && !bell_))
     failErrno("cannot open an event descriptor (the limit is `ulimit -n`)");
   if (ownThread) thread_ = std::thread(&Outbox::run, this);
@@ -50,57 +56,46 @@ void Outbox::close(int peer, std::string_view lastWords) {
   if (line.socket == nullptr) return;
   // A frame that has begun must end. If it is a put, the note that would vouch for it is dropped.
   dropFrom(line, line.sent != 0 ? 1 : 0);
-  unsent_ -= line.queue.size();
+  for (const Outgoing& begun : line.queue) unsent_ -= begun.bytes();
   line.closing = true;
   line.queue.push_back({peer,
                         {Frame::kLastWords, static_cast<uint32_t>(lastWords.size()), 0},
                         nullptr,
                         std::string(lastWords)});
-  unsentClosing_ += line.queue.size();
+  for (const Outgoing& left : line.queue) unsentClosing_ += left.bytes();
   if (!std::exchange(line.listed, true)) sending_.push_back(peer);
   send(peer);
-  if (bell_) (void)eventfd_write(bell_.get(), 1);
 }
 
 void Outbox::handOver() {
   if (fresh_.empty()) return;
-  unsent_ += fresh_.size();
-  {
-    const std::lock_guard lock(handing_);
-    std::ranges::move(fresh_, std::back_inserter(handed_));
-  }
+  for (const Outgoing& next : fresh_) unsent_ += next.bytes();
+  const std::lock_guard lock(handing_);
+  std::ranges::move(fresh_, std::back_inserter(handed_));
   fresh_.clear();
-  if (asleep_.exchange(false)) (void)eventfd_write(bell_.get(), 1);
 }
 
 bool Outbox::progress() {
   handOver();
-  if (thread_.joinable()) return moved_.load(std::memory_order_relaxed) && moved_.exchange(false);
-  if (unsent_ == 0 && unsentClosing_ == 0) return false;
-  const std::lock_guard lock(pumping_);
-  return pump();
+  if (thread_.joinable() && unsent_ >= kLargeBacklogBytes) {
+    delegatedUntil_ = Clock::now() + kDelegation;
+    if (asleep_.exchange(false)) (void)eventfd_write(bell_.get(), 1);
+  }
+  const bool threadMoved = moved_.load(std::memory_order_relaxed) && moved_.exchange(false);
+  return (hasWork() && !isDelegated() && pump()) || threadMoved;
 }
 
 void Outbox::run() {
   pthread_setname_np(pthread_self(), "epccl-send");
-  const auto pumpOnce = [&] {
-    if (unsent_ == 0 && unsentClosing_ == 0) return false;
-    const std::lock_guard lock(pumping_);
-    return pump();
-  };
-  for (std::chrono::steady_clock::time_point lastWork; !stopping_;) {
-    const bool recent = std::chrono::steady_clock::now() - lastWork < kRecentWork;
-    if (!recent) asleep_.exchange(true);
-    if (pumpOnce()) {
-      moved_ = true;
-      lastWork = std::chrono::steady_clock::now();
-    } else if (recent) {
-      std::this_thread::yield();
-    } else {
-      std::array<pollfd, 2> watched{{{bell_.get(), POLLIN, 0}, {writable_.get(), POLLIN, 0}}};
-      poll(watched.data(), watched.size(), -1);
+  while (!stopping_) {
+    if (!isDelegated()) {
+      asleep_ = true;
       eventfd_t rings = 0;
-      (void)eventfd_read(bell_.get(), &rings);
+      if (!isDelegated()) (void)eventfd_read(bell_.get(), &rings);
+    } else if (hasWork() && pump()) {
+      moved_ = true;
+    } else {
+      std::this_thread::yield();
     }
   }
 }
@@ -113,7 +108,7 @@ void Outbox::takeOver() {
   for (Outgoing& next : taken_) {
     Line& line = *lines_[next.peer];
     if (line.socket == nullptr) {
-      --unsent_;
+      unsent_ -= next.bytes();
       continue;
     }
     if (!std::exchange(line.listed, true)) sending_.push_back(next.peer);
@@ -123,6 +118,7 @@ void Outbox::takeOver() {
 }
 
 bool Outbox::pump() {
+  const std::lock_guard lock(pumping_);
   takeOver();
   std::array<epoll_event, 64> events;  // Only the first `count` are set.
   const int count = blockedLines_ != 0 ? epoll_wait(writable_.get(), events.data(), events.size(), 0) : 0;
@@ -152,8 +148,7 @@ void Outbox::setBlocked(int peer, bool blocked) {
 }
 
 void Outbox::dropFrom(Line& line, size_t kept) {
-  unsentOf(line) -= line.queue.size() - kept;
-  line.queue.resize(kept);
+  for (; line.queue.size() > kept; line.queue.pop_back()) unsentOf(line) -= line.queue.back().bytes();
 }
 
 bool Outbox::send(int peer) {
@@ -185,10 +180,10 @@ bool Outbox::send(int peer) {
     dropFrom(line, 0);
     return true;
   }
-  for (line.sent += taken; !line.queue.empty() && line.sent >= sizeof(Frame) + line.queue[0].frame.bytes;) {
-    line.sent -= sizeof(Frame) + line.queue[0].frame.bytes;
+  for (line.sent += taken; !line.queue.empty() && line.sent >= line.queue[0].bytes();) {
+    line.sent -= line.queue[0].bytes();
+    unsentOf(line) -= line.queue[0].bytes();
     line.queue.pop_front();
-    --unsentOf(line);
   }
   setBlocked(peer, taken < offered);
   return taken != 0;

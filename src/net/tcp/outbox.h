@@ -11,8 +11,9 @@ namespace epccl::net::tcp {
 
 // The sending half of a mesh. All that is queued for one peer leaves in a single system call.
 //
-// TCP costs a copy and much of the kernel's work in each direction, so with a core to spare a thread of its
-// own sends while the mesh's thread receives. Only the mesh's thread calls these functions.
+// TCP costs a copy and much of the kernel's work in each direction. So while the backlog is large, and given
+// a core to spare, a thread of its own sends as the mesh's thread receives. Only the latter calls these
+// functions.
 class Outbox {
  public:
   Outbox(int ranks, bool ownThread);
@@ -30,8 +31,8 @@ class Outbox {
   bool progress();
   [[nodiscard]] bool drained() const { return fresh_.empty() && unsent_ == 0; }
   [[nodiscard]] bool closing() const { return unsentClosing_ != 0; }
-  // Readable when progress() has work again; -1 if it never has to be called for that.
-  [[nodiscard]] int descriptor() const { return thread_.joinable() ? -1 : writable_.get(); }
+  // Readable when a full socket has room again.
+  [[nodiscard]] int descriptor() const { return writable_.get(); }
 
   // A peer's answer shows that the kernel has read what it answers. ThreadSanitizer needs to be told.
   void noteAnswer() {
@@ -41,7 +42,11 @@ class Outbox {
   }
 
  private:
+  using Clock = std::chrono::steady_clock;
+
   struct Outgoing {
+    [[nodiscard]] size_t bytes() const { return sizeof frame + frame.bytes; }
+
     int peer;
     Frame frame;
     const char* data;  // Of a put.
@@ -58,10 +63,12 @@ class Outbox {
 
   void run();
   void handOver();
+  [[nodiscard]] bool hasWork() const { return unsent_ != 0 || closing(); }
+  [[nodiscard]] bool isDelegated() const { return Clock::now() < delegatedUntil_.load(); }
+  bool pump();
 
   // These need pumping_.
   void takeOver();
-  bool pump();
   bool send(int peer);
   void setBlocked(int peer, bool blocked);
   void dropFrom(Line& line, size_t kept);
@@ -78,8 +85,9 @@ class Outbox {
   size_t blockedLines_ = 0;
   Descriptor writable_;
 
-  std::atomic<size_t> unsent_ = 0;  // Frames that have been handed over.
+  std::atomic<size_t> unsent_ = 0;  // Bytes of frames that have been handed over.
   std::atomic<size_t> unsentClosing_ = 0;
+  std::atomic<Clock::time_point> delegatedUntil_{};
   std::atomic<bool> moved_ = false;
   std::atomic<bool> asleep_ = false;
   std::atomic<bool> stopping_ = false;
