@@ -116,6 +116,7 @@ TEST_P(Masking, SurvivorsOfADeathGoOnAndCanStartAfresh) {
       if (seed == 1) REQUIRE(maskOf(rank) == (Mask{0, 0, 1}));
     }
 
+    setenv("EPCCL_HOSTID", "survivors", 1);  // it may list a node for each of three ranks
     epcclComm_t fresh = nullptr;
     REQUIRE_OK(epcclCommInitRank(&fresh, 2, id, rank.id, nullptr, &rank.config));
     REQUIRE_OK(epcclCommDestroy(fresh));

@@ -6,5 +6,9 @@ target_compile_options(soak_test PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-O0;-UNDEBUG
 set_target_properties(soak_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests")
 
 # A short run, which leaves the promise of 2 s to `make soak`, since a busy machine may not keep it.
-add_test(NAME host.soak COMMAND soak_test --steps 100 --kills 4 --episodes 6 --notice 30)
+set(length --steps 300 --kills 6 --episodes 9)
+if(EPCCL_SANITIZE)
+  set(length --steps 30 --kills 2 --episodes 3)
+endif()
+add_test(NAME host.soak COMMAND soak_test ${length} --notice 30)
 set_tests_properties(host.soak PROPERTIES LABELS host TIMEOUT 200)
