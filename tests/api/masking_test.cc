@@ -79,6 +79,32 @@ TEST_P(Masking, AMaskedRankHarmsNobodyAndIsToldOfItsEviction) {
   }
 }
 
+// The later ranks' rows keep their places, although nothing comes from rank 0 any more.
+TEST_P(Masking, TokenWeightsFindTheirRowsWhenARankIsMaskedAfterTheDispatch) {
+  run(kThree, [](Rank& rank) {
+    // Rank 0 has no room, so its rows count as zero whether or not it is masked.
+    const reference::Shape shape{3, 9, 3, epcclExpertMajor};
+    const RoutingPtr routing = randomRouting(shape, {20}, 0, {0, 200, 200});
+    const auto stepFor = [&](int64_t maxTokens) -> Step {
+      return {rank,
+              planShape(shape, maxTokens),
+              routing,
+              {.flags = EPCCL_DROP_OVERFLOW},
+              {.flags = EPCCL_TOKEN_WEIGHTS}};
+    };
+    Step steps[] = {stepFor(20), stepFor(EPCCL_MAX_EXPERT_PLACES)};
+    for (Step& step : steps) step.dispatch.run(step.plan);
+    rank.wait();
+    rank.barrier();
+    if (rank.id == 0) return;
+    REQUIRE_OK(epcclCommSetMask(rank.comm, 0, 1, rank.stream));
+    for (Step& step : steps) {
+      step.combine.run(step.plan);
+      step.check();
+    }
+  });
+}
+
 TEST_P(Masking, ARankThatMissesTheTimeOutIsEvicted) {
   run({.ranks = 2, .masking = true}, [](Rank& rank) {
     const RoutingPtr routing = randomRouting({2, 8, 2}, {20});

@@ -27,12 +27,13 @@ set(most ${few} Smoke.RankMajor Smoke.ExpertMajor Smoke.Masked Routing.Unequal R
          Ordering.CombineFollows TokenWeights.Replace SharedMemory. Counting.PeerRows Counting.HostCounts
          AllToAllv.Moves Sizes.Hidden)
 
-epccl_test_on_nodes(host 3+5 api_test ENGINE Cpu NODES 3+5 CASES ${most} ENVIRONMENT ${small} EPCCL_LINK_RING_BYTES=1)
 if(EPCCL_SANITIZE)
+  epccl_test_on_nodes(host 3+2 api_test ENGINE Cpu NODES 3+2 CASES ${few} ENVIRONMENT ${small} EPCCL_LINK_RING_BYTES=1)
   return()
 endif()
 
 # ---- The CPU engine over TCP.
+epccl_test_on_nodes(host 3+5 api_test ENGINE Cpu NODES 3+5 CASES ${most} ENVIRONMENT ${small} EPCCL_LINK_RING_BYTES=1)
 epccl_test_on_nodes(host 2x2 api_test ENGINE Cpu NODES 2x2 CASES ${data} Layer. Arguments. EXCEPT ${own_size}
                     ENVIRONMENT ${small})
 epccl_test_on_nodes(host 2x2.failures api_test ENGINE Cpu NODES 2x2 CASES Mismatch. Waiting. Death. Processes. Lifecycle.
