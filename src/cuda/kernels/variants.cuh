@@ -5,7 +5,7 @@
 
 namespace epccl::gpu {
 
-// Above this, routing in every block costs more than it saves.
+// Every block routes the whole batch, and keeps the posts for its own share in shared memory.
 inline constexpr int64_t kMaxPhasedSlots = 2048;
 
 inline bool suitsLeanKernel(const DeviceComm& comm) {
