@@ -34,7 +34,7 @@ setup: ## install what the other targets on the command line need (alone: what a
 
 # Configures from nothing when the flags change, so that a flag left out is forgotten; and once more when a
 # later setup has brought something optional.
-OPTIONAL = { command -v mpicc; command -v spin; true; } 2>/dev/null
+OPTIONAL = { command -v mpicc; command -v spin; command -v python3-config; true; } 2>/dev/null
 configure:
 	@if [ "$$(cat '$(BUILD)/configuration' 2>/dev/null)" != "$(CONFIGURATION)" ]; then \
 	  rm -f '$(BUILD)/configuration' && \
