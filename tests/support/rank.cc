@@ -75,6 +75,7 @@ void Rank::lag(int milliseconds) { std::this_thread::sleep_for(std::chrono::mill
 
 void Rank::launched(ncclResult_t result, const char* call) {
   latestCall_ = call;
+  latestReturn_ = std::chrono::steady_clock::now();
   if (!expectingReport_) {
     requireOk(result, call, __FILE__, __LINE__);
   } else if (returned_ == ncclSuccess) {
@@ -115,7 +116,9 @@ void Rank::note(std::string text) {
 std::string Rank::status() const {
   const std::lock_guard lock(mutex_);
   const std::string where = nodeCount() == 1 ? "" : join({" on nodes ", hostIds(nodes.nodeOfRank)});
-  return join({"rank ", id, " of ", ranks, where, ", latest call ", latestCall_.load(),
+  // The age tells a rank that was late to make its call from one whose call was held up.
+  const auto age = (std::chrono::steady_clock::now() - latestReturn_.load()) / std::chrono::milliseconds(1);
+  return join({"rank ", id, " of ", ranks, where, ", latest call ", latestCall_.load(), " ", age, " ms ago",
                note_.empty() ? "" : ", ", note_});
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <functional>
 #include <mutex>
 #include <string>
@@ -67,6 +68,7 @@ class Rank {
   mutable std::mutex mutex_;
   std::string note_;
   std::atomic<const char*> latestCall_ = "none";
+  std::atomic<std::chrono::steady_clock::time_point> latestReturn_ = std::chrono::steady_clock::now();
 };
 
 }  // namespace epccl::test
