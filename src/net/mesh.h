@@ -74,13 +74,13 @@ class Mesh {
 
   [[nodiscard]] const DeviceInfo& deviceInfo() const { return device_->info(); }
   [[nodiscard]] const MeshShape& shape() const { return shape_; }
+  [[nodiscard]] bool isInWindow(uint64_t offset, uint64_t bytes) const;
 
   // What has been queued, with the mesh's own framing but not the network's. For any thread.
   [[nodiscard]] uint64_t bytesSent() const { return bytesSent_.load(std::memory_order_relaxed); }
   [[nodiscard]] uint64_t messagesSent() const { return messagesSent_.load(std::memory_order_relaxed); }
 
  protected:
-  [[nodiscard]] bool isInWindow(uint64_t offset, uint64_t bytes) const;
   void count(size_t bytes);
 
  private:

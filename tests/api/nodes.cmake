@@ -28,7 +28,8 @@ set(most ${few} Smoke.RankMajor Smoke.ExpertMajor Smoke.Masked Routing.Unequal R
          AllToAllv.Moves Sizes.Hidden)
 
 if(EPCCL_SANITIZE)
-  epccl_test_on_nodes(host 3+2 api_test ENGINE Cpu NODES 3+2 CASES ${few} ENVIRONMENT ${small} EPCCL_LINK_RING_BYTES=1)
+  epccl_test_on_nodes(host 3+2 api_test ENGINE Cpu NODES 3+2 CASES ${few}
+                      ENVIRONMENT ${small} EPCCL_LINK_RING_BYTES=1 EPCCL_SOCKET_THREADS=2)
   return()
 endif()
 
@@ -39,7 +40,7 @@ epccl_test_on_nodes(host 2x2 api_test ENGINE Cpu NODES 2x2 CASES ${data} Layer. 
 epccl_test_on_nodes(host 2x2.failures api_test ENGINE Cpu NODES 2x2 CASES Mismatch. Waiting. Death. Processes. Lifecycle.
                     ENVIRONMENT EPCCL_TEST_SMALL=1 EPCCL_LINK_RING_BYTES=256K)
 epccl_test_on_nodes(host interleaved.direct api_test ENGINE Cpu NODES 0,1,2,0,1 CASES ${most}
-                    ENVIRONMENT ${small} EPCCL_TEST_DIRECT=1)
+                    ENVIRONMENT ${small} EPCCL_TEST_DIRECT=1 EPCCL_SOCKET_THREADS=2)
 epccl_test_on_nodes(host interleaved api_test ENGINE Cpu NODES 0,1,2,0,1 CASES ${most} ENVIRONMENT ${small})
 foreach(nodes 8x8 33x1)
   epccl_test_on_nodes(host ${nodes} api_test ENGINE Cpu NODES ${nodes} CASES ${few}

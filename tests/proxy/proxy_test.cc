@@ -1,6 +1,8 @@
 // The mesh, and the proxy over it, driven through a port as an engine would drive it.
 #include "proxy/proxy.h"
 
+#include <poll.h>
+
 #include <barrier>
 #include <future>
 #include <random>
@@ -141,6 +143,63 @@ TEST(Mesh, AProofOfAccessFailsIfTheMemoryDoesNotHoldWhatWasWritten) {
   };
   prove(true);
   EXPECT_THAT(errorFrom(ncclSystemError, [&] { prove(false); }), HasSubstr("was wrong"));
+}
+
+// Each round waits for the one before, so a note that woke nobody would stop them all.
+TEST(TcpMesh, SeveralThreadsKeepTheOrderAndLetTheMeshSleep) {
+  constexpr int kRanks = 4;
+  constexpr int kRounds = 60;
+  constexpr size_t kPlace = 100 << 10;
+  const ScopedVariable threads("EPCCL_SOCKET_THREADS", "3");
+  Ends ends(Topology({0, 1, 2, 3}), 4 * kRanks * kPlace);
+  onThreads(kRanks, [&](int rank) {
+    End& end = ends[rank];
+    const auto placeOf = [&](int source, int round) { return (2 * source + round % 2) * kPlace; };
+    const size_t window = end.mesh->shape().windowOffset;
+    std::array<int, kRanks> heard{};
+    end.hear = [&, caller = std::this_thread::get_id()](int peer, std::string_view note) {
+      EXPECT_EQ(std::this_thread::get_id(), caller);
+      EXPECT_EQ(note, std::to_string(heard[peer]));
+      const char* place = &end.memory[window + placeOf(peer, heard[peer])];
+      EXPECT_EQ(std::count(place, place + kPlace, kRanks * heard[peer]++ % 100 + peer), kPlace);
+    };
+    for (int round = 0; round < kRounds; ++round) {
+      std::memset(end.memory.data(), kRanks * round % 100 + rank, kPlace);
+      for (const int peer : end.mesh->shape().peers) {
+        end.mesh->put(peer, 0, window + placeOf(rank, round), kPlace);
+        end.mesh->note(peer, std::to_string(round));
+      }
+      heard[rank] = round + 1;
+      while (std::ranges::min(heard) <= round || !end.mesh->drained()) {
+        if (end.mesh->progress(end)) continue;
+        pollfd watched{end.mesh->prepareToSleep(), POLLIN, 0};
+        if (end.mesh->progress(end) || (std::ranges::min(heard) > round && end.mesh->drained())) continue;
+        ASSERT_EQ(poll(&watched, 1, 60'000), 1);
+      }
+    }
+  });
+}
+
+TEST(TcpMesh, NoThreadWritesForAPeerOnceItsConnectionIsClosed) {
+  constexpr size_t kWindow = 1 << 20;
+  const ScopedVariable threads("EPCCL_SOCKET_THREADS", "2");
+  Ends ends(Topology({0, 1, 1}), 2 * kWindow);
+  int heard = 0;
+  ends[0].hear = [&](int, std::string_view) { ++heard; };
+  std::memset(ends[1].memory.data(), 'x', kWindow);
+  for (int put = 0; put < 200; ++put) {
+    ends[1].mesh->put(0, 0, kWindow, kWindow);
+    ends[1].mesh->note(0, "");
+  }
+  ends.runUntil([&] { return heard >= 3; });
+  ends[0].mesh->close(1, "enough");
+  std::ranges::fill(ends[0].memory, 0);
+  const int heardBefore = heard;
+  ends.runUntil(
+      [&] { return ends[1].closed.contains(0) && ends[1].mesh->drained() && !ends[0].mesh->closing(); });
+  EXPECT_EQ(ends[1].closed[0], "enough");
+  EXPECT_EQ(heard, heardBefore);
+  EXPECT_EQ(std::ranges::count(ends[0].memory, 0), 2 * kWindow);
 }
 
 TEST(TcpMesh, AMalformedFrameEndsTheConnectionAndWritesNothing) {

@@ -1,22 +1,35 @@
-// A socket for each peer. A put is read straight into its place.
+// A socket for each peer.
+//
+// TCP costs a copy and much of the kernel's work in each direction, and the kernel serves a socket for one
+// thread at a time. So given cores to spare, a crew of threads takes turns at the sockets along with the
+// mesh's own. Whichever reads a note leaves it for the mesh's thread, which alone calls the handler.
 #include "net/tcp/mesh.h"
 
 #include <sys/epoll.h>
 
 #include <algorithm>
-#include <cstring>
+#include <bit>
+#include <mutex>
 
 #include "base/error.h"
-#include "net/tcp/outbox.h"
+#include "base/settings.h"
+#include "net/tcp/crew.h"
+#include "net/tcp/frames.h"
+#include "net/tcp/tray.h"
 
 namespace epccl::net::tcp {
 namespace {
 
-constexpr size_t kStageBytes = 4096;
-// Read along with the end of a put: enough for the note that follows it and the next frame.
-constexpr size_t kLookAheadBytes = 128;
-// A core for the caller, one for the mesh, and one to spare.
-constexpr int kCoresForASendingThread = 3;
+// Less than this at a time is not worth a second thread.
+constexpr size_t kCrewBytes = 64 << 10;
+constexpr int kMostAutomaticThreads = 4;
+constexpr size_t kWordBits = 64;
+
+int crewSize(const MeshShape& shape) {
+  auto threads = static_cast<int>(settings::integer("EPCCL_SOCKET_THREADS"));
+  if (threads == 0) threads = std::min(shape.cores - 1, kMostAutomaticThreads);  // the caller keeps a core
+  return std::min(threads, static_cast<int>(shape.peers.size())) - 1;
+}
 
 class StreamMesh final : public Mesh {
  public:
@@ -24,144 +37,246 @@ class StreamMesh final : public Mesh {
       : Mesh(std::move(device), std::move(meshShape)),
         epoll_(epoll_create1(EPOLL_CLOEXEC)),
         lines_(shape().ranks),
-        outbox_(shape().ranks, shape().cores >= kCoresForASendingThread) {
-    if (!epoll_) failErrno("epoll_create1");
-    watch(EPOLL_CTL_ADD, outbox_.descriptor(), shape().rank);
+        due_(shape().ranks / kWordBits + 1),
+        crew_(crewSize(shape()), [this] { return takeTurns([] {}) != 0; }) {
+    if (!epoll_) failErrno("cannot open an event descriptor (the limit is `ulimit -n`)");
     if (shape().memory.onGpu)
       fail(ncclInvalidArgument, "TCP cannot reach GPU memory; stage it through the host");
   }
 
   bool progress(Handler& handler) override {
-    bool moved = outbox_.progress();
-    std::array<epoll_event, 64> events;  // Only the first `count` are set.
-    const int count = epoll_wait(epoll_.get(), events.data(), events.size(), 0);
-    for (const epoll_event& event : std::span(events.data(), std::max(count, 0))) {
-      if (const auto peer = static_cast<int>(event.data.u32); peer != shape().rank) receive(peer, handler);
-      moved = true;
-    }
-    return moved;
+    // Only now, so that a put and its note leave together.
+    for (const int peer : addressed_) markDue(peer);
+    addressed_.clear();
+    if (std::exchange(freshBytes_, 0) >= kCrewBytes) crew_.engage();
+
+    bool heard = false;
+    const auto hear = [&] { heard |= news_.takeAll([&](const News& news) { deliver(news, handler); }); };
+    const size_t bytes = takeTurns(hear);
+    if (bytes >= kCrewBytes) crew_.engage();
+    hear();
+    return heard || bytes != 0;
   }
 
-  bool drained() const override { return outbox_.drained(); }
-  bool closing() const override { return outbox_.closing(); }
-  int prepareToSleep() override { return epoll_.get(); }
+  // What was dropped with a connection does not count as gone until the handler knows.
+  bool drained() const override { return unsent_ == 0 && news_.isEmpty(); }
+  bool closing() const override { return unsentClosing_ != 0; }
+
+  int prepareToSleep() override {
+    crew_.dismiss();  // what it read would wake nobody
+    return epoll_.get();
+  }
 
   void close(int peer, std::string_view lastWords) override {
     Line& line = *lines_[peer];
-    if (line.state != State::kOpen) return;
-    line.state = State::kClosing;
-    outbox_.close(peer, lastWords);
+    if (!std::exchange(line.isOpen, false)) return;
+    const std::lock_guard lock(line.turn);
+    collectFrames(line);
+    if (line.canSend) {
+      unsent_ -= line.writer.queuedBytes();
+      line.writer.dropUnbegun();
+      line.writer.queue(textFrame(Frame::kLastWords, lastWords));
+      unsentClosing_ += line.writer.queuedBytes();
+    }
+    line.isClosing = true;
+    send(peer);
   }
 
  private:
-  enum class State { kOpen, kClosing, kEnded };
-
   struct Line {
-    Socket socket;
-    State state = State::kOpen;
+    Line(const Mesh& mesh, Socket connected) : socket(std::move(connected)), reader(mesh) {}
 
-    std::string stage =
-        std::string(kStageBytes, '\0');  // Bytes whose place was not known when they were read.
-    size_t staged = 0;
-    char* target = nullptr;  // Of the rest of a put.
-    size_t missing = 0;
+    bool isOpen = true;  // As far as the mesh's thread has heard.
+    Tray<Outgoing> fresh;
+
+    std::mutex turn;  // For the rest.
+    Socket socket;    // Empty once the connection has ended.
+    FrameWriter writer;
+    FrameReader reader;
+    bool canSend = true;
+    bool isFull = false;
+    bool isClosing = false;
   };
 
-  char* memory() const { return static_cast<char*>(shape().memory.data); }
+  // A note, or with a reason the end of a connection.
+  struct News {
+    int peer;
+    std::optional<std::string> text;
+    std::optional<std::string> reason;
+  };
 
-  void watch(int operation, int fd, int peer) {
-    epoll_event event{.events = EPOLLIN, .data = {.u32 = static_cast<uint32_t>(peer)}};
-    if (epoll_ctl(epoll_.get(), operation, fd, &event) != 0) failErrno("epoll_ctl");
+  static Outgoing textFrame(Frame::Kind kind, std::string_view text) {
+    return {{kind, static_cast<uint32_t>(text.size()), 0}, nullptr, std::string(text)};
   }
+
+  // ---- The mesh's thread
 
   void attach(int peer, Socket socket) override {
-    lines_[peer] = std::make_unique<Line>(Line{.socket = std::move(socket)});
-    watch(EPOLL_CTL_ADD, lines_[peer]->socket.fd(), peer);
-    outbox_.add(peer, lines_[peer]->socket);
-  }
-
-  void end(int peer) {
-    outbox_.remove(peer);
-    watch(EPOLL_CTL_DEL, lines_[peer]->socket.fd(), peer);
-    *lines_[peer] = {.state = State::kEnded, .stage = {}};
+    lines_[peer] = std::make_unique<Line>(*this, std::move(socket));
+    if (!watch(EPOLL_CTL_ADD, peer, EPOLLIN)) failErrno("epoll_ctl");
   }
 
   void queuePut(int peer, size_t from, size_t to, size_t bytes) override {
-    queue(peer, {Frame::kPut, static_cast<uint32_t>(bytes), to}, memory() + from, {});
+    queue(peer, {{Frame::kPut, static_cast<uint32_t>(bytes), to},
+                 static_cast<const char*>(shape().memory.data) + from,
+                 {}});
   }
-  void queueNote(int peer, std::string_view note) override {
-    queue(peer, {Frame::kNote, static_cast<uint32_t>(note.size()), 0}, nullptr, note);
-  }
+  void queueNote(int peer, std::string_view note) override { queue(peer, textFrame(Frame::kNote, note)); }
 
-  void queue(int peer, const Frame& frame, const char* data, std::string_view text) {
-    if (lines_[peer]->state != State::kOpen) return;
-    outbox_.queue(peer, frame, data, text);
-    count(sizeof frame + frame.bytes);
-  }
-
-  void receive(int peer, Handler& handler) {
+  void queue(int peer, Outgoing next) {
     Line& line = *lines_[peer];
-    std::optional<std::string> lastWords;
+    if (!line.isOpen) return;
+    count(next.bytes());
+    freshBytes_ += next.bytes();
+    unsent_ += next.bytes();
+    line.fresh.add(std::move(next));
+    if (addressed_.empty() || addressed_.back() != peer) addressed_.push_back(peer);
+  }
+
+  void deliver(const News& news, Handler& handler) {
+    Line& line = *lines_[news.peer];
+    if (!line.isOpen) return;
+    if (news.reason) {
+      line.isOpen = false;
+      return handler.onClosed(news.peer, news.text, *news.reason);
+    }
+    try {
+      handler.onNote(news.peer, *news.text);
+    } catch (const Error& error) {
+      {
+        const std::lock_guard lock(line.turn);
+        end(news.peer);
+      }
+      deliver({news.peer, std::nullopt, error.what()}, handler);
+    }
+  }
+
+  // ---- Any thread
+
+  // Ranks count from their neighbour, so that no rank is everyone's first.
+  void markDue(int peer) {
+    const size_t place = (peer + shape().ranks - shape().rank) % shape().ranks;
+    due_[place / kWordBits] |= uint64_t{1} << place % kWordBits;
+  }
+
+  // A turn at each socket that has work and that no other thread is at. Gives the bytes moved; any other
+  // event counts as one.
+  template <class AfterReading>
+  size_t takeTurns(AfterReading afterReading) {
+    size_t bytes = 0;
+    for (size_t word = 0; word < due_.size(); ++word) {
+      for (uint64_t left = due_[word]; left != 0; left &= left - 1) {
+        const uint64_t bit = left & -left;
+        const auto peer =
+            static_cast<int>((word * kWordBits + std::countr_zero(left) + shape().rank) % shape().ranks);
+        const std::unique_lock lock(lines_[peer]->turn, std::try_to_lock);
+        if (lock && (due_[word].fetch_and(~bit) & bit) != 0) bytes += 1 + send(peer);
+      }
+    }
+
+    std::array<epoll_event, 64> events;  // Only the first `count` are set.
+    const int count = epoll_wait(epoll_.get(), events.data(), events.size(), 0);
+    for (const epoll_event& event : std::span(events.data(), std::max(count, 0))) {
+      const auto peer = static_cast<int>(event.data.u32);
+      std::unique_lock lock(lines_[peer]->turn, std::try_to_lock);
+      if (!lock || !lines_[peer]->socket) continue;
+      if ((event.events & EPOLLOUT) != 0) {
+        setFull(peer, false);
+        bytes += 1 + send(peer);
+      }
+      if ((event.events & ~EPOLLOUT) != 0) bytes += 1 + receive(peer);
+      lock.unlock();
+      afterReading();
+    }
+    return bytes;
+  }
+
+  // ---- Whoever has the line's turn
+
+  bool watch(int operation, int peer, uint32_t events) {
+    epoll_event event{.events = events, .data = {.u32 = static_cast<uint32_t>(peer)}};
+    return epoll_ctl(epoll_.get(), operation, lines_[peer]->socket.fd(), &event) == 0;
+  }
+
+  // A socket that cannot be watched for room is tried again in every round instead.
+  void setFull(int peer, bool isFull) {
+    Line& line = *lines_[peer];
+    if (line.isFull != isFull)
+      line.isFull = watch(EPOLL_CTL_MOD, peer, isFull ? EPOLLIN | EPOLLOUT : EPOLLIN) && isFull;
+  }
+
+  std::atomic<size_t>& unsentOf(const Line& line) { return line.isClosing ? unsentClosing_ : unsent_; }
+
+  void collectFrames(Line& line) {
+    line.fresh.takeAll([&](Outgoing& next) {
+      line.canSend ? line.writer.queue(std::move(next)) : void(unsent_ -= next.bytes());
+    });
+  }
+
+  void stopSending(Line& line) {
+    line.canSend = false;
+    unsentOf(line) -= std::exchange(line.writer, {}).queuedBytes();
+    collectFrames(line);
+  }
+
+  size_t send(int peer) {
+    Line& line = *lines_[peer];
+    collectFrames(line);
+    const size_t before = line.writer.queuedBytes();
+    if (before == 0 || line.isFull) return 0;
+    try {
+      const FrameWriter::Turn turn = line.writer.write(line.socket);
+      unsentOf(line) -= before - line.writer.queuedBytes();
+      setFull(peer, turn.filledSocket);
+      if (line.writer.queuedBytes() != 0 && !line.isFull) markDue(peer);
+      return turn.bytes;
+    } catch (const Error&) {
+      // What the peer sent before can still be read. Then reading ends too, and reports it.
+      shutdown(line.socket.fd(), SHUT_RDWR);
+      stopSending(line);
+      return 0;
+    }
+  }
+
+  size_t receive(int peer) {
+    Line& line = *lines_[peer];
     std::string reason = "it closed the connection";
     try {
-      // Closing a socket with unread bytes would reset it, and last words could be lost.
-      if (line.state == State::kClosing) return void(line.socket.receiveSome(line.stage.data(), kStageBytes));
-      for (size_t turn = 0; !lastWords;) {
-        const size_t room = line.missing != 0 ? kLookAheadBytes : line.stage.size() - line.staged;
-        const size_t wanted = line.missing + room;
-        std::array<iovec, 2> pieces{{{line.target, line.missing}, {line.stage.data() + line.staged, room}}};
-        const size_t got = line.socket.receiveSome(pieces);
-        outbox_.noteAnswer();
-        const size_t placed = std::min(got, line.missing);
-        line.target += placed;
-        line.missing -= placed;
-        line.staged += got - placed;
-        lastWords = takeFrames(peer, handler);
-        if (!lastWords && (got < wanted || (turn += got) >= kTurnBytes)) return;
+      if (line.isClosing) {
+        line.reader.discard(
+            line.socket);  // unread bytes would reset the socket, and could lose our last words
+        return 0;
       }
+      const size_t bytes = line.reader.read(line.socket, [&](std::string_view note) {
+        news_.add({peer, std::string(note), std::nullopt});
+      });
+      if (!line.reader.lastWords()) return bytes;
     } catch (const Error& error) {
       reason = error.what();
     }
-    const bool wasOpen = line.state == State::kOpen;
+    news_.add({peer, line.reader.lastWords(), reason});
     end(peer);
-    if (wasOpen) handler.onClosed(peer, lastWords, reason);
+    return 0;
   }
 
-  // Empties the stage of all but an unfinished frame, and returns the last words if it comes to them.
-  std::optional<std::string> takeFrames(int peer, Handler& handler) {
+  void end(int peer) {
     Line& line = *lines_[peer];
-    std::string_view rest(line.stage.data(), line.staged);
-    size_t needed = 0;
-    for (Frame frame{}; rest.size() >= sizeof frame;) {
-      std::memcpy(&frame, rest.data(), sizeof frame);
-      const bool isText = frame.kind == Frame::kNote || frame.kind == Frame::kLastWords;
-      if (isText ? frame.bytes > kLargestNote
-                 : frame.kind != Frame::kPut || !isInWindow(frame.offset, frame.bytes)) {
-        fail(ncclRemoteError, "{} sent a malformed frame", line.socket.peer().toString());
-      }
-      const std::string_view body = rest.substr(sizeof frame, frame.bytes);
-      if (!isText) {
-        line.target = memory() + frame.offset + body.copy(memory() + frame.offset, body.size());
-        line.missing = frame.bytes - body.size();
-      } else if (body.size() < frame.bytes) {
-        needed = sizeof frame + frame.bytes;
-        break;
-      } else if (frame.kind == Frame::kLastWords) {
-        return std::string(body);
-      } else {
-        handler.onNote(peer, body);
-      }
-      rest.remove_prefix(sizeof frame + body.size());
-    }
-    line.staged = rest.size();
-    std::memmove(line.stage.data(), rest.data(), rest.size());
-    if (needed > line.stage.size()) line.stage.resize(needed);
-    return std::nullopt;
+    if (!line.socket) return;
+    stopSending(line);
+    (void)watch(EPOLL_CTL_DEL, peer, 0);
+    line.socket = {};
   }
 
   Descriptor epoll_;
   std::vector<std::unique_ptr<Line>> lines_;  // By rank.
-  Outbox outbox_;                             // After the sockets, which its thread uses.
+  std::vector<int> addressed_;                // Since the last progress(), with so many bytes.
+  size_t freshBytes_ = 0;
+
+  std::vector<std::atomic<uint64_t>> due_;  // A bit for each line that may have something to send.
+  std::atomic<size_t> unsent_ = 0;          // Bytes of queued frames.
+  std::atomic<size_t> unsentClosing_ = 0;
+  Tray<News> news_;
+  Crew crew_;  // Last, since its threads use the rest.
 };
 
 }  // namespace

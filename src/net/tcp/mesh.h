@@ -4,9 +4,6 @@
 
 namespace epccl::net::tcp {
 
-// Moved to or from one peer before the others get their turn.
-constexpr size_t kTurnBytes = 256 << 10;
-
 // On the wire, each is followed by its bytes.
 struct Frame {
   enum Kind : uint32_t { kPut = 0x70757421, kNote = 0x6e6f7465, kLastWords = 0x6c617374 };
