@@ -103,7 +103,7 @@ format: ## format the C++ and CUDA sources in place
 	git ls-files -z --cached --others --exclude-standard '*.h' '*.c' '*.cc' '*.cu' '*.cuh' | xargs -0 clang-format -i
 
 measure: ## measure the published figures on one GPU, beside their targets, and redraw their chart
-	@$(MAKE) all TARGETS=epccl-perf
+	@$(MAKE) all TARGETS='all proxy_bench'
 	@$(MAKE) all TARGETS=epccl-perf BUILD='$(BUILD)-delay' CMAKE_FLAGS='$(CMAKE_FLAGS) -DEPCCL_LINK_DELAY_NS=2000'
 	tools/measure --build '$(BUILD)' --json '$(BUILD)/figures.json'; status=$$?; \
 	  [ $$status = 1 ] || tools/chart '$(BUILD)/figures.json' && exit $$status

@@ -65,14 +65,15 @@ int main() {
       times.push_back((Clock::now() - began) / 1.0us);
     }
     std::ranges::sort(times);
-    std::printf("an empty call, replayed after %3d ms: median %.0f us, worst %.0f us\n",
-                static_cast<int>(pause.count()), times[times.size() / 2], times.back());
+    const auto milliseconds = static_cast<int>(pause.count());
+    std::printf("an empty replay after %d ms, median: %.0f us\n", milliseconds, times[times.size() / 2]);
+    std::printf("an empty replay after %d ms, worst: %.0f us\n", milliseconds, times.back());
   }
 
   std::this_thread::sleep_for(1s);
   const std::clock_t before = std::clock();
   std::this_thread::sleep_for(2s);
-  std::printf("idle, all threads: %.1f%% of a core a rank\n",
+  std::printf("an idle rank, of a core: %.1f %%\n",
               100.0 * static_cast<double>(std::clock() - before) / CLOCKS_PER_SEC / 2 / kRanks);
   for (epcclComm_t comm : comms) {
     ncclResult_t error = ncclSuccess;
