@@ -167,13 +167,14 @@ void noteContent(PlanContent& content, const DispatchCall& call) {
 void run(epcclPlan& plan, DispatchCall& call, cudaStream_t stream) {
   comm::Communicator& communicator = *plan.communicator;
   comm::HostCounts& counts = communicator.hostCounts();
-  const bool capturing = communicator.engine().isCapturing(stream);
+
   if (hasFlag(call, EPCCL_HOST_COUNTS)) {
-    if (capturing) fail(ncclInvalidUsage, "in->flags: EPCCL_HOST_COUNTS cannot be used under stream capture");
+    if (communicator.engine().isCapturing(stream))
+      fail(ncclInvalidUsage, "in->flags: EPCCL_HOST_COUNTS cannot be used under stream capture");
     call.countsTicket = comm::HostCounts::ticket(counts.next());
     call.hostCounts = counts.slot(counts.next());
   }
-  launch(plan, call, stream);
+  const bool capturing = launch(plan, call, stream);
 
   if (call.hostCounts != nullptr) {
     plan.countsRequest = counts.next();

@@ -38,9 +38,10 @@ void count(epcclPlan& plan, const Call& call, bool split) {
 
 }  // namespace
 
-void launch(epcclPlan& plan, const DispatchCall& call, cudaStream_t stream) {
-  runOnEngine(*plan.communicator, call, stream);
+bool launch(epcclPlan& plan, const DispatchCall& call, cudaStream_t stream) {
+  const bool captured = runOnEngine(*plan.communicator, call, stream);
   count(plan, call, call.common.half == Half::kFirst);
+  return captured;
 }
 
 void launch(epcclPlan& plan, const CombineCall& call, cudaStream_t stream) {

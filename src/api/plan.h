@@ -67,15 +67,17 @@ void checkPlanMemory(const epcclPlan& plan, const Buffers& buffers);
 
 void checkItems(int64_t tokens, const Tiling& tiling);
 
+// Says whether the stream captured it.
 template <class Call>
-void runOnEngine(comm::Communicator& communicator, const Call& call, cudaStream_t stream) {
+bool runOnEngine(comm::Communicator& communicator, const Call& call, cudaStream_t stream) {
   const bool captured = communicator.engine().isCapturing(stream);
   communicator.engine().run(call, stream);
   communicator.status().refusals().countLaunch(captured);
+  return captured;
 }
 
 // Hands a checked call to the engine. Follow it with the plan's bookkeeping, and then with finishCall().
-void launch(epcclPlan& plan, const DispatchCall& call, cudaStream_t stream);
+bool launch(epcclPlan& plan, const DispatchCall& call, cudaStream_t stream);  // as runOnEngine()
 void launch(epcclPlan& plan, const CombineCall& call, cudaStream_t stream);
 // If split, it does nothing until epcclComplete.
 void launch(epcclPlan& plan, const WeightsThenCombine& calls, bool split, cudaStream_t stream);

@@ -68,7 +68,7 @@ void relay(Params params) {
     bulkStore(staged, shared().words, kBytes / 2, 0);
     if (params.flaw != Flaw::kReusesTooSoon) awaitBulkReads();
     shared().words[0] = -1;
-    if (params.flaw != Flaw::kSignalsTooSoon) awaitBulkStores();
+    if (params.flaw != Flaw::kSignalsTooSoon) emulator::finishBulkStores(false);
     fenceSystem();
     storeRelaxed(params.flag, 1);
     shared().loaded.wait(0);

@@ -121,7 +121,7 @@ class DispatchReceiver {
     job.from = from + tiling_.dataOffset;
     job.to = to + tiling_.dataOffset;
     job.notice = pipeline_.reserveNotice([&](int member) {
-      if (member >= links_.members()) return Post{{SignalAddress::kNobody}, 0};
+      if (member >= links_.members()) return Post::none();
       const int reader = links_.memberRank(member);
       bool isWanted = false;
       for (uint32_t index = 0; index < block_.call().fields[kFieldTopk]; ++index) {

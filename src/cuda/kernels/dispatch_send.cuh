@@ -149,9 +149,7 @@ class DispatchSender {
     const uint32_t ringSlot = index % block_.byDepth();
     Job job = prepare(index, item, weights, block_.ownRing() + uint64_t{ringSlot} * tiling_.recordBytes);
     // A relay's notices have more posts than a token has slots.
-    job.notice = block_.isRelayed() ? pipeline_.reserveNotice([](int) {
-      return Post{{SignalAddress::kNobody}, 0};
-    })
+    job.notice = block_.isRelayed() ? pipeline_.reserveNotice([](int) { return Post::none(); })
                                     : pipeline_.reserveNotice();
     Post* posts = pipeline_.postsOf(job.notice);
     block_.forEachRound(topk(), [&](int round, int slot) {
@@ -181,8 +179,8 @@ class DispatchSender {
         Job job = prepare(index, item, weights, links_.outbound(link.viaShare, linkItem));
         const uint32_t ringSlot = links_.slotFor(linkItem);
         job.notice = pipeline_.reserveNotice([&](int post) {
-          return Post{post == 0 ? block_.readyAt(link.via, ringSlot) : SignalAddress{SignalAddress::kNobody},
-                      readyValue(linkItem, ringSlot)};
+          return post == 0 ? Post{block_.readyAt(link.via, ringSlot), readyValue(linkItem, ringSlot)}
+                           : Post::none();
         });
         pipeline_.push(1, job);
       }

@@ -195,12 +195,9 @@ __device__ __forceinline__ void bulkStore(void* global, const void* shared, uint
                    : "memory"));
 }
 
-// This thread's bulk stores have read their shared memory; or have been written.
+// This thread's bulk stores have read their shared memory.
 __device__ __forceinline__ void awaitBulkReads() {
   EPCCL_SM90(cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{}));
-}
-__device__ __forceinline__ void awaitBulkStores() {
-  EPCCL_SM90(cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<0>{}));
 }
 
 // Bulk copies run in their own proxy. These order them after ordinary accesses that this thread has seen.

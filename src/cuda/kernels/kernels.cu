@@ -240,9 +240,9 @@ void launch(const DeviceComm& comm, const CombineCall& call, const Launch& where
   auto params = beginPipeline<CombineParams>(comm, call, kCombineSenders, arena);
   placeTables(params.tables, comm, call.plan, arena);
   placeStages(params.pipeline, arena);
-  const bool isLean = suitsLeanKernel(comm, call) && (call.in.flags & EPCCL_TOKEN_WEIGHTS) == 0;
-  start(isLean ? combineKernel<Variant::kLean> : combineKernel<Variant::kGeneral>, params, arena.used(),
-        gridFor(comm, where, busyBlocksOf(call.plan, call.common.tiling)), where.stream);
+  start(suitsLeanPipeline(comm, call) ? combineKernel<Variant::kLean> : combineKernel<Variant::kGeneral>,
+        params, arena.used(), gridFor(comm, where, busyBlocksOf(call.plan, call.common.tiling)),
+        where.stream);
 }
 
 void launch(const DeviceComm& comm, const AllToAllCall& call, const Launch& where) {

@@ -1,4 +1,4 @@
-// The kernels that set and read a rank's masks in stream order.
+// The kernel that sets and reads a rank's masks in stream order.
 #pragma once
 
 #include "cuda/kernels/warp.cuh"

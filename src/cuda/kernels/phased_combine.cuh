@@ -189,12 +189,12 @@ class PhasedCombiner {
   }
 
   __device__ __forceinline__ Post postFor(uint32_t place, uint32_t end) const {
-    if (place >= end) return {{SignalAddress::kNobody}, 0};
+    if (place >= end) return Post::none();
     int source = 0;
 #pragma unroll 1
     while (rows_.firstPairOf(source + 1) * tiling_.tiles <= itemAt(place)) ++source;
     const uint32_t item = itemAt(place) - rows_.firstPairOf(source) * tiling_.tiles;
-    return isStaged(item) ? rings_.announcement(source, item) : Post{{SignalAddress::kNobody}, 0};
+    return isStaged(item) ? rings_.announcement(source, item) : Post::none();
   }
 
   // Each lane has its first `post` ready, so that nothing stands between the fence and the signal.

@@ -42,8 +42,14 @@ class PhasedSender {
   __device__ __forceinline__ void stageRows() {
 #pragma unroll 1
     for (uint32_t unit = warpId(); unit < units(); unit += kPhaseReaders) {
-      advance(unit);
-      store(unit);
+      Vectors chunk = next_;
+      if (unit + kPhaseReaders < units()) next_ = load(unit + kPhaseReaders);
+      Fp8Scale scale{};
+      if (call_.in.quantize != epcclQuantizeNone) {
+        scale = call_.in.type == ncclBfloat16 ? quantize<Floats<ncclBfloat16>>(chunk)
+                                              : quantize<Floats<ncclFloat16>>(chunk);
+      }
+      store(unit, chunk, scale);
     }
   }
 
@@ -106,34 +112,27 @@ class PhasedSender {
     return chunk;
   }
 
-  // Makes `unit`, which has been loaded, the current one.
-  __device__ __forceinline__ void advance(uint32_t unit) {
-    current_ = next_;
-    if (unit + kPhaseReaders < units()) next_ = load(unit + kPhaseReaders);
-    if (call_.in.quantize == epcclQuantizeNone) return;
-    call_.in.type == ncclBfloat16 ? quantize<Floats<ncclBfloat16>>() : quantize<Floats<ncclFloat16>>();
-  }
-
   // Leaves each vector's result in its first half.
   template <class Row>
-  __device__ __forceinline__ void quantize() {
+  __device__ __forceinline__ Fp8Scale quantize(Vectors& chunk) const {
     Row rows[kTileRounds];
     float largest = 0.0F;
 #pragma unroll
     for (int round = 0; round < kTileRounds; ++round) {
-      rows[round] = Row::unpack(current_.of[round]);
+      rows[round] = Row::unpack(chunk.of[round]);
       largest = fmaxf(largest, largestOf(rows[round]));
     }
-    scale_ = fp8Scale(reduce(largest, Larger{}, kGroupThreads), call_.in.scaleFormat);
+    const Fp8Scale scale = fp8Scale(reduce(largest, Larger{}, kGroupThreads), call_.in.scaleFormat);
 #pragma unroll
     for (int round = 0; round < kTileRounds; ++round) {
-      const uint2 quantized = toFp8(rows[round], scale_.multiplier);
-      current_.of[round].x = quantized.x;
-      current_.of[round].y = quantized.y;
+      const uint2 quantized = toFp8(rows[round], scale.multiplier);
+      chunk.of[round].x = quantized.x;
+      chunk.of[round].y = quantized.y;
     }
+    return scale;
   }
 
-  __device__ __forceinline__ void store(uint32_t unit) const {
+  __device__ __forceinline__ void store(uint32_t unit, const Vectors& chunk, const Fp8Scale& scale) const {
     const uint32_t item = itemOf(unit);
     const uint32_t bytes = bytesOf(unit);
     const bool quantizes = call_.in.quantize != epcclQuantizeNone;
@@ -141,14 +140,14 @@ class PhasedSender {
 #pragma unroll
     for (int round = 0; round < kTileRounds; ++round) {
       const uint32_t offset = groupedOffset(threadIn(unit), round);
-      const uint4& vector = current_.of[round];
+      const uint4& vector = chunk.of[round];
       if (offset < bytes && quantizes)
         *reinterpret_cast<uint2*>(record + tiling_.dataOffset + offset / 2) = make_uint2(vector.x, vector.y);
       if (offset < bytes && !quantizes)
         storeVector(record + tiling_.dataOffset + offset, vector, rowPolicy());
     }
     if (quantizes) {
-      stageScale(call_, record, threadIn(unit), ceilDiv(bytes, kGroupBytes), scale_);
+      stageScale(call_, record, threadIn(unit), ceilDiv(bytes, kGroupBytes), scale);
     } else if (call_.scaleCount != 0 && unit % params_.chunks == 0) {
       stageScales(block_, call_, item / block_.byTiles(), item % block_.byTiles(), record);
     }
@@ -160,8 +159,6 @@ class PhasedSender {
   const Tiling& tiling_;
   const PhasedRouter& router_;
   Vectors next_{};
-  Vectors current_{};
-  Fp8Scale scale_{};
 };
 
 // Each reader that has a stage. All ranks read their sources in one order, so sources with larger batches,

@@ -50,6 +50,8 @@ struct alignas(16) Job {
 struct Post {
   static constexpr uint32_t kStop = SignalAddress::kNobody - 1;
 
+  __device__ static Post none() { return {{SignalAddress::kNobody}, 0}; }
+
   SignalAddress to;
   uint32_t value;
 };

@@ -27,6 +27,11 @@ inline bool suitsLeanKernel(const DeviceComm& comm, const CombineCall& call) {
          call.out.biases[0] == nullptr && call.out.biases[1] == nullptr;
 }
 
+// Of the lean kernels, only the phased one takes a combine's weights from its sources.
+inline bool suitsLeanPipeline(const DeviceComm& comm, const CombineCall& call) {
+  return suitsLeanKernel(comm, call) && (call.in.flags & EPCCL_TOKEN_WEIGHTS) == 0;
+}
+
 inline bool fitsRing(int64_t tokens, const Tiling& tiling) { return tokens * tiling.tiles <= tiling.depth; }
 
 // Phases serve a peer's larger batch too, but slowly, so the plan must not expect one.

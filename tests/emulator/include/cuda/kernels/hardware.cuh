@@ -102,7 +102,6 @@ inline void bulkStore(void* global, const void* shared, uint32_t bytes, uint64_t
 }
 
 inline void awaitBulkReads() { emulator::finishBulkStores(true); }
-inline void awaitBulkStores() { emulator::finishBulkStores(false); }
 
 inline void fenceGlobalForBulk() {}
 inline void fenceSharedForBulk() {}
