@@ -89,6 +89,8 @@ def test_formats(comm: Communicator, column_major: bool) -> None:
     got = epccl.dispatch(comm, narrow, batch.ids, scales=batch.x[:, 1:50:7], **options)
     assert_same(got.rows.bfloat16(), rows)
     assert_same(got.scales, rows[:, 1:50:7])
+    lazy = (batch.x.float() * 1j).conj()
+    assert_same(epccl.dispatch(comm, lazy, batch.ids, **options).rows.imag, -rows.float())
     same = torch.full((1, 1), 5.0, device=DEVICE).expand(len(narrow), 2)
     assert (epccl.dispatch(comm, narrow, batch.ids, scales=same, **options).scales == 5).all()
 
@@ -166,6 +168,22 @@ def test_gradients(comm: Communicator, layout: str) -> None:
         for most in None, batch.most:
             for frozen in None, 0, 1:
                 check_gradients(make_layer(comm, layout, fused, most), layout, batch, frozen)
+
+
+@pytest.mark.parametrize("learnt", [False, True])
+def test_gradients_ignore_what_happens_to_the_weights_after_dispatch(learnt: bool) -> None:
+    batch = Batch()
+    x, weights = batch.x.float().requires_grad_(), batch.weights.clone().requires_grad_(learnt)
+    sent, ids = weights * 1, batch.ids.clone()
+    got = epccl.dispatch(epccl.communicator(), x, ids, sent, experts=12)
+    for tensor in sent, ids, got.weights, got.ids:
+        tensor *= 0
+    out = epccl.combine(got.rows, got.plan, weighted=True)
+    out.sum().backward()
+    assert_same(out, batch.times_weights().float())
+    assert_same(x.grad, batch.routed_weights().sum(1, True).expand_as(x))
+    if learnt:
+        assert_same(weights.grad, batch.x.float().sum(1, True) * (batch.ids >= 0))
 
 
 def test_gradients_survive_checkpoints_and_offloading(comm: Communicator) -> None:

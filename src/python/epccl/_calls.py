@@ -141,8 +141,8 @@ class Dispatch:
             self.inputs.placement = self.transfer.dense(placement)
 
     def _send_rows(self, x: Tensor) -> None:
-        self.inputs.rows = self.transfer.dense(x)
         known = _TYPES.get(x.dtype)
+        self.inputs.rows = self.transfer.dense(x.resolve_conj() if known is None else x)
         self.inputs.type = _native.UINT8 if known is None else known
         self.inputs.hidden = x.shape[1] * (x.dtype.itemsize if known is None else 1)
 

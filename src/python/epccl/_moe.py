@@ -162,7 +162,7 @@ def dispatch(
         fewest if local_experts is None else check_count("local_experts", local_experts, fewest, most),
         topk,
         check_alignment("alignment", alignment),
-        int(direct),
+        1 if direct else 0,
     )
     quantizer = 0 if quantize is None else check_choice("quantize", quantize, _QUANTIZERS)
     scale_code = check_choice("scale_format", scale_format, _SCALE_FORMATS)
@@ -188,7 +188,7 @@ def dispatch(
         _native.DROP_OVERFLOW if drop_overflow else 0,
         quantizer,
         scale_code,
-        int(column_major_scales),
+        1 if column_major_scales else 0,
         int(zero_unused),
         sms,
     )
@@ -198,13 +198,16 @@ def dispatch(
         results = _ops.dispatch(x, weights, ids, scales, placement, settings)
     rows, slot_weights, row_scales, slot_ids, counts, offsets, demand, token = results
 
+    # Combine applies the library's copy of the weights, so its gradients need copies that stay as they are.
     if weights is None:
         slot_weights = None
-    elif weights.requires_grad:
-        weights = weights.detach()
+    elif grad or weights.requires_grad:
+        weights = weights.detach().clone()
     if scales is None and quantize is None:
         row_scales = None
     plan = Plan(token, device, tokens, geometry.row_shape(capacity), weights, slot_weights, zero_unused, sms)
+    if slot_weights is not None and slot_weights.requires_grad:
+        slot_weights = slot_weights.clone()
     return Dispatched(rows, row_scales, slot_ids, slot_weights, counts, offsets, demand, host_counts, plan)
 
 
