@@ -1,6 +1,7 @@
 """epccl.deep_ep, as frameworks use it."""
 
 import itertools
+import weakref
 from typing import Any
 
 import epccl
@@ -158,6 +159,21 @@ def test_two_batches_overlap_through_hooks(buffer: Buffer) -> None:
     for batch, (out, _, hook) in zip(batches, returns, strict=True):
         hook()
         assert_same(out, batch.times_weights())
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="only Python's references are at stake")
+def test_a_split_call_keeps_its_tensors_until_its_hook_has_run() -> None:
+    buffer, batch = make_buffer(), Batch()
+    for run_hook in True, False:
+        x = batch.x.clone()
+        results = buffer.low_latency_dispatch(x, batch.ids, 33, 12, use_fp8=False, return_recv_hook=True)
+        if run_hook:
+            results[-1]()
+        tensors = [weakref.ref(tensor) for tensor in (x, *results[:2], results[2].routing.memory)]
+        del x, results
+        assert [tensor() is None for tensor in tensors] == [run_hook] * 4
+    dist.barrier()
+    buffer.destroy()
 
 
 def test_a_bad_id_leaves_no_split_call_open(buffer: Buffer) -> None:

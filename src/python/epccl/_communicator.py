@@ -75,6 +75,8 @@ class Communicator:
         self.sms = info.sms
         self.reuses_nccl = bool(info.reuses_nccl)
         self.workspace_bytes = info.workspace_bytes
+        # What open split calls use. A later call may finish one, even if its caller has dropped it.
+        self._open_transfers: set[object] = set()
         self._key = next(_keys)
         by_key[self._key] = self
 

@@ -253,7 +253,11 @@ def _launch(call: Dispatch | Combine, split: bool, afterwards: Callable[[], obje
                 call.routing.complete(transfer.begin())
         raise
 
+    open_transfers = call.routing.comm._open_transfers
+    open_transfers.add(transfer)
+
     def hook() -> None:
+        open_transfers.discard(transfer)
         call.routing.complete(transfer.begin())
         if afterwards is not None:
             with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream):
