@@ -9,4 +9,7 @@ add_test(NAME gpu.api.smoke COMMAND api_test --gtest_filter=Gpu/Smoke.* --gtest_
 add_test(NAME gpu.api COMMAND api_test --gtest_filter=Gpu/*-Gpu/Smoke.*)
 set_tests_properties(gpu.api.smoke gpu.api PROPERTIES LABELS gpu TIMEOUT 300 SKIP_REGULAR_EXPRESSION "no GPU here")
 
+add_test(NAME host.api.AStaleFilterFails COMMAND api_test --gtest_filter=Cpu/Smoke.Routes*:Cpu/Renamed.*)
+set_tests_properties(host.api.AStaleFilterFails PROPERTIES LABELS host PASS_REGULAR_EXPRESSION "no case matches 'Cpu/Renamed")
+
 include(nodes.cmake)
