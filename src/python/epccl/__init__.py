@@ -1,6 +1,14 @@
 """Mixture-of-Experts dispatch and combine for PyTorch."""
 
-from . import _native
+try:
+    from . import _native
+except ImportError as error:
+    if "libhwloc" not in str(error):
+        raise
+    raise ImportError(
+        f"{error}. epccl needs hwloc 2: `apt install libhwloc15`, or `dnf install hwloc-libs`."
+    ) from None
+
 from ._communicator import Communicator, communicator
 from ._moe import Dispatched, Plan, combine, dispatch
 from ._native import ArgumentError, Error, RemoteError
