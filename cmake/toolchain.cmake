@@ -1,11 +1,19 @@
 # Choices that must be made before project() looks for compilers.
 
+if(CMAKE_BINARY_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
+  message(FATAL_ERROR "Building here would overwrite the Makefile. Remove CMakeCache.txt and CMakeFiles, and run `make`.")
+endif()
+
 # Release is optimised and has no debug information.
 set(CMAKE_BUILD_TYPE Release CACHE STRING "Release, RelWithDebInfo or Debug")
 
 # Machine code for each architecture, and PTX for the newest so that later GPUs run it too.
 set(EPCCL_CUDA_ARCHS "80 90 100" CACHE STRING "GPU architectures to compile for, oldest first")
 string(REGEX MATCHALL "[^ ,;]+" archs "${EPCCL_CUDA_ARCHS}")
+list(JOIN archs " " spaced)
+if(NOT "${spaced} " MATCHES "^((native|[89][0-9]|[1-9][0-9][0-9])[af]?(-real|-virtual)? )+$")
+  message(FATAL_ERROR "CUDA_ARCHS is '${EPCCL_CUDA_ARCHS}'. Give numbers from 80 on, as in '80 90 100'.")
+endif()
 list(POP_BACK archs newest)
 list(TRANSFORM archs APPEND -real)
 set(CMAKE_CUDA_ARCHITECTURES ${archs} ${newest})
