@@ -1,6 +1,7 @@
 // epccl-info: what epccl finds on this machine, and what to fix.
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <sys/resource.h>
 
 #include "base/error.h"
