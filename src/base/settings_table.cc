@@ -37,7 +37,8 @@ constexpr auto kTable = std::to_array<Setting>({
     {"EPCCL_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", kText, "", "",
      "Interfaces for sockets: a list of prefixes, after ^ to exclude or = for exact names."},
     {"EPCCL_SOCKET_THREADS", nullptr, kInteger, "0", "0..64",
-     "Threads that serve a rank's sockets, over TCP; 0 takes its spare cores, up to 4."},
+     "Threads that serve a rank's sockets, over TCP; 0 is one on the CPU, and beside a GPU the spare cores, "
+     "up to 4."},
     {"EPCCL_TRANSPORT", nullptr, kChoice, "auto", "auto|verbs|tcp",
      "The transport between nodes; auto takes verbs where an RDMA port is usable."},
     {"EPCCL_IB_DISABLE", "NCCL_IB_DISABLE", kFlag, "off", "", "Ignore all RDMA ports."},

@@ -81,8 +81,9 @@ Network::Network(Rendezvous& rendezvous, const Nodes& nodes, const WorkspaceMap&
   }
   allowDescriptorsFor(map.ranks, static_cast<int>(nodes.machine.size()) * (map.ranks + kOwnDescriptors));
 
-  shape.cores = coresOfOwn(nodes, rendezvous);
-  const bool crowded = shape.cores < 2;  // the caller's thread and the proxy
+  const int cores = coresOfOwn(nodes, rendezvous);
+  shape.cores = net::coresForMesh(cores, engine.cudaDevice() >= 0);
+  const bool crowded = cores < 2;  // the caller's thread and the proxy
   const std::vector<std::string> gpus = rendezvous.gatherBytes(engine.pciBusId());
   Nic nic;
   rendezvous.together([&] {

@@ -16,6 +16,11 @@ void awaitEvent(int fd, short events, const Mesh::Patience& patience, const std:
   while (!Deadline::after(kSliceSeconds).waitFor(fd, events)) patience(doing);
 }
 
+std::string_view checkedNote(std::string_view note) {
+  if (note.size() > kLargestNote) fail(ncclInternalError, "a note of {} bytes is too long", note.size());
+  return note;
+}
+
 // The sockets are idle, so they have room.
 template <class T>
 void say(const Socket& socket, const T& value) {
@@ -138,9 +143,8 @@ void Mesh::put(int peer, size_t from, size_t to, size_t bytes) {
   if (bytes != 0) queuePut(peer, from, to, bytes);
 }
 
-void Mesh::note(int peer, std::string_view note) {
-  if (note.size() > kLargestNote) fail(ncclInternalError, "a note of {} bytes is too long", note.size());
-  queueNote(peer, note);
-}
+void Mesh::note(int peer, std::string_view note) { queueNote(peer, checkedNote(note)); }
+
+void Mesh::urgentNote(int peer, std::string_view note) { queueUrgentNote(peer, checkedNote(note)); }
 
 }  // namespace epccl::net

@@ -26,8 +26,12 @@ struct MeshShape {
   // Peers put from here to the end of the memory, on all ranks alike. Connecting overwrites the first 4 KiB.
   size_t windowOffset = 0;
   bool flushes = false;  // Whether a put is safe for the GPU to read only after a read through the NIC.
-  int cores = 1;         // That the rank has to itself.
+  int cores = 1;         // That it may keep busy: see coresForMesh().
 };
+
+// Of the cores that a rank has to itself. Beside a GPU the caller needs one; without, its experts need them
+// all.
+constexpr int coresForMesh(int ownCores, bool onGpu) { return onGpu ? ownCores - 1 : 1; }
 
 class Mesh {
  public:
@@ -58,6 +62,8 @@ class Mesh {
   // until the peer has it, or until drained().
   void put(int peer, size_t from, size_t to, size_t bytes);
   void note(int peer, std::string_view note);
+  // One that vouches for no put, and so may overtake what is queued, except others of its kind.
+  void urgentNote(int peer, std::string_view note);
 
   // Sends and receives what it can, and says whether that was anything.
   virtual bool progress(Handler& handler) = 0;
@@ -94,6 +100,7 @@ class Mesh {
 
   virtual void queuePut(int peer, size_t from, size_t to, size_t bytes) = 0;
   virtual void queueNote(int peer, std::string_view note) = 0;
+  virtual void queueUrgentNote(int peer, std::string_view note) { queueNote(peer, note); }
 
   Hello helloFor(int peer);
   Hello hear(const Socket& socket, const Patience& patience) const;

@@ -75,7 +75,8 @@ Carrier::Exchange& Carrier::exchange(int peer, uint32_t step) {
 
 void Carrier::send(int peer, const Note& note) {
   writeNote(note, noteBytes_);
-  mesh_.note(peer, noteBytes_);
+  // Behind a full ring of our own records, a credit would come only once the peer had run dry.
+  note.kind == Note::kCredit ? mesh_.urgentNote(peer, noteBytes_) : mesh_.note(peer, noteBytes_);
 }
 
 // ---- From the engine

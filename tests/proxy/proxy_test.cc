@@ -145,6 +145,24 @@ TEST(Mesh, AProofOfAccessFailsIfTheMemoryDoesNotHoldWhatWasWritten) {
   EXPECT_THAT(errorFrom(ncclSystemError, [&] { prove(false); }), HasSubstr("was wrong"));
 }
 
+TEST(TcpMesh, UrgentNotesOvertakeOthersButNotEachOtherNorAFrameThatHasBegun) {
+  constexpr size_t kPut = 16 << 20;  // more than the sockets hold
+  Ends ends(Topology({0, 1}), 2 * kPut);
+  std::ranges::copy(pattern(kPut, 1), ends[0].memory.begin());
+  std::vector<std::string> heard;
+  ends[1].hear = [&](int, std::string_view note) { heard.emplace_back(note); };
+  net::Mesh& mesh = *ends[0].mesh;
+  mesh.put(1, 0, kPut, kPut);
+  mesh.note(1, "put");
+  mesh.urgentNote(1, "first");
+  mesh.progress(ends[0]);
+  mesh.urgentNote(1, "second");
+  mesh.urgentNote(1, "third");
+  ends.runUntil([&] { return heard.size() == 4; });
+  EXPECT_THAT(heard, testing::ElementsAre("first", "second", "third", "put"));
+  EXPECT_EQ(std::memcmp(&ends[1].memory[kPut], ends[0].memory.data(), kPut), 0);
+}
+
 // Each round waits for the one before, so a note that woke nobody would stop them all.
 TEST(TcpMesh, SeveralThreadsKeepTheOrderAndLetTheMeshSleep) {
   constexpr int kRanks = 4;

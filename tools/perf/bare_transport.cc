@@ -23,7 +23,8 @@ BareTransport::BareTransport(Rank& rank, const Options& options)
   }
   const std::vector<int> cpus = net::allowedCpus();
   const size_t place = std::hash<std::string>()(hostName() + std::to_string(cpus.front()));
-  shape.cores = static_cast<int>(std::ssize(cpus) / std::ranges::count(rank.gather(place), place));
+  const auto cores = static_cast<int>(std::ssize(cpus) / std::ranges::count(rank.gather(place), place));
+  shape.cores = net::coresForMesh(cores, rank.onGpu());
   for (const auto& device : net::openDevices()) {
     if (device->info().name == rank.info().nic) mesh_ = device->makeMesh(shape);
   }

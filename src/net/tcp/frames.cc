@@ -18,7 +18,10 @@ constexpr size_t kLookAheadBytes = 128;
 
 void FrameWriter::queue(Outgoing next) {
   queuedBytes_ += next.bytes();
-  queue_.push_back(std::move(next));
+  auto place = queue_.end();
+  if (next.isUrgent)
+    place = std::find_if_not(queue_.begin() + (sent_ != 0 ? 1 : 0), place, std::mem_fn(&Outgoing::isUrgent));
+  queue_.insert(place, std::move(next));
 }
 
 void FrameWriter::dropUnbegun() {

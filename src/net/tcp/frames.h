@@ -13,6 +13,7 @@ struct Outgoing {
   Frame frame;
   const char* data;  // Of a put.
   std::string text;
+  bool isUrgent = false;
 };
 
 // All that is queued leaves in a single system call, up to a turn's worth.

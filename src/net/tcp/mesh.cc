@@ -27,7 +27,7 @@ constexpr size_t kWordBits = 64;
 
 int crewSize(const MeshShape& shape) {
   auto threads = static_cast<int>(settings::integer("EPCCL_SOCKET_THREADS"));
-  if (threads == 0) threads = std::min(shape.cores - 1, kMostAutomaticThreads);  // the caller keeps a core
+  if (threads == 0) threads = std::min(shape.cores, kMostAutomaticThreads);
   return std::min(threads, static_cast<int>(shape.peers.size())) - 1;
 }
 
@@ -122,6 +122,12 @@ class StreamMesh final : public Mesh {
                  {}});
   }
   void queueNote(int peer, std::string_view note) override { queue(peer, textFrame(Frame::kNote, note)); }
+
+  void queueUrgentNote(int peer, std::string_view note) override {
+    Outgoing next = textFrame(Frame::kNote, note);
+    next.isUrgent = true;
+    queue(peer, std::move(next));
+  }
 
   void queue(int peer, Outgoing next) {
     Line& line = *lines_[peer];
