@@ -4,7 +4,9 @@
 
 #include "api/arguments.h"
 #include "api/entry.h"
+#include "comm/engines.h"
 #include "comm/owned_nccl.h"
+#include "comm/rendezvous.h"
 #include "comm/unique_id.h"
 
 using namespace epccl;
@@ -37,6 +39,18 @@ std::vector<std::unique_ptr<epcclComm>> collect(
   return made;
 }
 
+// Checks the arguments of a call in which the ranks meet, and clears its result.
+template <class T>
+comm::Communicator& readyToMeet(comm::Purpose purpose, epcclComm_t comm, T** result, const char* name) {
+  try {
+    required(result, name) = nullptr;
+  } catch (const Error& error) {
+    if (comm != nullptr) comm->communicator->refuseMeeting(purpose, error.what());
+    throw;
+  }
+  return communicatorOf(comm);
+}
+
 }  // namespace
 
 ncclResult_t epcclGetUniqueId(epcclUniqueId* id) {
@@ -49,15 +63,16 @@ ncclResult_t epcclGetUniqueId(epcclUniqueId* id) {
 ncclResult_t epcclCommInitRank(epcclComm_t* comm, int nranks, epcclUniqueId id, int rank, ncclComm_t ncclComm,
                                const epcclConfig_t* config) {
   return enter(__func__, [&] {
-    required(comm, "comm") = nullptr;
-    checkRange(nranks, 1, EPCCL_MAX_RANKS, "nranks");
-    checkRange(rank, 0, nranks - 1, "rank");
-    const comm::Seat seat{.id = comm::invitationOf(id), .rank = rank, .ranks = nranks, .ncclComm = ncclComm};
+    comm::Seat seat{.rank = rank, .ranks = nranks, .ncclComm = ncclComm};
     comm::Options options{};
     try {
+      required(comm, "comm") = nullptr;
+      checkRange(nranks, 1, EPCCL_MAX_RANKS, "nranks");
+      checkRange(rank, 0, nranks - 1, "rank");
+      seat.id = comm::invitationOf(id);
       options = readOptions(config, nranks);
     } catch (const Error& error) {
-      comm::withdraw(seat, error.what());
+      comm::withdraw(id, rank, nranks, error.what());
       throw;
     }
     *comm = create(seat, options).release();
@@ -70,7 +85,8 @@ ncclResult_t epcclCommInitAll(epcclComm_t* comms, int nranks, const int* devices
     required(comms, "comms");
     checkRange(nranks, 1, EPCCL_MAX_RANKS, "nranks");
     std::fill_n(comms, nranks, nullptr);
-    const comm::Options options = readOptions(config, nranks);
+    comm::Options options = readOptions(config, nranks);
+    options.device = comm::settleDevice(options.device);
     for (int rank = 0; rank < nranks && devices != nullptr && options.device == epcclDeviceCuda; ++rank) {
       if (devices[rank] < 0) fail(ncclInvalidArgument, "devices[{}] is {}", rank, devices[rank]);
     }
@@ -99,9 +115,7 @@ ncclResult_t epcclCommInitAll(epcclComm_t* comms, int nranks, const int* devices
 ncclResult_t epcclCommDestroy(epcclComm_t comm) {
   return enter(__func__, [&] {
     if (comm == nullptr) return;
-    if (!comm->communicator->madeByThisProcess()) {
-      fail(ncclInvalidUsage, "comm belongs to the process from which this one was forked");
-    }
+    comm->communicator->checkProcess();
     std::unique_ptr<epcclComm>(comm)->communicator->close();
   });
 }
@@ -129,10 +143,8 @@ ncclResult_t epcclCommSetTimeout(epcclComm_t comm, double seconds) {
 }
 
 ncclResult_t epcclCommGetNccl(epcclComm_t comm, ncclComm_t* ncclComm) {
-  return enter(__func__, [&] {
-    required(ncclComm, "ncclComm") = nullptr;
-    *ncclComm = communicatorOf(comm).nccl();
-  });
+  return enter(__func__,
+               [&] { *ncclComm = readyToMeet(comm::Purpose::kGetNccl, comm, ncclComm, "ncclComm").nccl(); });
 }
 
 ncclResult_t epcclCommGetInfo(epcclComm_t comm, epcclCommInfo_t* info) {
@@ -160,8 +172,7 @@ ncclResult_t epcclCommGetStats(epcclComm_t comm, epcclCommStats_t* stats) {
 
 ncclResult_t epcclMemAlloc(epcclComm_t comm, void** pointer, size_t bytes) {
   return enter(__func__, [&] {
-    required(pointer, "pointer") = nullptr;
-    *pointer = communicatorOf(comm).allocateWindow(bytes);
+    *pointer = readyToMeet(comm::Purpose::kMemAlloc, comm, pointer, "pointer").allocateWindow(bytes);
   });
 }
 

@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/settings.h"
+#include "epccl.h"
 
 namespace epccl {
 namespace {
@@ -20,14 +21,15 @@ LogLevel configuredLevel() {
     const std::string level = settings::choice("EPCCL_DEBUG");
     if (level == "trace") return LogLevel::kTrace;
     if (level == "info") return LogLevel::kInfo;
-    return level == "warn" ? LogLevel::kWarn : LogLevel::kNone;
+    if (level == "warn") return LogLevel::kWarn;
+    return level == "version" ? LogLevel::kVersion : LogLevel::kNone;
   } catch (const Error&) {
     return LogLevel::kWarn;  // settings::checkAll reports the bad value, and that report must be seen.
   }
 }
 
 void writeToStandardError(LogLevel level, const std::string& message) {
-  constexpr std::array kLabels{"", "WARN", "INFO", "TRACE"};
+  constexpr std::array kLabels{"", "VERSION", "WARN", "INFO", "TRACE"};
   std::array<char, HOST_NAME_MAX + 1> host{};
   gethostname(host.data(), host.size() - 1);
   // One write per line keeps the lines of different ranks apart.
@@ -39,6 +41,13 @@ void writeToStandardError(LogLevel level, const std::string& message) {
 }  // namespace
 
 void setLogSink(LogSink sink) noexcept { customSink.store(sink); }
+
+// The default level, which shows warnings, must be silent while all is well.
+void logVersion() noexcept {
+  constexpr std::array kParts{EPCCL_MAJOR, EPCCL_MINOR, EPCCL_PATCH};
+  detail::log(configuredLevel() == LogLevel::kVersion ? LogLevel::kVersion : LogLevel::kInfo,
+              "epccl {}.{}.{}", fmt::make_format_args(kParts[0], kParts[1], kParts[2]));
+}
 
 void detail::log(LogLevel level, fmt::string_view format, fmt::format_args args) noexcept {
   try {

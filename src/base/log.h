@@ -4,13 +4,16 @@
 
 namespace epccl {
 
-enum class LogLevel { kNone, kWarn, kInfo, kTrace };
+enum class LogLevel { kNone, kVersion, kWarn, kInfo, kTrace };
 
 using LogSink = void (*)(LogLevel level, const char* message);
 
 // Sends every message to `sink`, which does its own filtering. Null restores the default: standard error,
 // filtered by EPCCL_DEBUG.
 void setLogSink(LogSink sink) noexcept;
+
+// At the level `version`, which logs nothing else, and from `info` up.
+void logVersion() noexcept;
 
 namespace detail {
 void log(LogLevel level, fmt::string_view format, fmt::format_args args) noexcept;

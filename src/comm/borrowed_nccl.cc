@@ -4,6 +4,7 @@
 
 #include "comm/nccl_library.h"
 #include "comm/rendezvous.h"
+#include "cuda/check.h"
 
 namespace epccl::comm {
 namespace {
@@ -19,13 +20,13 @@ struct AllGather {
     std::unique_ptr<CUstream_st, decltype(&cudaStreamDestroy)> stream(nullptr, cudaStreamDestroy);
     if (onGpu) {
       cudaStream_t made = nullptr;
-      checkCuda(cudaStreamCreateWithFlags(&made, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
+      gpu::check(cudaStreamCreateWithFlags(&made, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
       stream.reset(made);
     }
     const ncclResult_t issued =
         nccl.allGather(entries() + rank, entries(), sizeof(Entry), ncclUint8, comm, stream.get());
     nccl.check(nccl.settle(issued, comm, Deadline::after(timeoutSeconds, &abandoned)), "ncclAllGather");
-    if (stream) checkCuda(cudaStreamSynchronize(stream.get()), "cudaStreamSynchronize");
+    if (stream) gpu::check(cudaStreamSynchronize(stream.get()), "cudaStreamSynchronize");
   }
   [[nodiscard]] Entry* entries() const { return reinterpret_cast<Entry*>(buffer->data()); }
 

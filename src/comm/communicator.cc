@@ -72,6 +72,8 @@ Communicator::Communicator(const Seat& seat, const Options& options)
       status_(seat.rank, options.timeoutSeconds),
       windows_(seat.rank),
       family_(seat.family) {
+  static std::once_flag introduced;
+  std::call_once(introduced, logVersion);
   allowDescriptorsFor(ranks_);
   {
     Rendezvous rendezvous(seat.id, rank_, ranks_, status_);
@@ -90,7 +92,9 @@ Communicator::Communicator(const Seat& seat, const Options& options)
 
 Communicator::~Communicator() = default;
 
-void Communicator::join(const Seat& seat, const Options& options, Rendezvous& rendezvous) {
+void Communicator::join(const Seat& seat, Options options, Rendezvous& rendezvous) {
+  // Not before the hub knows of this rank: starting CUDA takes seconds, and may be the end of the process.
+  options.device = settleDevice(options.device);
   engine_ = makeEngine(options.device, seat.cudaDevice);
   link_ = engine_->allocateHost(sizeof(HostLink));
   auto* link = reinterpret_cast<HostLink*>(link_->data());
@@ -168,12 +172,19 @@ epcclCommStats_t Communicator::stats() const {
           .wireMessages = network_ ? network_->mesh().messagesSent() : 0};
 }
 
+void Communicator::checkProcess() const {
+  if (process_ != getpid())
+    fail(ncclInvalidUsage, "comm belongs to the process from which this one was forked");
+}
+
 void Communicator::abort() {
+  checkProcess();
   watchdog_->abort(
       {ncclRemoteError, fmt::format("rank {} aborted the communicator (epcclCommAbort)", rank_)});
 }
 
 Rendezvous& Communicator::meet(Purpose purpose) {
+  checkProcess();
   status_.check();
   if (const std::optional<int> gone = status_.departedPeer()) fail(ncclRemoteError, "rank {} is gone", *gone);
   if (!rendezvous_) rendezvous_ = std::make_unique<Rendezvous>(hubInvitation_, rank_, ranks_, status_);
@@ -194,14 +205,23 @@ ncclComm_t Communicator::nccl() {
   return owned_->get();
 }
 
-void withdraw(const Seat& seat, std::string_view reason) noexcept {
-  constexpr double kPatienceSeconds = 30;
-  if (seat.ranks == 1) return;
+void Communicator::refuseMeeting(Purpose purpose, std::string_view reason) noexcept {
+  if (purpose == Purpose::kGetNccl && (reusesNccl() || owned_ || family_)) return;  // nobody waits
   try {
-    const Status status(seat.rank, kPatienceSeconds);
-    Rendezvous(seat.id, seat.rank, seat.ranks, status).quit(reason);
+    meet(purpose).refuse(reason);
   } catch (const std::exception& error) {
-    logInfo("rank {} could not tell the others that it failed: {}", seat.rank, error.what());
+    logInfo("rank {} could not tell the others of a refused call: {}", rank_, error.what());
+  }
+}
+
+void withdraw(const epcclUniqueId& id, int rank, int ranks, std::string_view reason) noexcept {
+  constexpr double kPatienceSeconds = 30;
+  if (rank == 0 && ranks == 1) return;
+  try {
+    const Status status(rank, kPatienceSeconds);
+    Rendezvous(invitationOf(id), rank, ranks, status).quit(reason);
+  } catch (const std::exception& error) {
+    logInfo("rank {} could not tell the others that it failed: {}", rank, error.what());
   }
 }
 

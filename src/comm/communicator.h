@@ -39,7 +39,7 @@ class Communicator {
 
   // Waits for eager calls, and frees all but what plans need in order to be destroyed.
   void close();
-  [[nodiscard]] bool madeByThisProcess() const { return process_ == getpid(); }
+  void checkProcess() const;  // throws in a forked child
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int ranks() const { return ranks_; }
@@ -60,9 +60,11 @@ class Communicator {
   void abort();
   void* allocateWindow(size_t bytes);  // collective
   ncclComm_t nccl();                   // collective
+  // One of those two was refused here. Peers that wait in theirs are released, unless it is soon repeated.
+  void refuseMeeting(Purpose purpose, std::string_view reason) noexcept;
 
  private:
-  void join(const Seat& seat, const Options& options, Rendezvous& rendezvous);
+  void join(const Seat& seat, Options options, Rendezvous& rendezvous);
   Rendezvous& meet(Purpose purpose);
 
   int rank_;
@@ -93,6 +95,7 @@ class Communicator {
 };
 
 // For a rank that fails before it can construct its Communicator: tells the others, without waiting for them.
-void withdraw(const Seat& seat, std::string_view reason) noexcept;
+// Any of the arguments may be what was wrong.
+void withdraw(const epcclUniqueId& id, int rank, int ranks, std::string_view reason) noexcept;
 
 }  // namespace epccl::comm

@@ -5,7 +5,10 @@
 
 namespace epccl::comm {
 
-bool hasGpu() { return hasCudaDevice(); }
+epcclDevice_t settleDevice(epcclDevice_t device) {
+  if (device != epcclDeviceAuto) return device;
+  return hasCudaDevice() ? epcclDeviceCuda : epcclDeviceHost;
+}
 
 std::unique_ptr<Engine> makeEngine(epcclDevice_t device, int cudaDevice) {
   return device == epcclDeviceCuda ? makeCudaEngine(cudaDevice) : makeHostEngine();

@@ -7,7 +7,8 @@
 
 namespace epccl::comm {
 
-bool hasGpu();
+// Turns epcclDeviceAuto into one of the others, for which it starts CUDA.
+epcclDevice_t settleDevice(epcclDevice_t device);
 
 // `cudaDevice` -1 is the current GPU.
 std::unique_ptr<Engine> makeEngine(epcclDevice_t device, int cudaDevice);

@@ -15,7 +15,7 @@
 namespace epccl::comm {
 
 // Raise the revision with any change to what ranks say to each other, here or in the workspace.
-inline constexpr uint32_t kProtocolRevision = 2;
+inline constexpr uint32_t kProtocolRevision = 3;
 
 enum class FrameKind : uint32_t {
   // From a rank.
@@ -24,8 +24,10 @@ enum class FrameKind : uint32_t {
   kGiveUp,  // why it waits no longer for the round
   kQuit,    // how it failed
   // From the hub.
-  kAnswer,  // every rank's part, each after its length
-  kFailure  // an ncclResult_t and a message; nothing follows
+  kAnswer,   // every rank's part, each after its length
+  kFailure,  // an ncclResult_t and a message; nothing follows
+  // From a rank again, since the numbers above must stay.
+  kRefusal  // the seconds that peers wait for its next part, and why its call was refused
 };
 
 // Its layout never changes, so that any two versions can tell that they differ.

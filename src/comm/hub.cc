@@ -16,13 +16,24 @@ namespace {
 
 constexpr double kLongestLingerSeconds = 30;
 
+struct RefusedCall {
+  double retrySeconds;
+  std::string reason;
+  std::optional<Deadline> patience;  // from when a peer waits
+};
+
 struct Member {
   Socket socket;  // closed once it has left
   FrameReader reader;
-  int rank = -1;  // until seated
+  std::optional<int> rank;  // once seated; in range unless the meeting has failed
   bool inThisProcess = false;
   std::optional<std::string> part;
+  std::optional<RefusedCall> refused;  // until its next part
 };
+
+bool isInRange(const Join& join) {
+  return join.rank >= 0 && join.rank < join.ranks && join.ranks <= EPCCL_MAX_RANKS;
+}
 
 class Meeting {
  public:
@@ -40,7 +51,7 @@ class Meeting {
  private:
   // After a failure it lingers, so that ranks which are still on their way learn the reason.
   [[nodiscard]] bool over() const {
-    return linger_ && members_.empty() && (arrivals_ >= expected_ || linger_->expired());
+    return linger_ && members_.empty() && ((expected_ > 0 && arrivals_ >= expected_) || linger_->expired());
   }
 
   void serve() {
@@ -48,7 +59,8 @@ class Meeting {
     for (const Member& member : members_) watched.push_back({member.socket.fd(), POLLIN, 0});
     watched.push_back({listener_.fd(), POLLIN, 0});
     watched.push_back({wake_, POLLIN, 0});
-    const int patience = linger_ && members_.empty() ? linger_->pollMilliseconds() : -1;
+    const Deadline* due = linger_ && members_.empty() ? &*linger_ : awaitRetries();
+    const int patience = due != nullptr ? due->pollMilliseconds() : -1;
     if (poll(watched.data(), watched.size(), patience) < 0 && errno != EINTR) failErrno("poll");
 
     for (size_t index = 0; index < members_.size(); ++index) {
@@ -58,13 +70,29 @@ class Meeting {
     while (std::optional<Socket> socket = listener_.tryAccept()) members_.push_back({std::move(*socket)});
   }
 
+  // Fails a round that has waited too long for a refused call to be repeated. Null unless one still waits.
+  const Deadline* awaitRetries() {
+    const Deadline* running = nullptr;
+    for (Member& member : members_) {
+      if (!member.refused || parts_ == 0 || failure_) continue;
+      auto& [seconds, reason, patience] = *member.refused;
+      if (!patience) patience = Deadline::after(seconds);
+      running = &*patience;
+      if (!patience->expired()) continue;
+      failAll({ncclRemoteError,
+               fmt::format("rank {} did not repeat its refused call within {} s (EPCCL_RETRY_TIMEOUT): {}",
+                           *member.rank, seconds, reason)});
+    }
+    return running;
+  }
+
   void listenTo(Member& member) {
     try {
       while (std::optional<Frame> frame = member.reader.tryRead(member.socket)) handle(member, *frame);
     } catch (const Error&) {
       member.socket = {};
-      if (member.rank >= 0) {
-        failAll({ncclRemoteError, fmt::format("rank {} is gone: it left the rendezvous", member.rank)});
+      if (member.rank) {
+        failAll({ncclRemoteError, fmt::format("rank {} is gone: it left the rendezvous", *member.rank)});
       }
     }
   }
@@ -72,13 +100,17 @@ class Meeting {
   void handle(Member& member, Frame& frame) {
     std::string_view body = frame.body;
     if (frame.kind == FrameKind::kJoin) return seat(member, take<Join>(body));
-    if (member.rank < 0 || failure_) return;
+    if (!member.rank || failure_) return;
     if (frame.kind == FrameKind::kQuit) {
-      failAll({ncclRemoteError, fmt::format("rank {} failed: {}", member.rank, body)});
+      failAll({ncclRemoteError, fmt::format("rank {} failed: {}", *member.rank, body)});
     } else if (frame.kind == FrameKind::kGiveUp && member.part) {  // else its answer is on the way
       failAll({ncclRemoteError,
-               fmt::format("rank {} gave up waiting for {}: {}", member.rank, listRanks(missing()), body)});
+               fmt::format("rank {} gave up waiting for {}: {}", *member.rank, listRanks(missing()), body)});
+    } else if (frame.kind == FrameKind::kRefusal && !member.part) {
+      const auto seconds = take<double>(body);
+      member.refused = {seconds, std::string(body)};
     } else if (frame.kind == FrameKind::kPart && !member.part) {
+      member.refused.reset();
       member.part = std::move(frame.body);
       if (++parts_ == first_.ranks) answer();
     }
@@ -94,9 +126,8 @@ class Meeting {
       return fmt::format("ranks disagree on nranks: rank {} has {}, rank {} has {}", first_.rank,
                          first_.ranks, join.rank, join.ranks);
     }
-    if (join.rank < 0 || join.rank >= join.ranks || join.ranks > EPCCL_MAX_RANKS) {
-      return fmt::format("there is no rank {} of {}", join.rank, join.ranks);
-    }
+    if (!isInRange(join))
+      return fmt::format("a caller joined as rank {} of {}, which cannot be", join.rank, join.ranks);
     if (std::ranges::any_of(members_, [&](const Member& member) { return member.rank == join.rank; })) {
       return fmt::format("duplicate rank: two callers joined as rank {}", join.rank);
     }
@@ -105,7 +136,7 @@ class Meeting {
 
   void seat(Member& member, const Join& join) {
     if (arrivals_++ == 0) first_ = join;
-    expected_ = std::max(expected_, join.ranks);
+    if (isInRange(join)) expected_ = std::max(expected_, join.ranks);
     allowDescriptorsFor(expected_);
     const std::optional<std::string> objected = objection(join);
     if (objected && answered_) return tell(member, {ncclInvalidUsage, *objected});  // the others go on
@@ -118,7 +149,7 @@ class Meeting {
   [[nodiscard]] std::vector<const Member*> contributors() const {
     std::vector<const Member*> byRank(first_.ranks);
     for (const Member& member : members_) {
-      if (member.part) byRank[member.rank] = &member;
+      if (member.part) byRank[*member.rank] = &member;
     }
     return byRank;
   }
@@ -159,7 +190,7 @@ class Meeting {
   void broadcast(FrameKind kind, std::string_view body) const {
     for (const bool local : {false, true}) {
       for (const Member& member : members_) {
-        if (member.socket && member.rank >= 0 && member.inThisProcess == local) send(member, kind, body);
+        if (member.socket && member.rank && member.inThisProcess == local) send(member, kind, body);
       }
     }
   }
@@ -179,7 +210,7 @@ class Meeting {
   std::vector<Member> members_;
   Join first_;
   int arrivals_ = 0;
-  int expected_ = 0;
+  int expected_ = 0;  // until a caller has made sense
   int parts_ = 0;
   bool answered_ = false;
   std::optional<Error> failure_;

@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "base/error.h"
+#include "cuda/check.h"
 
 namespace epccl::comm {
 namespace {
@@ -58,13 +59,9 @@ void NcclLibrary::check(ncclResult_t result, const char* call) const {
   if (result != ncclSuccess) fail(result, "{} failed: {}", call, getErrorString(result));
 }
 
-void checkCuda(cudaError_t result, const char* call) {
-  if (result != cudaSuccess) fail(ncclUnhandledCudaError, "{} failed: {}", call, cudaGetErrorString(result));
-}
-
 void runAside(int cudaDevice, std::function<void()> work, const std::function<void()>& check) {
   std::packaged_task<void()> task([cudaDevice, work = std::move(work)] {
-    if (cudaDevice >= 0) checkCuda(cudaSetDevice(cudaDevice), "cudaSetDevice");
+    if (cudaDevice >= 0) gpu::check(cudaSetDevice(cudaDevice), "cudaSetDevice");
     work();
   });
   std::future<void> done = task.get_future();

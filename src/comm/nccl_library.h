@@ -35,8 +35,6 @@ class NcclLibrary {
   explicit NcclLibrary(const SharedLibrary& library);
 };
 
-void checkCuda(cudaError_t result, const char* call);
-
 // NCCL's calls have no time-out and are deferred by the calling thread's group, so `work` runs on a thread of
 // its own, on `cudaDevice` unless that is -1. If `check` throws first, the thread is left behind: `work` must
 // own all that it uses.

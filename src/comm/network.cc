@@ -1,7 +1,6 @@
 #include "comm/network.h"
 
 #include <algorithm>
-#include <filesystem>
 
 #include "base/log.h"
 #include "base/settings.h"
@@ -9,6 +8,7 @@
 #include "comm/rendezvous.h"
 #include "net/access_proof.h"
 #include "net/devices.h"
+#include "net/sysfs.h"
 #include "net/topology.h"
 
 namespace epccl::comm {
@@ -22,9 +22,7 @@ struct Nic {
   net::Distance distance = net::Distance::kUnknown;
 };
 
-std::string busIdOf(const net::Device& device) {
-  return std::filesystem::path(device.info().pciPath).filename();
-}
+std::string busIdOf(const net::Device& device) { return std::string(net::busIdOf(device.info().pciPath)); }
 
 // All ranks of a machine work out the same pairing. Where it holds several nodes, the ranks of a rail come
 // one after another, so that ties give them different NICs.

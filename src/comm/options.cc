@@ -6,7 +6,6 @@
 #include "base/enum_number.h"
 #include "base/error.h"
 #include "base/settings.h"
-#include "comm/engines.h"
 #include "protocol/tiling.h"
 
 namespace epccl::comm {
@@ -16,15 +15,13 @@ constexpr double kLongestTimeoutSeconds = 365 * 24 * 3600;
 constexpr uint64_t kMaxBankBytes = uint64_t{64} << 30;
 
 epcclDevice_t chooseDevice(const epcclConfig_t& config) {
-  int device = numberIn(config.device);
+  const int device = numberIn(config.device);
   if (device < epcclDeviceAuto || device > epcclDeviceHost) {
     fail(ncclInvalidArgument, "config->device is {}, which is no epcclDevice_t", device);
   }
-  if (device == epcclDeviceAuto) {
-    const std::string setting = settings::choice("EPCCL_DEVICE");
-    device = setting == "cuda" || (setting == "auto" && hasGpu()) ? epcclDeviceCuda : epcclDeviceHost;
-  }
-  return static_cast<epcclDevice_t>(device);
+  if (device != epcclDeviceAuto) return static_cast<epcclDevice_t>(device);
+  const std::string setting = settings::choice("EPCCL_DEVICE");
+  return setting == "cuda" ? epcclDeviceCuda : setting == "host" ? epcclDeviceHost : epcclDeviceAuto;
 }
 
 void checkSplitCapacity(const epcclConfig_t& config, int ranks) {

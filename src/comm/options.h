@@ -8,7 +8,7 @@ namespace epccl::comm {
 
 // A rank's configuration and settings, checked and merged.
 struct Options {
-  epcclDevice_t device;  // cuda or host
+  epcclDevice_t device;  // see settleDevice()
   int sms;
   bool reuseNccl;
   double timeoutSeconds;

@@ -23,20 +23,22 @@ void RemoteRoll::announce(Presence presence, const RankState& state, std::string
   proxy_.leave(toBytes(standing).append(reason.substr(0, kLongestRemoteReason)));
 }
 
+std::optional<RemoteRoll::Farewell> RemoteRoll::readFarewell(int peer, std::string_view words) {
+  const Standing standing = words.size() >= sizeof(Standing) ? take<Standing>(words) : Standing{};
+  const auto presence = static_cast<Presence>(standing.presence);
+  if (presence == Presence::kPresent || presence >= Presence::kDied) return std::nullopt;
+  const RankState state{
+      .finished = standing.finished, .completions = standing.completions, .failed = standing.failed};
+  return Farewell{peer, presence, state, std::string(words)};
+}
+
 void RemoteRoll::collect(std::vector<Farewell>& farewells, std::vector<Loss>& losses) {
   for (const proxy::Parting& parting : proxy_.takePartings()) {
-    std::string_view words = parting.farewell ? std::string_view(*parting.farewell) : "";
-    const Standing standing = words.size() >= sizeof(Standing) ? take<Standing>(words) : Standing{};
-    const auto presence = static_cast<Presence>(standing.presence);
-    if (presence == Presence::kPresent || presence >= Presence::kDied) {
+    if (std::optional<Farewell> farewell = readFarewell(parting.peer, parting.farewell.value_or(""))) {
+      farewells.push_back(std::move(*farewell));
+    } else {
       losses.push_back({parting.peer, parting.reason});
-      continue;
     }
-    farewells.push_back(
-        {parting.peer,
-         presence,
-         {.finished = standing.finished, .completions = standing.completions, .failed = standing.failed},
-         std::string(words)});
   }
 }
 

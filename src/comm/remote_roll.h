@@ -26,6 +26,9 @@ class RemoteRoll {
     std::string reason;
   };
 
+  // Empty unless the words are what announce() says.
+  static std::optional<Farewell> readFarewell(int peer, std::string_view words);
+
   explicit RemoteRoll(proxy::Proxy& proxy) : proxy_(proxy) {}
 
   // From any thread; only the first counts. The rank's connections end with it.

@@ -3,6 +3,7 @@
 #include <poll.h>
 
 #include "base/log.h"
+#include "base/settings.h"
 
 namespace epccl::comm {
 namespace {
@@ -41,7 +42,9 @@ std::optional<Frame> Rendezvous::receive(const Deadline& deadline) {
     }
     if (frame && frame->kind == FrameKind::kFailure) {
       std::string_view body = frame->body;
-      const auto code = static_cast<ncclResult_t>(take<int32_t>(body));
+      const int32_t number = take<int32_t>(body);
+      const auto code = number > ncclSuccess && number < ncclRemoteError ? static_cast<ncclResult_t>(number)
+                                                                         : ncclRemoteError;
       throw Error(*(broken_ = Error(code, std::string(body))));
     }
     if (frame || deadline.expired()) return frame;
@@ -65,9 +68,10 @@ std::string Rendezvous::awaitAnswer(std::string_view part) {
   const std::string reason = gone ? fmt::format("rank {} is gone", *gone)
                                   : fmt::format("timed out after {} s in {} (EPCCL_TIMEOUT)",
                                                 status_.timeoutSeconds(), nameOf(purpose_));
-  const Deadline grace = Deadline::after(kGraceSeconds);
+  const Deadline grace = status_.deadlineAfter(kGraceSeconds);
   sendFrame(socket_, FrameKind::kGiveUp, reason, grace);
   if (std::optional<Frame> frame = receive(grace)) return std::move(frame->body);
+  status_.check();
   fail(ncclRemoteError, "{}, and the rendezvous at {} is silent", reason, socket_.peer().toString());
 }
 
@@ -116,11 +120,17 @@ void Rendezvous::checkWhile(const Deadline& deadline, std::string_view doing) {
   deadline.check(doing);
 }
 
+void Rendezvous::refuse(std::string_view reason) {
+  const std::string body =
+      toBytes(settings::seconds("EPCCL_RETRY_TIMEOUT")) + fmt::format("{}: {}", nameOf(purpose_), reason);
+  sendFrame(socket_, FrameKind::kRefusal, body, status_.deadlineAfter(kGraceSeconds));
+}
+
 void Rendezvous::quit(std::string_view reason) noexcept {
   if (broken_) return;
   try {
     broken_ = Error(ncclRemoteError, fmt::format("an earlier call failed: {}", reason));
-    const Deadline grace = Deadline::after(kGraceSeconds);
+    const Deadline grace = status_.deadlineAfter(kGraceSeconds);  // after an abort, the watchdog tells them
     sendFrame(socket_, FrameKind::kQuit, reason, grace);
     // The hub may run in this process, which may end next: its echo shows that the others have been told.
     while (receive(grace)) {

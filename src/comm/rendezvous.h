@@ -40,6 +40,10 @@ class Rendezvous {
   // For waits outside the rendezvous: throws once a peer has failed or gone, or the deadline has passed.
   void checkWhile(const Deadline& deadline, std::string_view doing);
 
+  // This rank's call was refused. Unless it meets the others soon after they begin to wait, the rendezvous
+  // breaks.
+  void refuse(std::string_view reason);
+
   // Breaks the rendezvous and tells all ranks why, without waiting for them.
   void quit(std::string_view reason) noexcept;
 

@@ -21,7 +21,9 @@ class Status {
 
   void setTimeout(double seconds);
   [[nodiscard]] double timeoutSeconds() const { return timeoutSeconds_; }
-  [[nodiscard]] Deadline deadline() const { return Deadline::after(timeoutSeconds_, &ended_); }
+  // These also expire at end().
+  [[nodiscard]] Deadline deadline() const { return deadlineAfter(timeoutSeconds_); }
+  [[nodiscard]] Deadline deadlineAfter(double seconds) const { return Deadline::after(seconds, &ended_); }
 
   // Ends all waits, on host and engine, and fails later calls. The first reason stays.
   void end(const Error& reason);

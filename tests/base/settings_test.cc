@@ -123,7 +123,7 @@ TEST(Settings, AreAllInTheManual) {
 
 TEST(Log, FollowsTheLevel) {
   for (const auto& [level, lines] :
-       {std::pair("NONE", 0), {"warn", 1}, {" Info", 2}, {"TRACE", 3}, {"loud", 1}}) {
+       {std::pair("NONE", 0), {"version", 0}, {"warn", 1}, {" Info", 2}, {"TRACE", 3}, {"loud", 1}}) {
     const ScopedVariable debug("EPCCL_DEBUG", level);
     testing::internal::CaptureStderr();
     logWarn("{}", 1);
@@ -131,6 +131,19 @@ TEST(Log, FollowsTheLevel) {
     logTrace("{}", 3);
     const std::string text = testing::internal::GetCapturedStderr();
     EXPECT_EQ(std::count(text.begin(), text.end(), '\n'), lines) << level;
+  }
+}
+
+TEST(Log, ShowsTheVersionOnlyOnRequest) {
+  for (const auto& [level, shown] :
+       {std::pair("none", false), {"Version", true}, {"", false}, {"info", true}}) {
+    const ScopedVariable debug("EPCCL_DEBUG", level);
+    testing::internal::CaptureStderr();
+    logVersion();
+    EXPECT_EQ(
+        testing::Value(testing::internal::GetCapturedStderr(), testing::ContainsRegex("epccl [0-9]+\\.")),
+        shown)
+        << level;
   }
 }
 

@@ -4,12 +4,16 @@ epccl_add_include_roots(fake_nccl PRIVATE)
 set_target_properties(fake_nccl PROPERTIES OUTPUT_NAME nccl SOVERSION 2 CXX_VISIBILITY_PRESET default
                                            LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/fake-nccl")
 
+add_library(fatal_driver SHARED fatal_driver.c)
+set_target_properties(fatal_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
+                                              LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/fatal-driver")
+
 epccl_add_library(epccl_nccl_support SOURCES nccl_support.cc LINK epccl_test_support epccl_base)
 
 epccl_add_test(comm_test LABEL host
   SOURCES creation_test.cc departure_test.cc host_counts_test.cc nvtx_test.cc reuse_test.cc
   LINK epccl_nccl_support epccl_test_support epccl_api)
-add_dependencies(comm_test fake_nccl)
+add_dependencies(comm_test fake_nccl fatal_driver)
 
 # A program of its own, because a process can hold only one libnccl.so.2.
 epccl_add_test(nccl_test LABEL gpu SOURCES real_nccl_test.cc LINK epccl_nccl_support epccl epccl::cudart)

@@ -108,6 +108,31 @@ TEST(Creation, ALocalFailureReachesRanksThatComeLater) {
               Each(AllOf(HasSubstr("error 6"), HasSubstr("rank 1 failed: config->sms"))));
 }
 
+TEST(Creation, AnyBadArgumentButTheIdReachesTheOthersWheneverTheyCome) {
+  const std::pair<Caller, const char*> cases[] = {{{1, 3}, "rank 1 failed: comm"},
+                                                  {{3, 3}, "rank 3 of 3"},
+                                                  {{-1, 3}, "rank -1 of 3"},
+                                                  {{1, 1}, "rank 1"},
+                                                  {{1, 0}, "rank 1"},
+                                                  {{1, EPCCL_MAX_RANKS + 1}, "rank 1"}};
+  for (const auto& [bad, words] : cases) {
+    for (const bool late : {false, true}) {
+      const epcclUniqueId id = freshId();
+      const comm::Status status(0, kPatience);
+      std::optional<comm::Rendezvous> waiting;
+      if (late) waiting.emplace(comm::invitationOf(id), 0, 3, status);
+      epcclComm_t comm = nullptr;
+      EXPECT_EQ(epcclCommInitRank(&bad == &cases[0].first ? nullptr : &comm, bad.ranks, id, bad.rank, nullptr,
+                                  nullptr),
+                ncclInvalidArgument);
+      EXPECT_THAT(create(id, {2, 3}), HasSubstr(words));
+      if (late) {
+        EXPECT_THAT([&] { waiting->barrier(); }, testing::ThrowsMessage<Error>(HasSubstr(words)));
+      }
+    }
+  }
+}
+
 TEST(Creation, ARankThatVanishesFailsTheOthers) {
   const epcclUniqueId id = freshId();
   const comm::Status status(2, kPatience);
@@ -239,6 +264,34 @@ TEST_P(MemAlloc, AFailureOnOneRankFailsAllAndSpoilsNothing) {
     REQUIRE_OK(epcclMemAlloc(rank.comm, &window, 1 << 20));
     Step(rank, randomRouting({3, 6, 2}, {20}), {}, {.rowsAt = window}).runAndCheck();
   });
+}
+
+TEST_P(MemAlloc, ARefusedCallReleasesThePeersUnlessItIsRepeated) {
+  for (const std::string call : {"epcclMemAlloc", "epcclCommGetNccl"}) {
+    run({.ranks = 3, .environment = {{"EPCCL_RETRY_TIMEOUT", "100ms"}}, .nodes = "0,1,0"}, [&](Rank& rank) {
+      const auto attempt = [&](bool well) {
+        void* window = nullptr;
+        ncclComm_t nccl = nullptr;
+        return call == "epcclMemAlloc" ? epcclMemAlloc(rank.comm, well ? &window : nullptr, 0)
+                                       : epcclCommGetNccl(rank.comm, well ? &nccl : nullptr);
+      };
+      REQUIRE_OK(epcclCommSetTimeout(rank.comm, 1e6));
+      if (call == "epcclMemAlloc") {
+        if (rank.id == 1) REQUIRE_ERROR(attempt(false), ncclInvalidArgument);
+        rank.lag(rank.id == 1 ? 200 : 600);  // for which nobody waits
+        REQUIRE_OK(attempt(true));
+        if (rank.id == 1) rank.lag(300);
+        REQUIRE_OK(attempt(true));
+      }
+      if (rank.id == 1) {
+        REQUIRE_ERROR(attempt(false), ncclInvalidArgument);
+      } else {
+        REQUIRE_ERROR(attempt(true), ncclRemoteError, "rank 1 did not repeat", call, "is NULL");
+      }
+      rank.barrier();
+      Step(rank, randomRouting({3, 6, 2}, {20})).runAndCheck();
+    });
+  }
 }
 
 int mappingsOfSize(size_t bytes) {

@@ -50,6 +50,20 @@ TEST_P(Departure, RankZeroOfAnotherNodeDiesLeavingAForkedChild) {
   run({.ranks = 3, .processes = true, .nodes = "3x1"}, outliveRankZeroAndItsChild);
 }
 
+TEST_P(Departure, ARankDiesWhileLookingForAGpu) {
+  const char* others = std::getenv("LD_LIBRARY_PATH");
+  const std::string path = join({"$ORIGIN/fatal-driver:", others != nullptr ? others : "$ORIGIN"});
+  run({.ranks = 4, .processes = true, .environment = {{"LD_LIBRARY_PATH", path}, {"EPCCL_DEVICE", "auto"}}},
+      [](Rank& rank) {
+        epcclConfig_t config = rank.config;
+        config.timeoutSeconds = kNever;
+        if (rank.id == 2) config.device = epcclDeviceAuto;
+        epcclComm_t comm = nullptr;
+        REQUIRE_ERROR(epcclCommInitRank(&comm, 4, rank.newId(), rank.id, nullptr, &config), ncclRemoteError,
+                      "rank 2 is gone");
+      });
+}
+
 TEST_P(Departure, ADeathEndsAnAllocation) {
   run({.ranks = 3, .processes = true}, [](Rank& rank) {
     void* window = nullptr;
@@ -137,13 +151,19 @@ TEST_P(Departure, AnAbortOrAShorterTimeOutEndsAnAllocation) {
   }
 }
 
-TEST_P(Departure, AForkedChildCannotDestroyItsParentsCommunicator) {
+TEST_P(Departure, AForkedChildCannotEndOrJoinItsParentsCommunicator) {
   run({.ranks = 1}, [](Rank& rank) {
-    const pid_t child = fork();
-    if (child == 0) std::_Exit(epcclCommDestroy(rank.comm));
-    int status = 0;
-    REQUIRE_EQ(waitpid(child, &status, 0), child);
-    REQUIRE_EQ(WEXITSTATUS(status), ncclInvalidUsage);
+    const auto allocate = [](epcclComm_t comm) {
+      void* window = nullptr;
+      return epcclMemAlloc(comm, &window, 0);
+    };
+    for (const auto call : {epcclCommDestroy, epcclCommAbort, +allocate}) {
+      const pid_t child = fork();
+      if (child == 0) std::_Exit(call(rank.comm));
+      int status = 0;
+      REQUIRE_EQ(waitpid(child, &status, 0), child);
+      REQUIRE_EQ(WEXITSTATUS(status), ncclInvalidUsage);
+    }
     Step(rank, randomRouting({1, 6, 2}, {20})).runAndCheck();
   });
 }
