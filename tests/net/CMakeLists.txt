@@ -14,3 +14,21 @@ set_tests_properties(rdma.Info.ReportsVerbs PROPERTIES LABELS rdma)
 add_executable(net_bench bench.cc)
 target_link_libraries(net_bench PRIVATE epccl_net epccl_topology)
 set_target_properties(net_bench PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests")
+
+add_library(fake_verbs SHARED fake_verbs.cc)
+target_link_libraries(fake_verbs PUBLIC epccl::verbs PRIVATE Threads::Threads)
+target_compile_options(fake_verbs PRIVATE -O0)
+epccl_add_include_roots(fake_verbs PRIVATE)
+set_target_properties(fake_verbs PROPERTIES OUTPUT_NAME ibverbs SOVERSION 1 CXX_VISIBILITY_PRESET default
+                                            LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/fake-verbs")
+
+# The stand-in copies with the CPU, so the only GPU that it can reach is the emulated one.
+epccl_add_test(fabric_test LABEL host FILTER "-Gpu/*" SOURCES fabric_test.cc LINK epccl_test_support epccl_api fake_verbs)
+if(COMMAND epccl_add_emulated)
+  epccl_add_emulated(fabric_test_emulated fabric_test)
+  set(emulated EPCCL_TEST_REQUIRE_GPU=1 EPCCL_TEST_SMALL=1 EPCCL_TEST_TIMEOUT=50)
+  epccl_register_tests(fabric_test_emulated LABEL host FILTER "Gpu/*" ENVIRONMENT ${emulated})
+  epccl_test_on_nodes(host emulated.failures api_test_emulated ENGINE Gpu NODES 2x2
+                      CASES Waiting.Abort Waiting.APeersAbort Death. Masking.Survivors
+                      ENVIRONMENT ${emulated} EPCCL_LINK_RING_BYTES=256K)
+endif()

@@ -111,20 +111,20 @@ std::vector<Gid> Adapter::gidTable(uint8_t port) const {
 Owned<ibv_mr> Adapter::pin(const Memory& memory, unsigned access) const {
   const auto address = reinterpret_cast<uintptr_t>(memory.data);
   const bool byDmaBuf = memory.dmaBuf >= 0 && takesDmaBuf_;
-  Owned<ibv_mr> pinned;
-  if (byDmaBuf) {
-    pinned.reset(ibv().regDmaBufMr(domain(), memory.dmaBufOffset, memory.bytes, address, memory.dmaBuf,
-                                   static_cast<int>(access)));
-  }
-  if (!pinned && (!memory.onGpu || peerMemoryLoaded())) {
-    pinned.reset(ibv().regMr(domain(), memory.data, memory.bytes, address, access));
-  } else if (!pinned && !byDmaBuf) {
+  const bool byAddress = !memory.onGpu || peerMemoryLoaded();  // first, since it sets errno
+  if (!byDmaBuf && !byAddress) {
     fail(
         ncclSystemError,
         "{} cannot reach GPU memory: load nvidia-peermem, or use DMA-BUF (Linux 5.12, the open NVIDIA driver "
         "and a NIC that supports it), or stage through the host",
         name_);
   }
+  Owned<ibv_mr> pinned;
+  if (byDmaBuf) {
+    pinned.reset(ibv().regDmaBufMr(domain(), memory.dmaBufOffset, memory.bytes, address, memory.dmaBuf,
+                                   static_cast<int>(access)));
+  }
+  if (!pinned && byAddress) pinned.reset(ibv().regMr(domain(), memory.data, memory.bytes, address, access));
   if (!pinned) {
     const int error = errno;
     const std::string what =
@@ -158,6 +158,13 @@ std::shared_ptr<const Region> Adapter::registerMemory(const Memory& memory) {
   std::shared_ptr<const Region> region(registration, &registration->region);
   regions_.push_back(region);
   return region;
+}
+
+Owned<ibv_cq> Adapter::createCompletionQueue(size_t entries, Watched& watched,
+                                             ibv_comp_channel* channel) const {
+  Owned<ibv_cq> queue(ibv().createCq(context(), static_cast<int>(entries), &watched, channel, 0));
+  if (!queue) failTo("create a completion queue");
+  return queue;
 }
 
 std::shared_ptr<Watcher> Adapter::watcher() {

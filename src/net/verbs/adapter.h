@@ -11,6 +11,7 @@
 namespace epccl::net::verbs {
 
 class Watcher;
+struct Watched;
 
 // An open RDMA device: what its ports share.
 class Adapter : public std::enable_shared_from_this<Adapter> {
@@ -33,6 +34,10 @@ class Adapter : public std::enable_shared_from_this<Adapter> {
   std::shared_ptr<const Region> registerMemory(const Memory& memory);
   // Past the cache.
   [[nodiscard]] Owned<ibv_mr> pin(const Memory& memory, unsigned access) const;
+
+  // `watched` hears of the queue's failure, and must outlive it.
+  Owned<ibv_cq> createCompletionQueue(size_t entries, Watched& watched,
+                                      ibv_comp_channel* channel = nullptr) const;
 
   // The thread that watches this adapter's connections. It runs while anyone holds it.
   std::shared_ptr<Watcher> watcher();

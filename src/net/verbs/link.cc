@@ -55,9 +55,7 @@ void Link::createQueues(bool receives, bool withLoop) {
   const uint32_t sendDepth = receives ? std::min<uint32_t>(2 * kMostReceives, most) : deep;
   const uint32_t receiveDepth = receives ? deep : 1;
 
-  const auto entries = static_cast<int>(pairs * (sendDepth + receiveDepth));
-  completions_.reset(ibv().createCq(port_.adapter->context(), entries, &watched_, nullptr, 0));
-  if (!completions_) port_.adapter->failTo("create a completion queue");
+  completions_ = port_.adapter->createCompletionQueue(size_t{pairs} * (sendDepth + receiveDepth), watched_);
 
   pairs_.reserve(pairs);
   for (uint32_t index = 0; index < pairCount(); ++index) {

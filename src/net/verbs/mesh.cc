@@ -1,12 +1,13 @@
 // All lines share one completion queue, so idle ones cost nothing. The socket over which a line was made
-// stays open: last words travel on it, and its closing is the only sign of a death that a receiver gets.
+// stays open: last words travel on it, and its closing is the only sign of a death that a receiver gets. A
+// peer that only acknowledges nothing may be stopped in a debugger, so that is for the caller's time-out to
+// judge.
 #include "net/verbs/mesh.h"
 
 #include <fcntl.h>
 #include <poll.h>
 
 #include <algorithm>
-#include <cstring>
 
 #include "base/error.h"
 #include "base/log.h"
@@ -30,11 +31,9 @@ class Flusher {
   Flusher(const MeshLine::Shared& shared, Watched& watched)
       : sink_(std::make_unique<Sink>()),
         sinkRegion_(shared.port.adapter->pin({sink_.get(), sizeof(Sink)}, IBV_ACCESS_LOCAL_WRITE)),
-        completions_(ibv().createCq(shared.port.adapter->context(), 2, &watched, nullptr, 0)) {
-    if (!completions_) shared.port.adapter->failTo("create a completion queue");
-    pair_.emplace(shared.port, completions_.get(), &watched,
-                  QueuePair::Shape{0, 1, 1, IBV_ACCESS_REMOTE_READ});
-    pair_->connect(shared.endpoint, shared.endpoint, pair_->number(), shared.retries);
+        completions_(shared.port.adapter->createCompletionQueue(2, watched)),
+        pair_(shared.port, completions_.get(), &watched, {0, 1, 1, IBV_ACCESS_REMOTE_READ}) {
+    pair_.connect(shared.endpoint, shared.endpoint, pair_.number(), shared.retries);
   }
 
   // It never leaves the machine, so it takes microseconds.
@@ -42,7 +41,7 @@ class Flusher {
     ibv_sge sink{reinterpret_cast<uintptr_t>(sink_.get()), 1, sinkRegion_->lkey};
     ibv_send_wr work{.sg_list = &sink, .num_sge = 1, .opcode = IBV_WR_RDMA_READ};
     work.wr.rdma = {address, key};
-    pair_->post(work, false, true, nullptr);
+    pair_.post(work, false, true, nullptr);
     ibv_wc completion{.status = IBV_WC_GENERAL_ERR};
     for (const double began = coarseNow(); ibv_poll_cq(completions_.get(), 1, &completion) == 0;) {
       if (coarseNow() - began > timeoutSeconds)
@@ -51,7 +50,7 @@ class Flusher {
     if (completion.status != IBV_WC_SUCCESS) {
       fail(ncclSystemError, "a flush: {}", describeFailure(completion.status, completion.vendor_err));
     }
-    pair_->retire(completion.wr_id);
+    pair_.retire(completion.wr_id);
   }
 
  private:
@@ -62,7 +61,7 @@ class Flusher {
   std::unique_ptr<Sink> sink_;
   Owned<ibv_mr> sinkRegion_;
   Owned<ibv_cq> completions_;
-  std::optional<QueuePair> pair_;
+  QueuePair pair_;
 };
 
 class PairMesh final : public Mesh {
@@ -82,6 +81,8 @@ class PairMesh final : public Mesh {
     shared_.endpoint.tableKey = region_->remoteKey;
     createCompletionQueue();
     if (shape().flushes) flusher_.emplace(shared_, watched_);
+    logInfo("rank {}: {} uses GID {}, MTU {}", shape().rank, port.name(), shared_.endpoint.gid.toString(),
+            mtuBytes(shared_.endpoint.mtu));
   }
 
   ~PairMesh() override {
@@ -138,7 +139,6 @@ class PairMesh final : public Mesh {
     Alarm failed;
     std::unique_ptr<MeshLine> line;  // Until it fails.
     bool listed = false;             // In sending_.
-    double heard = 0;                // When it last answered, or began to owe an answer.
   };
 
   // Every place in every queue may hold a completion at once, when an error flushes them.
@@ -155,9 +155,7 @@ class PairMesh final : public Mesh {
       fail(ncclSystemError, "{} cannot serve {} queue pairs; lower EPCCL_IB_QPS_PER_CONNECTION",
            adapter.name(), pairs);
     }
-    completions_.reset(ibv().createCq(adapter.context(), static_cast<int>(2 * pairs * shared_.depth),
-                                      &watched_, channel_.get(), 0));
-    if (!completions_) adapter.failTo("create a completion queue");
+    completions_ = adapter.createCompletionQueue(2 * pairs * shared_.depth, watched_, channel_.get());
     shared_.completions = completions_.get();
   }
 
@@ -165,7 +163,7 @@ class PairMesh final : public Mesh {
     Peer& peer = peers_[rank];
     peer.watched.port = shared_.port.number;
     peer.watched.gid = shared_.endpoint.gid;
-    peer.watched.retrySeconds = std::min(shared_.retries.seconds(), timeout_);
+    peer.watched.retrySeconds = shared_.retries.seconds();
     peer.line = std::make_unique<MeshLine>(shared_, rank, peer.watched);
     return detailsOf(peer.line->local());
   }
@@ -219,9 +217,7 @@ class PairMesh final : public Mesh {
     Peer& peer = peers_[rank];
     if (!peer.line) return;
     use(*peer.line);
-    if (std::exchange(peer.listed, true)) return;
-    sending_.push_back(rank);
-    peer.heard = coarseNow();
+    if (!std::exchange(peer.listed, true)) sending_.push_back(rank);
   }
 
   // A failure ends only that line.
@@ -256,7 +252,7 @@ class PairMesh final : public Mesh {
           throw Error(ncclRemoteError, describeFailure(completion.status, completion.vendor_err));
         }
         line.complete(completion);
-        isNote(completion) ? line.deliver(rank, handler) : void(peers_[rank].heard = coarseNow());
+        if (isNote(completion)) line.deliver(rank, handler);
       });
     }
     return count != 0;
@@ -266,8 +262,6 @@ class PairMesh final : public Mesh {
   bool inspect(int rank, Handler& handler) {
     Peer& peer = peers_[rank];
     if (!peer.socket) return false;
-    // Some devices retry for ever.
-    if (peer.listed && inspected_ - peer.heard > timeout_) peer.failed.raise(describeSilence(timeout_));
     for (const Alarm* alarm :
          {&peer.failed, &peer.watched.broken, &peer.watched.portDown, &peer.watched.peerGone}) {
       if (!alarm->ringing()) continue;
@@ -282,13 +276,9 @@ class PairMesh final : public Mesh {
   }
 
   static std::optional<std::string> readLastWords(const Socket& socket) {
-    uint32_t bytes = 0;
-    std::string message(sizeof bytes + kLongestLastWords, '\0');
-    const ssize_t got = recv(socket.fd(), message.data(), message.size(), MSG_DONTWAIT);
-    std::memcpy(&bytes, message.data(), sizeof bytes);
-    return got == static_cast<ssize_t>(sizeof bytes + bytes)
-               ? std::optional(message.substr(sizeof bytes, bytes))
-               : std::nullopt;
+    std::string message(sizeof(uint32_t) + kLongestLastWords, '\0');
+    message.resize(std::max<ssize_t>(recv(socket.fd(), message.data(), message.size(), MSG_DONTWAIT), 0));
+    return lastWordsIn(message);
   }
 
   void end(Peer& peer) {
@@ -311,6 +301,13 @@ class PairMesh final : public Mesh {
 };
 
 }  // namespace
+
+std::optional<std::string> lastWordsIn(std::string_view message) {
+  uint32_t bytes = 0;
+  message.copy(reinterpret_cast<char*>(&bytes), sizeof bytes);
+  if (message.size() != sizeof bytes + bytes) return std::nullopt;
+  return std::string(message.substr(sizeof bytes));
+}
 
 std::unique_ptr<Mesh> makeMesh(std::shared_ptr<Device> device, const Port& port, MeshShape shape) {
   return std::make_unique<PairMesh>(std::move(device), port, std::move(shape));

@@ -5,6 +5,9 @@
 
 namespace epccl::net::verbs {
 
+// In what was left on a closed socket: a 32-bit length and so many bytes.
+std::optional<std::string> lastWordsIn(std::string_view message);
+
 std::unique_ptr<Mesh> makeMesh(std::shared_ptr<Device> device, const Port& port, MeshShape shape);
 
 }  // namespace epccl::net::verbs

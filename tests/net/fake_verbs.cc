@@ -1,0 +1,403 @@
+#include "net/fake_verbs.h"
+
+#include <arpa/inet.h>
+#include <fcntl.h>
+#include <sys/eventfd.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <deque>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+namespace epccl::fake_verbs {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using Lock = std::lock_guard<std::mutex>;
+
+struct Device : ibv_device {
+  int nic;
+};
+struct Context : ibv_context {
+  int nic;
+};
+struct Channel : ibv_comp_channel {
+  ibv_cq* queue;
+};
+struct Queue : ibv_cq {
+  std::deque<ibv_wc> completions;
+  bool armed;
+};
+struct Region : ibv_mr {
+  unsigned access;
+};
+struct Work {
+  ibv_send_wr request;
+  ibv_sge local;
+  std::string inlined;
+  Clock::time_point posted;
+};
+struct Pair : ibv_qp {
+  ibv_qp_attr path;
+  std::deque<Work> sends;
+  std::deque<std::pair<uint64_t, ibv_sge>> receives;
+};
+
+// A NIC's sysfs folder, whose `device` leads to a PCI function.
+struct Sysfs {
+  Sysfs() {
+    if (mkdtemp(folder.data()) == nullptr || mkdir((folder + "/ffff:00:00.0").c_str(), 0700) != 0 ||
+        symlink("ffff:00:00.0", (folder + "/device").c_str()) != 0) {
+      std::abort();
+    }
+  }
+  ~Sysfs() {
+    for (const char* entry : {"/device", "/ffff:00:00.0", ""}) std::remove((folder + entry).c_str());
+  }
+  std::string folder = "/tmp/fake-verbs-XXXXXX";
+};
+
+std::mutex mutex;  // of all below
+Fabric fabric;
+std::deque<Device> devices;
+std::vector<Context*> contexts;
+std::map<uint32_t, Region*> regions;
+std::map<uint32_t, Pair*> pairs;
+uint32_t latestNumber = 0;
+std::string registrations;
+std::jthread wire;  // delivers what was delayed
+
+int nicOf(const ibv_context* context) { return static_cast<const Context*>(context)->nic; }
+
+int readGid(int nic, uint32_t index, ibv_gid_entry& entry) {
+  const auto found = fabric.nics[nic].gids.find(index);
+  if (found == fabric.nics[nic].gids.end()) return ENODATA;
+  entry = {.gid_index = index, .port_num = 1, .gid_type = IBV_GID_TYPE_ROCE_V2};
+  return inet_pton(AF_INET6, found->second.c_str(), entry.gid.raw) == 1 ? 0 : EINVAL;
+}
+
+// The fabric is routed, so a link-local address leads nowhere.
+bool hasRoute(const Pair& from, const Pair& to) {
+  const ibv_global_route& route = from.path.ah_attr.grh;
+  ibv_gid_entry entry{};
+  if (readGid(nicOf(from.context), route.sgid_index, entry) != 0 || route.dgid.raw[0] == 0xfe) return false;
+  return std::ranges::any_of(fabric.nics[nicOf(to.context)].gids, [&](const auto& gid) {
+    return readGid(nicOf(to.context), gid.first, entry) == 0 &&
+           std::memcmp(entry.gid.raw, route.dgid.raw, sizeof route.dgid.raw) == 0;
+  });
+}
+
+bool permits(const Pair& pair, const ibv_sge& range, unsigned access) {
+  if (range.length == 0) return true;
+  const auto found = regions.find(range.lkey);
+  if (found == regions.end()) return false;
+  const Region& region = *found->second;
+  const uint64_t offset = range.addr - reinterpret_cast<uintptr_t>(region.addr);
+  return region.pd == pair.pd && (region.access & access) == access && offset <= region.length &&
+         range.length <= region.length - offset;
+}
+
+void complete(ibv_cq* cq, const ibv_wc& completion) {
+  auto& queue = *static_cast<Queue*>(cq);
+  if (std::ssize(queue.completions) == queue.cqe) std::abort();  // a real one would be lost for good
+  queue.completions.push_back(completion);
+  if (std::exchange(queue.armed, false)) eventfd_write(queue.channel->fd, 1);
+}
+
+// `bytes` is read, or by an RDMA read written.
+ibv_wc_status arrive(Pair& to, const ibv_send_wr& work, void* bytes, uint32_t length) {
+  const bool reads = work.opcode == IBV_WR_RDMA_READ;
+  const bool sends = work.opcode == IBV_WR_SEND || work.opcode == IBV_WR_SEND_WITH_IMM;
+  const bool consumes = sends || work.opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
+  if (consumes && to.receives.empty()) return IBV_WC_RNR_RETRY_EXC_ERR;
+  const ibv_sge place =
+      sends ? to.receives.front().second : ibv_sge{work.wr.rdma.remote_addr, length, work.wr.rdma.rkey};
+  const unsigned access = reads   ? IBV_ACCESS_REMOTE_READ
+                          : sends ? IBV_ACCESS_LOCAL_WRITE
+                                  : IBV_ACCESS_REMOTE_WRITE;
+  if (length > place.length || !permits(to, place, access)) return IBV_WC_REM_ACCESS_ERR;
+  void* there = reinterpret_cast<void*>(place.addr);
+  if (length != 0) std::memmove(reads ? bytes : there, reads ? there : bytes, length);
+  if (!consumes) return IBV_WC_SUCCESS;
+  ibv_wc completion{.wr_id = to.receives.front().first,
+                    .opcode = sends ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM,
+                    .byte_len = length};
+  completion.imm_data = work.imm_data;
+  completion.wc_flags = work.opcode == IBV_WR_SEND ? 0 : IBV_WC_WITH_IMM;
+  complete(to.recv_cq, completion);
+  to.receives.pop_front();
+  return IBV_WC_SUCCESS;
+}
+
+// "Receiver not ready" is retried without end, so it stands for any "not yet".
+ibv_wc_status transmit(Pair& from, Work& work) {
+  const auto found = pairs.find(from.path.dest_qp_num);
+  if (found == pairs.end() || !hasRoute(from, *found->second)) return IBV_WC_RETRY_EXC_ERR;
+  Pair& to = *found->second;
+  const auto delay = fabric.delays.find({nicOf(from.context), nicOf(to.context)});
+  if (delay != fabric.delays.end() && Clock::now() < work.posted + delay->second)
+    return IBV_WC_RNR_RETRY_EXC_ERR;
+  const size_t packet = std::min<size_t>(work.local.length, 128U << from.path.path_mtu);
+  if (packet > fabric.largestPacket || packet > 128U << fabric.nics[nicOf(to.context)].mtu)
+    return IBV_WC_RETRY_EXC_ERR;
+  if (!work.inlined.empty()) return arrive(to, work.request, work.inlined.data(), work.local.length);
+  if (!permits(from, work.local, 0)) return IBV_WC_LOC_PROT_ERR;
+  return arrive(to, work.request, reinterpret_cast<void*>(work.local.addr), work.local.length);
+}
+
+void advance(Pair& pair) {
+  for (; !pair.sends.empty(); pair.sends.pop_front()) {
+    Work& work = pair.sends.front();
+    const ibv_wc_status status = pair.state == IBV_QPS_ERR ? IBV_WC_WR_FLUSH_ERR : transmit(pair, work);
+    if (status == IBV_WC_RNR_RETRY_EXC_ERR) return;
+    if (status != IBV_WC_SUCCESS) pair.state = IBV_QPS_ERR;
+    if (status != IBV_WC_SUCCESS || (work.request.send_flags & IBV_SEND_SIGNALED) != 0) {
+      complete(pair.send_cq, {.wr_id = work.request.wr_id, .status = status, .opcode = IBV_WC_SEND});
+    }
+  }
+}
+
+int postSend(ibv_qp* qp, ibv_send_wr* request, ibv_send_wr** /*refused*/) {
+  const Lock lock(mutex);
+  auto& pair = *static_cast<Pair*>(qp);
+  Work work{*request, request->num_sge != 0 ? *request->sg_list : ibv_sge{}, {}, Clock::now()};
+  if ((request->send_flags & IBV_SEND_INLINE) != 0)
+    work.inlined.assign(reinterpret_cast<char*>(work.local.addr), work.local.length);
+  pair.sends.push_back(std::move(work));
+  advance(pair);
+  return 0;
+}
+
+int postReceive(ibv_qp* qp, ibv_recv_wr* request, ibv_recv_wr** /*refused*/) {
+  const Lock lock(mutex);
+  auto& pair = *static_cast<Pair*>(qp);
+  pair.receives.emplace_back(request->wr_id, request->num_sge != 0 ? *request->sg_list : ibv_sge{});
+  if (const auto peer = pairs.find(pair.path.dest_qp_num); peer != pairs.end()) advance(*peer->second);
+  return 0;
+}
+
+int pollQueue(ibv_cq* cq, int most, ibv_wc* found) {
+  const Lock lock(mutex);
+  std::deque<ibv_wc>& completions = static_cast<Queue*>(cq)->completions;
+  int count = 0;
+  for (; count < most && !completions.empty(); completions.pop_front()) found[count++] = completions.front();
+  return count;
+}
+
+int arm(ibv_cq* cq, int /*solicitedOnly*/) {
+  const Lock lock(mutex);
+  static_cast<Queue*>(cq)->armed = true;
+  return 0;
+}
+
+ibv_mr* registerMemory(ibv_pd* pd, uint64_t address, size_t bytes, unsigned access, char way, int error) {
+  registrations += way;
+  errno = bytes > fabric.nics[nicOf(pd->context)].largestRegion ? ENOMEM : error;
+  if (errno != 0) return nullptr;
+  const uint32_t key = ++latestNumber;
+  return regions[key] =
+             new Region{{pd->context, pd, reinterpret_cast<void*>(address), bytes, 0, key, key}, access};
+}
+
+int takeEvent(int fd) {
+  eventfd_t count = 0;
+  return eventfd_read(fd, &count);
+}
+
+template <class Object>
+int destroy(Object* object) {
+  delete object;
+  return 0;
+}
+
+}  // namespace
+
+Fabric Fabric::of(int nics) {
+  Fabric made;
+  for (int nic = 1; nic <= nics; ++nic) made.nics.push_back({{{0, "::ffff:10.0.0." + std::to_string(nic)}}});
+  return made;
+}
+
+void install(const Fabric& wanted) {
+  static const Sysfs sysfs;
+  wire = {};
+  const Lock lock(mutex);
+  fabric = wanted;
+  registrations.clear();
+  devices.assign(fabric.nics.size(), {});
+  for (int nic = 0; Device & device : devices) {
+    device.nic = nic++;
+    std::snprintf(device.name, sizeof device.name, "fake%d", device.nic);
+    sysfs.folder.copy(device.ibdev_path, sizeof device.ibdev_path - 1);
+  }
+  if (fabric.delays.empty()) return;
+  wire = std::jthread([](const std::stop_token& stop) {
+    for (; !stop.stop_requested(); usleep(200)) {
+      const Lock moving(mutex);
+      for (const auto& [number, pair] : pairs) advance(*pair);
+    }
+  });
+}
+
+void change(const std::function<void(Fabric&)>& edit) {
+  const Lock lock(mutex);
+  const Fabric before = fabric;
+  edit(fabric);
+  for (const Context* context : contexts) {
+    if (before.nics[context->nic].gids != fabric.nics[context->nic].gids) eventfd_write(context->async_fd, 1);
+  }
+}
+
+std::string takeRegistrations() {
+  const Lock lock(mutex);
+  return std::exchange(registrations, {});
+}
+
+bool inject(uint32_t pairNumber, const ibv_send_wr& work, std::string_view payload) {
+  const Lock lock(mutex);
+  return arrive(*pairs.at(pairNumber), work, const_cast<char*>(payload.data()), payload.size()) ==
+         IBV_WC_SUCCESS;
+}
+
+}  // namespace epccl::fake_verbs
+
+using namespace epccl::fake_verbs;
+
+// The peer-memory module shows itself by files in /sys.
+int access(const char* path, int mode) noexcept {
+  if (std::strstr(path, "/nvidia_peermem/") == nullptr && std::strstr(path, "/memory_peers/") == nullptr) {
+    return faccessat(AT_FDCWD, path, mode, 0);
+  }
+  const Lock lock(mutex);
+  if (fabric.peerMemory) return 0;
+  errno = ENOENT;
+  return -1;
+}
+
+ibv_device** ibv_get_device_list(int* count) {
+  *count = static_cast<int>(devices.size());
+  auto** list = new ibv_device* [devices.size() + 1] {};
+  for (Device& device : devices) list[device.nic] = &device;
+  return list;
+}
+void ibv_free_device_list(ibv_device** list) { delete[] list; }
+
+ibv_context* ibv_open_device(ibv_device* device) {
+  const Lock lock(mutex);
+  return contexts.emplace_back(new Context{
+      {.device = device,
+       .ops = {.poll_cq = pollQueue, .req_notify_cq = arm, .post_send = postSend, .post_recv = postReceive},
+       .async_fd = eventfd(0, EFD_CLOEXEC)},
+      static_cast<Device*>(device)->nic});
+}
+int ibv_close_device(ibv_context* context) {
+  const Lock lock(mutex);
+  close(context->async_fd);
+  std::erase(contexts, context);
+  return destroy(static_cast<Context*>(context));
+}
+
+int ibv_query_device(ibv_context* /*context*/, ibv_device_attr* limits) {
+  *limits = {.max_qp_wr = 64, .max_cqe = 1 << 16, .phys_port_cnt = 1};
+  return 0;
+}
+// The header declares it with an opaque type that no caller passes.
+int queryPort(ibv_context* context, uint8_t port, ibv_port_attr* state) asm("ibv_query_port");
+int queryPort(ibv_context* context, uint8_t /*port*/, ibv_port_attr* state) {
+  const Lock lock(mutex);
+  *state = {.state = IBV_PORT_ACTIVE,
+            .active_mtu = fabric.nics[nicOf(context)].mtu,
+            .gid_tbl_len = 16,
+            .max_msg_sz = 1 << 30};
+  return 0;
+}
+
+int _ibv_query_gid_ex(ibv_context* context, uint32_t /*port*/, uint32_t index, ibv_gid_entry* entry,
+                      uint32_t /*flags*/, size_t /*entryBytes*/) {
+  const Lock lock(mutex);
+  return readGid(nicOf(context), index, *entry);
+}
+ssize_t _ibv_query_gid_table(ibv_context* context, ibv_gid_entry* entries, size_t /*most*/,
+                             uint32_t /*flags*/, size_t /*entryBytes*/) {
+  const Lock lock(mutex);
+  ssize_t count = 0;
+  for (const auto& [index, address] : fabric.nics[nicOf(context)].gids) {
+    if (const int error = readGid(nicOf(context), index, entries[count++])) return -error;
+  }
+  return count;
+}
+
+int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
+  *event = {.element = {.port_num = 1}, .event_type = IBV_EVENT_GID_CHANGE};
+  return takeEvent(context->async_fd);
+}
+void ibv_ack_async_event(ibv_async_event* /*event*/) {}
+
+ibv_pd* ibv_alloc_pd(ibv_context* context) { return new ibv_pd{context}; }
+int ibv_dealloc_pd(ibv_pd* pd) { return destroy(pd); }
+
+ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* /*data*/, size_t bytes, uint64_t address, unsigned access) {
+  const Lock lock(mutex);
+  return registerMemory(pd, address, bytes, access, 'A', 0);
+}
+ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* pd, uint64_t /*offset*/, size_t bytes, uint64_t address, int fd,
+                          int access) {
+  const Lock lock(mutex);
+  const int error = fabric.nics[nicOf(pd->context)].dmaBufError;
+  return registerMemory(pd, address, bytes, access, 'D', fd < 0 && error != EOPNOTSUPP ? EBADF : error);
+}
+int ibv_dereg_mr(ibv_mr* region) {
+  const Lock lock(mutex);
+  regions.erase(region->lkey);
+  return destroy(static_cast<Region*>(region));
+}
+
+ibv_comp_channel* ibv_create_comp_channel(ibv_context* context) {
+  return new Channel{{context, eventfd(0, EFD_CLOEXEC)}};
+}
+int ibv_destroy_comp_channel(ibv_comp_channel* channel) {
+  close(channel->fd);
+  return destroy(static_cast<Channel*>(channel));
+}
+int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** queue, void** /*context*/) {
+  *queue = static_cast<Channel*>(channel)->queue;
+  return takeEvent(channel->fd);
+}
+void ibv_ack_cq_events(ibv_cq* /*queue*/, unsigned /*count*/) {}
+
+ibv_cq* ibv_create_cq(ibv_context* context, int entries, void* owner, ibv_comp_channel* channel,
+                      int /*vector*/) {
+  auto* queue = new Queue{{.context = context, .channel = channel, .cq_context = owner, .cqe = entries}};
+  if (channel != nullptr) static_cast<Channel*>(channel)->queue = queue;
+  return queue;
+}
+int ibv_destroy_cq(ibv_cq* queue) { return destroy(static_cast<Queue*>(queue)); }
+
+ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* wanted) {
+  const Lock lock(mutex);
+  const uint32_t number = ++latestNumber;
+  return pairs[number] = new Pair{{.context = pd->context,
+                                   .pd = pd,
+                                   .send_cq = wanted->send_cq,
+                                   .recv_cq = wanted->recv_cq,
+                                   .qp_num = number}};
+}
+int ibv_modify_qp(ibv_qp* pair, ibv_qp_attr* attributes, int /*mask*/) {
+  const Lock lock(mutex);
+  pair->state = attributes->qp_state;
+  if (pair->state == IBV_QPS_RTR) static_cast<Pair*>(pair)->path = *attributes;
+  return 0;
+}
+int ibv_destroy_qp(ibv_qp* pair) {
+  const Lock lock(mutex);
+  pairs.erase(pair->qp_num);
+  return destroy(static_cast<Pair*>(pair));
+}
+
+const char* ibv_wc_status_str(ibv_wc_status /*status*/) { return "a work request failed"; }
+const char* ibv_event_type_str(ibv_event_type /*event*/) { return "GID table change"; }
+int ibv_fork_init() { return 0; }
