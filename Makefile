@@ -84,7 +84,7 @@ soak: ## run random steps on real processes and kill some; SOAK_FLAGS=--help lis
 	@$(MAKE) all TARGETS=soak_test
 	'$(BUILD)/tests/soak_test' $(SOAK_FLAGS)
 
-FUZZ_TARGETS ?= text wire
+FUZZ_TARGETS ?= text wire proxy verbs
 FUZZ_SECONDS ?= 600
 
 fuzz: ## fuzz the parsers with libFuzzer, each of FUZZ_TARGETS for FUZZ_SECONDS

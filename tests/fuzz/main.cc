@@ -15,18 +15,19 @@ const Target* chosen = nullptr;
 void start(int argc, char** argv) {
   setenv("EPCCL_SOCKET_IFNAME", "=lo", 1);
   setenv("EPCCL_DEBUG", "none", 1);
-  for (const Target* target : {&kText, &kWire}) {
+  for (const Target* target : {&kText, &kWire, &kProxy, &kVerbs}) {
     if (argc > 1 && argv[1] == "--target=" + std::string(target->name)) chosen = target;
   }
   if (chosen != nullptr) return;
-  std::fputs("the first argument must be --target=text or --target=wire\n", stderr);
+  std::fputs("the first argument must be --target=NAME: text, wire, proxy or verbs\n", stderr);
   std::exit(2);
 }
 
 bool accepts(const Parser& parser, std::string_view bytes) {
   try {
     parser.run(bytes);
-  } catch (const Error&) {
+  } catch (const Error& error) {
+    EXPECT(error.code() != ncclSuccess && error.code() != ncclInProgress);
     return false;
   }
   return true;
@@ -109,9 +110,10 @@ int main(int argc, char** argv) {
   std::mt19937 random(1);
   for (const Parser& parser : chosen->parsers) {
     std::fprintf(stderr, "%s\n", parser.name);
-    const std::vector<std::string> seeds = parser.seeds();
+    const Seeds seeds = parser.seeds();
     for (const std::string& seed : seeds)
       parser.run(seed);  // or the changes would probe only the first check
+    for (const std::string& input : parser.flawed()) EXPECT(!accepts(parser, input));
     for (int input = 0; input < kInputs; ++input)
       accepts(parser, mutated(seeds[input % seeds.size()], random));
   }

@@ -44,8 +44,8 @@ void readSetting(std::string_view bytes) {
   if (!complaint.empty()) throw Error(ncclInvalidArgument, complaint);
 }
 
-std::vector<std::string> defaultSettings() {
-  std::vector<std::string> seeds;
+Seeds defaultSettings() {
+  Seeds seeds;
   for (const settings::Setting& setting : settings::table()) {
     seeds.push_back(static_cast<char>(seeds.size()) + std::string(setting.fallback));
   }
@@ -62,7 +62,6 @@ void readList(std::string_view list) {
   }
 }
 
-using Seeds = std::vector<std::string>;
 constexpr std::array kTextParsers{
     Parser{"values", readValue,
            [] { return Seeds{"yes", "-12", "0x6a", "1.5 GiB", "64M", "250ms", "1e3h"}; }},

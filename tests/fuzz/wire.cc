@@ -1,49 +1,17 @@
 // Ids and handles are only read, never dialled. The other bytes go to listeners made here, on loopback.
-#include "net/verbs/endpoint.h"
-
-#include <poll.h>
-
 #include <thread>
 
 #include "../../plugin/handle.h"
 #include "comm/hub.h"
 #include "comm/rendezvous.h"
 #include "comm/unique_id.h"
-#include "fuzz/target.h"
-#include "net/tcp/device.h"
-#include "net/tcp/mesh.h"
+#include "fuzz/loopback.h"
 #include "net/tcp/stream.h"
-#include "proxy/notes.h"
 
 namespace epccl::fuzz {
 namespace {
 
 using comm::FrameKind;
-using comm::toBytes;
-using Seeds = std::vector<std::string>;
-
-Deadline soon() { return Deadline::after(20); }
-
-template <class T>
-T padded(std::string_view bytes) {
-  T value{};
-  bytes.copy(reinterpret_cast<char*>(&value), sizeof value);
-  return value;
-}
-
-// Sends all that it has to say at once. It leaves by a reset, so that long runs do not use up the ports.
-Socket speaking(Socket socket, std::string_view bytes) {
-  const linger reset{1, 0};
-  setsockopt(socket.fd(), SOL_SOCKET, SO_LINGER, &reset, sizeof reset);
-  socket.sendAll(bytes.data(), bytes.size(), soon());
-  return socket;
-}
-
-Socket havingSaid(Socket socket, std::string_view bytes) {
-  socket = speaking(std::move(socket), bytes);
-  shutdown(socket.fd(), SHUT_WR);
-  return socket;
-}
 
 // Whether the other end has hung up; what it says is skipped.
 bool hasLeft(const Socket& socket) {
@@ -59,16 +27,6 @@ bool hasLeft(const Socket& socket) {
 Listener& listener() {
   static Listener made(SocketAddress::loopback());
   return made;
-}
-
-net::Device& device() {
-  static const std::shared_ptr<net::Device> loopback = net::tcp::openDevices().front();
-  return *loopback;
-}
-
-template <class Step>
-void until(const Step& step) {
-  for (const Deadline deadline = soon(); !step(); std::this_thread::yield()) EXPECT(!deadline.expired());
 }
 
 void readId(std::string_view bytes) {
@@ -115,6 +73,7 @@ Seeds rankSeeds() {
   const std::string part = frame(FrameKind::kPart, "part");
   const std::string next(kNextRank);
   return {join(0, 1) + part + part, join(0, 2) + part + next + join(1, 2) + part,
+          join(0, 2) + frame(FrameKind::kRefusal, toBytes(0.0) + "null") + next + join(1, 2) + part,
           join(1, 3) + part + frame(FrameKind::kGiveUp, "late") + next + join(0, 3) +
               frame(FrameKind::kQuit, "bad")};
 }
@@ -176,76 +135,18 @@ void hearReceiver(std::string_view bytes) {
   until([&] { return connector.poll() != nullptr; });
 }
 
-void readEndpoint(std::string_view bytes) {
-  const auto endpoint = net::verbs::endpointIn(padded<net::Details>(bytes), SocketAddress::loopback());
-  EXPECT(endpoint.pairCount <= endpoint.pairNumbers.size() && !endpoint.gid.toString().empty());
-}
-
-void readNote(std::string_view bytes) {
-  const proxy::Note note = proxy::parseNote(bytes);
-  std::string again;
-  proxy::writeNote(note, again);
-  EXPECT(again == bytes);
-  if (const uint64_t words = note.opening.boxes * note.opening.boxWords(); words != 0) {
-    EXPECT(toBytes(note.boxWord(words - 1)) == bytes.substr(bytes.size() - 4));
-  }
-}
-
-Seeds noteSeeds() {
-  const std::string boxes(2 * (kHeaderFields + 3) * sizeof(uint32_t), 1);
-  Seeds seeds(2);
-  proxy::writeNote({proxy::Note::kOpen, 7, 0, {{Routing::kRelay, 0, 256, 4}, 5, 2, 3}, boxes}, seeds[0]);
-  proxy::writeNote({proxy::Note::kCredit, 7, 3}, seeds[1]);
-  return seeds;
-}
-
-// A proxy's hello and frames, which may write nothing before the window.
-constexpr uint64_t kWindowOffset = 4096;
-void hearProxy(std::string_view bytes) {
-  struct Listening final : net::Mesh::Handler {
-    void onNote(int /*peer*/, std::string_view note) override { proxy::parseNote(note); }
-    void onClosed(int /*peer*/, const std::optional<std::string>& words,
-                  const std::string& /*reason*/) override {
-      saidFarewell = words.has_value();
-    }
-    std::optional<bool> saidFarewell;
-  } handler;
-  std::string memory(2 * kWindowOffset, '\0');
-  const auto mesh = device().makeMesh({1, 2, {0}, {memory.data(), memory.size()}, kWindowOffset});
-  const Socket peer = havingSaid(dial(mesh->invitation(), soon()), bytes);
-  mesh->connect({}, [deadline = soon()](const std::string& /*doing*/) { EXPECT(!deadline.expired()); });
-  until([&] {
-    mesh->progress(handler);
-    return handler.saidFarewell.has_value();
-  });
-  EXPECT(memory.find_first_not_of('\0') >= kWindowOffset);
-  if (!*handler.saidFarewell) fail(ncclRemoteError, "cut off");
-}
-
-Seeds proxySeeds() {
-  using net::tcp::Frame;
-  const auto framed = [](Frame::Kind kind, const std::string& body) {
-    return toBytes(Frame{kind, static_cast<uint32_t>(body.size()), kWindowOffset}) + body;
-  };
-  const std::string hello = toBytes(std::array<uint32_t, 2>{0, 1}) + toBytes(kWindowOffset) +
-                            toBytes(2 * kWindowOffset) + toBytes(net::Details{}) + "R";
-  return {hello + framed(Frame::kPut, "rows") + framed(Frame::kNote, noteSeeds()[1]) +
-          framed(Frame::kLastWords, "bye")};
-}
-
 constexpr std::array kWireParsers{
     Parser{"ids", readId, idSeeds},
     Parser{"plugin handles", readHandle,
            [] { return Seeds{toBytes(plugin::Handle{.invitation = {SocketAddress::loopback()}})}; }},
     Parser{"ranks", serveRanks, rankSeeds},
-    Parser{"hubs", hearHub, hubSeeds},
+    Parser{"hubs", hearHub, hubSeeds,
+           [] {
+             return Seeds{frame(FrameKind::kFailure, toBytes(ncclSuccess)),
+                          frame(FrameKind::kFailure, toBytes(99))};
+           }},
     Parser{"senders", hearSender, senderSeeds},
-    Parser{"receivers", hearReceiver, [] { return Seeds{greeting()}; }},
-    Parser{"notes", readNote, noteSeeds},
-    Parser{"proxies", hearProxy, proxySeeds},
-    Parser{"queue pairs", readEndpoint, [] {
-             return Seeds{toBytes(net::verbs::Endpoint{.largestPiece = 4096, .mtu = 3, .pairCount = 2})};
-           }}};
+    Parser{"receivers", hearReceiver, [] { return Seeds{greeting()}; }}};
 
 }  // namespace
 

@@ -92,15 +92,16 @@ void WriteReceiver::onPiece(const ibv_wc& completion) {
   const auto label = std::bit_cast<Label>(completion.imm_data);
   Group& group = groups_[label.row];
   const uint32_t pieces = std::max<uint32_t>(label.pieces, 1);
-  if (group.unfilled == 0 || label.member >= group.request.count ||
-      group.piecesSeen[label.member] >= pieces) {
+  uint32_t& seen = group.piecesSeen[label.member];
+  if (seen == 0) group.pieces[label.member] = pieces;
+  if (label.member >= group.request.count || pieces != group.pieces[label.member] || seen == pieces) {
     link_.failWith("the peer wrote a message that no receive was waiting for");
   }
   size_t& size = group.request.sizes[label.member];
   if (label.pieces != 0) size += completion.byte_len;
   const size_t room = link_.table().rows[label.row][label.member].bytes;
   if (size > room) failOversized(*this, size, room);
-  if (++group.piecesSeen[label.member] == pieces && --group.unfilled == 0) group.request.complete = true;
+  if (++seen == pieces && --group.unfilled == 0) group.request.complete = true;
 }
 
 void WriteReceiver::progress() {

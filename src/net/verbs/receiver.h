@@ -16,6 +16,7 @@ class WriteReceiver final : public Receiver {
  private:
   struct Group {
     Request request;
+    std::array<uint32_t, kLargestGroup> pieces{};  // As the first to come said.
     std::array<uint32_t, kLargestGroup> piecesSeen{};
     size_t unfilled = 0;  // Buffers.
   };
