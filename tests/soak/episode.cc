@@ -1,6 +1,7 @@
 #include "soak/episode.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <malloc.h>
 
 #include <filesystem>
@@ -10,7 +11,7 @@
 
 namespace epccl::soak {
 
-Episode Episode::draw(uint64_t seed, int64_t steps, bool kills, epcclDevice_t device) {
+Episode Episode::draw(uint64_t seed, int64_t steps, Fate fate, epcclDevice_t device) {
   reference::Random random(seed);
   Episode episode{.seed = seed, .steps = steps, .device = device};
   episode.ranks = static_cast<int>(random.between(2, kWorkers));
@@ -24,8 +25,9 @@ Episode Episode::draw(uint64_t seed, int64_t steps, bool kills, epcclDevice_t de
     nodes = std::max(nodes, episode.nodeOfRank[rank] + 1);
   }
   episode.linkRingBytes = random.pick({1, 64 << 10, 1 << 20});
-  episode.victim = kills ? static_cast<int>(random.between(1, episode.ranks - 1)) : kNobody;
-  episode.killsInCreation = kills && random.chance(0.08);
+  episode.victim = fate != Fate::kNoVictim ? static_cast<int>(random.between(1, episode.ranks - 1)) : kNobody;
+  episode.killsInCreation = fate == Fate::kKilled && random.chance(0.08);
+  episode.aborts = fate == Fate::kAborts;
   episode.masking = !episode.killsInCreation && random.chance(0.3);
   return episode;
 }
@@ -33,9 +35,10 @@ Episode Episode::draw(uint64_t seed, int64_t steps, bool kills, epcclDevice_t de
 std::string Episode::describe() const {
   return fmt::format("ranks on nodes {}, rings of {} and {}, first step {}{}{}", fmt::join(nodes(), ","),
                      ringBytes, linkRingBytes, firstStep, masking ? ", masking" : "",
-                     victim == kNobody ? ""
-                                       : fmt::format(", rank {} is killed{}", rankOf(victim),
-                                                     killsInCreation ? " in creation" : ""));
+                     victim == kNobody
+                         ? ""
+                         : fmt::format(", rank {} {}{}", rankOf(victim), aborts ? "aborts" : "is killed",
+                                       killsInCreation ? " in creation" : ""));
 }
 
 Resources Resources::measure(bool onGpu) {

@@ -12,14 +12,17 @@ namespace epccl::soak {
 inline constexpr int kWorkers = 5;
 inline constexpr int kNobody = -1;
 
+// What becomes of an episode's victim. One that aborts does so from a second thread.
+enum class Fate { kNoVictim, kKilled, kAborts };
+
 struct Episode {
-  static Episode draw(uint64_t seed, int64_t steps, bool kills, epcclDevice_t device);
+  static Episode draw(uint64_t seed, int64_t steps, Fate fate, epcclDevice_t device);
   [[nodiscard]] std::string describe() const;
   [[nodiscard]] std::vector<int> nodes() const { return {nodeOfRank.begin(), nodeOfRank.begin() + ranks}; }
   [[nodiscard]] int rankOf(int worker) const { return (worker + rotation) % ranks; }
 
   uint64_t seed;
-  int64_t steps;  // and with a victim, as many more as it takes to kill it
+  int64_t steps;  // and with a victim, as many more as it takes to end it
   epcclDevice_t device;
   int ranks;  // the first so many workers
   int rotation;
@@ -31,6 +34,7 @@ struct Episode {
   bool masking;
   int victim;  // a worker
   bool killsInCreation;
+  bool aborts;
 };
 
 struct Resources {
@@ -50,7 +54,7 @@ struct Control {
     std::atomic<uint32_t> finished;  // the latest `started` that it has dealt with; 0 while it starts up
     std::atomic<int64_t> round;      // the latest that it has begun, from 1
     std::atomic<int64_t> checkedSteps;
-    std::atomic<int64_t> noticedAt;  // the victim's death; 0: not yet
+    std::atomic<int64_t> noticedAt;  // the victim's end; 0: not yet
     Resources first;
     Resources latest;
   };
@@ -59,7 +63,7 @@ struct Control {
   std::atomic<uint32_t> started;  // counts episodes, from 2
   std::atomic<bool> over;
   std::atomic<bool> hasId;
-  std::atomic<int64_t> killedAt;
+  std::atomic<int64_t> killedAt;  // or told to abort
   test::Board board;
   std::array<Worker, kWorkers> workers;
 };

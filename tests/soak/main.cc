@@ -25,10 +25,12 @@ constexpr const char* kUsage = R"(usage: soak_test [FLAG VALUE]...
   --device host|cuda  the engine (host)
   --steps N           checked steps, at least (100000)
   --kills N           ranks to kill (200); on a GPU, only without MPS
+  --aborts N          ranks that abort from a second thread (a quarter of the kills)
   --episodes N        communicators over which these are spread (twice the kills, and at least 20)
   --seed N            of the first episode (1)
   --jobs N            episodes at a time, each of up to 5 processes (1)
-  --notice SECONDS    the longest that a survivor may take to learn of a death (2)
+  --notice SECONDS    the longest that a survivor may take to learn of a death or an abort (2);
+                      the waits of the rank that aborts must end in half of that
 )";
 constexpr int64_t kSecond = 1'000'000'000;
 constexpr int64_t kHangNanoseconds = 60 * kSecond;
@@ -38,6 +40,7 @@ struct Options {
   epcclDevice_t device = epcclDeviceHost;
   int64_t steps = 100'000;
   int64_t kills = 200;
+  int64_t aborts = -1;
   int64_t episodes = 0;
   int64_t seed = 1;
   int64_t jobs = 1;
@@ -45,14 +48,21 @@ struct Options {
   int64_t worker = kNobody;  // in a worker process
 
   [[nodiscard]] const char* deviceName() const { return device == epcclDeviceCuda ? "cuda" : "host"; }
+
+  // Victims are spread evenly over the episodes, and aborts over the victims.
+  [[nodiscard]] Fate fateIn(int64_t episode) const {
+    const int64_t victims = kills + aborts;
+    if (episode >= episodes || episode * victims % episodes >= victims) return Fate::kNoVictim;
+    return episode * victims / episodes * aborts % victims < aborts ? Fate::kAborts : Fate::kKilled;
+  }
 };
 
 Options parse(int argc, char** argv) {
   Options options;
   const std::map<std::string_view, int64_t*> numbers{
-      {"--steps", &options.steps},  {"--kills", &options.kills}, {"--episodes", &options.episodes},
-      {"--seed", &options.seed},    {"--jobs", &options.jobs},   {"--notice", &options.notice},
-      {"--worker", &options.worker}};
+      {"--steps", &options.steps},   {"--kills", &options.kills},  {"--episodes", &options.episodes},
+      {"--seed", &options.seed},     {"--jobs", &options.jobs},    {"--notice", &options.notice},
+      {"--aborts", &options.aborts}, {"--worker", &options.worker}};
   for (int index = 1; index < argc; index += 2) {
     const std::string_view flag = argv[index];
     const std::string_view value = index + 1 < argc ? argv[index + 1] : "";
@@ -65,7 +75,8 @@ Options parse(int argc, char** argv) {
     }
   }
   if (options.episodes == 0) options.episodes = std::max<int64_t>(2 * options.kills, 20);
-  options.episodes = std::max(options.episodes, options.kills);
+  if (options.aborts < 0) options.aborts = options.kills / 4;
+  options.episodes = std::max(options.episodes, options.kills + options.aborts);
   return options;
 }
 
@@ -79,7 +90,9 @@ struct Totals {
   std::atomic<int64_t> episodes = 0;  // begun
   std::atomic<int64_t> steps = 0;
   std::atomic<int64_t> kills = 0;
+  std::atomic<int64_t> aborts = 0;
   std::atomic<int64_t> slowestNotice = 0;
+  std::atomic<int64_t> slowestAbort = 0;
   std::atomic<bool> failed = false;
 };
 
@@ -102,16 +115,17 @@ class Supervisor {
     for (; !totals_.failed; ++count) {
       const int64_t index = totals_.episodes++;
       if (index >= options_.episodes && totals_.steps >= options_.steps) break;
-      const bool kills =
-          index < options_.episodes && index * options_.kills % options_.episodes < options_.kills;
-      const Episode episode = Episode::draw(options_.seed + index, steps, kills, options_.device);
+      const Fate fate = options_.fateIn(index);
+      const Episode episode = Episode::draw(options_.seed + index, steps, fate, options_.device);
       try {
         play(episode);
         checkGrowth();
       } catch (const Failure& failure) {
-        throw Failure(fmt::format(
-            "{}\nin an episode of {}; to repeat it: --device {} --seed {} --episodes 1 --steps {} --kills {}",
-            failure.what(), episode.describe(), options_.deviceName(), episode.seed, steps, kills ? 1 : 0));
+        throw Failure(
+            fmt::format("{}\nin an episode of {}; to repeat it: --device {} --seed {} --episodes 1 --steps "
+                        "{} --kills {:d} --aborts {:d}",
+                        failure.what(), episode.describe(), options_.deviceName(), episode.seed, steps,
+                        fate == Fate::kKilled, episode.aborts));
       }
     }
     const Resources after = survey();
@@ -209,28 +223,44 @@ class Supervisor {
         return episode.killsInCreation ? control_.hasId.load() : first.checkedSteps >= episode.steps;
       });
       usleep(random.between(0, episode.killsInCreation ? 50'000 : 5000));
-      control_.killedAt = nanoseconds();
-      kill(episode.victim);
-      ++totals_.kills;
+      episode.aborts ? haveAbort(episode, random) : haveKilled(episode);
     }
     await([&] { return idle(); });
     totals_.steps += first.checkedSteps;
     if (episode.victim == kNobody) return;
     if (!episode.killsInCreation) checkNotices(episode);
-    spawn(episode.victim);
+    if (!episode.aborts) spawn(episode.victim);
     await([&] { return idle(); });
+  }
+
+  void haveKilled(const Episode& episode) {
+    control_.killedAt = nanoseconds();
+    kill(episode.victim);
+    ++totals_.kills;
+  }
+
+  // On the CPU another rank is stopped meanwhile, so that nothing but the abort can end the victim's wait.
+  void haveAbort(const Episode& episode, reference::Random& random) {
+    const pid_t paused = processes_[(episode.victim + random.between(1, episode.ranks - 1)) % episode.ranks];
+    if (episode.device == epcclDeviceHost) ::kill(paused, SIGSTOP);
+    usleep(random.between(0, random.pick({1000, 50'000})));
+    control_.killedAt = nanoseconds();
+    await([&] { return control_.workers[episode.victim].noticedAt != 0; });
+    ::kill(paused, SIGCONT);
+    ++totals_.aborts;
   }
 
   void checkNotices(const Episode& episode) {
     for (int worker = 0; worker < episode.ranks; ++worker) {
-      if (worker == episode.victim) continue;
+      const bool isVictim = worker == episode.victim;
+      if (isVictim && !episode.aborts) continue;
       const int64_t took = control_.workers[worker].noticedAt - control_.killedAt;
-      if (took < 0 || took > options_.notice * kSecond) {
-        throw Failure(fmt::format("rank {} learned of the death after {} ms", episode.rankOf(worker),
-                                  took / 1'000'000));
+      if (took < 0 || took > options_.notice * kSecond / (isVictim ? 2 : 1)) {
+        throw Failure(
+            fmt::format("rank {} learned of it only after {} ms", episode.rankOf(worker), took / 1'000'000));
       }
-      for (int64_t seen = 0; seen < took && !totals_.slowestNotice.compare_exchange_weak(seen, took);)
-        continue;
+      std::atomic<int64_t>& slowest = isVictim ? totals_.slowestAbort : totals_.slowestNotice;
+      for (int64_t seen = 0; seen < took && !slowest.compare_exchange_weak(seen, took);) continue;
     }
   }
 
@@ -272,9 +302,12 @@ int supervise(const Options& options) {
     });
   }
   jobs.clear();
-  fmt::print("{}: {} steps checked and {} ranks killed in {} s; the slowest survivor knew after {} ms\n",
-             totals.failed ? "FAILED" : "ok", totals.steps.load(), totals.kills.load(),
-             (nanoseconds() - start) / kSecond, totals.slowestNotice / 1'000'000);
+  fmt::print(
+      "{}: {} steps checked, {} ranks killed and {} aborted in {} s; the slowest survivor knew after {} ms, "
+      "and "
+      "the slowest abort ended its rank's wait after {} ms\n",
+      totals.failed ? "FAILED" : "ok", totals.steps.load(), totals.kills.load(), totals.aborts.load(),
+      (nanoseconds() - start) / kSecond, totals.slowestNotice / 1'000'000, totals.slowestAbort / 1'000'000);
   return totals.failed ? EXIT_FAILURE : EXIT_SUCCESS;
 }
 

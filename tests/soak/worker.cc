@@ -3,8 +3,10 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstring>
 #include <deque>
 #include <optional>
+#include <thread>
 
 #include "soak/episode.h"
 #include "support/masking.h"
@@ -72,9 +74,7 @@ class Life {
   // A rank leaves right after its last call, waiting for nobody.
   void live() {
     try {
-      if (create()) {
-        for (int64_t round = 1; goesOnWith(round) && play(round); ++round) continue;
-      }
+      if (create()) playRounds();
       REQUIRE_OK(epcclCommDestroy(rank_.comm));
     } catch (const std::exception& failure) {
       throw Failure(rank_.status() + ":\n" + failure.what());
@@ -120,7 +120,24 @@ class Life {
     return true;
   }
 
+  void playRounds() {
+    std::jthread aborter;
+    if (isToAbort()) {
+      aborter = std::jthread([this](const std::stop_token& stop) {
+        while (control_.killedAt == 0 && !stop.stop_requested()) usleep(200);
+        epcclCommAbort(rank_.comm);
+      });
+    }
+    try {
+      for (int64_t round = 1; goesOnWith(round) && play(round); ++round) continue;
+    } catch (const Failure& failure) {
+      // Unlike a death, an abort also fails a rank between its calls.
+      if (std::strstr(failure.what(), "aborted the communicator") == nullptr || !lostVictim()) throw;
+    }
+  }
+
   [[nodiscard]] int victim() const { return episode_.rankOf(episode_.victim); }
+  [[nodiscard]] bool isToAbort() const { return episode_.aborts && rank_.id == victim(); }
   [[nodiscard]] int64_t victimsRound() const { return control_.workers[episode_.victim].round; }
 
   [[nodiscard]] bool goesOnWith(int64_t round) const {
@@ -200,22 +217,26 @@ class Life {
     rank_.engine.synchronize();
     ncclResult_t error = ncclSuccess;
     REQUIRE_OK(epcclCommGetAsyncError(rank_.comm, &error));
-    if (error == ncclSuccess || control_.killedAt == 0 || episode_.masking) return false;
+    if (error == ncclSuccess || control_.killedAt == 0 || (episode_.masking && !isToAbort())) return false;
     own_.noticedAt = nanoseconds();
     REQUIRE_ERROR(error, ncclRemoteError,
-                  episode_.killsInCreation ? " is gone" : join({"rank ", victim(), " is gone"}));
+                  episode_.killsInCreation
+                      ? " is gone"
+                      : join({"rank ", victim(), episode_.aborts ? " aborted" : " is gone"}));
     return true;
   }
 
   // Others may have finished the episode and left, but not while it has a victim to kill.
   void readMask() {
-    if (episode_.victim == kNobody || masked_) return;
+    if (episode_.victim == kNobody || masked_ || isToAbort()) return;
     const std::vector<int32_t> mask = maskOf(rank_);
     masked_ = mask[victim()] == 1;
     REQUIRE_EQ(std::ranges::count(mask, 0), rank_.ranks - (masked_ ? 1 : 0));
     if (!masked_) return;
     REQUIRE(control_.killedAt != 0);
     own_.noticedAt = nanoseconds();
+    while (episode_.aborts && control_.workers[episode_.victim].noticedAt == 0)
+      usleep(200);  // its round is then final
   }
 
   Control& control_;
