@@ -37,7 +37,8 @@ endif()
 epccl_test_on_nodes(host 3+5 api_test ENGINE Cpu NODES 3+5 CASES ${most} ENVIRONMENT ${small} EPCCL_LINK_RING_BYTES=1)
 epccl_test_on_nodes(host 2x2 api_test ENGINE Cpu NODES 2x2 CASES ${data} Layer. Arguments. EXCEPT ${own_size}
                     ENVIRONMENT ${small})
-epccl_test_on_nodes(host 2x2.failures api_test ENGINE Cpu NODES 2x2 CASES Mismatch. Waiting. Death. Processes. Lifecycle.
+epccl_test_on_nodes(host 2x2.failures api_test ENGINE Cpu NODES 2x2
+                    CASES Mismatch. Waiting. Death. Masking. Processes. Lifecycle.
                     ENVIRONMENT EPCCL_TEST_SMALL=1 EPCCL_LINK_RING_BYTES=256K)
 epccl_test_on_nodes(host interleaved.direct api_test ENGINE Cpu NODES 0,1,2,0,1 CASES ${most}
                     ENVIRONMENT ${small} EPCCL_TEST_DIRECT=1 EPCCL_SOCKET_THREADS=2)
@@ -57,6 +58,8 @@ foreach(nodes 2x2 3+1 4x1)
                                             "Cpu/${filter}*")
   set_tests_properties(rdma.nodes.${nodes} PROPERTIES LABELS rdma TIMEOUT 400)
 endforeach()
+epccl_test_on_nodes(rdma failures api_test ENGINE Cpu NODES 2x2 CASES Death.
+                    ENVIRONMENT EPCCL_TRANSPORT=verbs EPCCL_LINK_RING_BYTES=128K EPCCL_TEST_TIMEOUT=120)
 
 # ---- The GPU engine over TCP.
 foreach(nodes 2x4 4x1)

@@ -11,6 +11,7 @@ namespace {
 EPCCL_SUITE(Sizes);
 EPCCL_SUITE(ManyRanks);
 EPCCL_GPU_SUITE(Huge);
+EPCCL_CPU_SUITE(Sparse);
 
 TEST_P(Sizes, HiddenSizesAndTopKAreRunTimeValues) {
   run({.ranks = ranksOr(3)}, [](Rank& rank) {
@@ -164,24 +165,22 @@ class SparseRows {
   std::shared_ptr<std::byte> memory_;
 };
 
-// Rank 0 has over 4 GiB of tokens, all but a few unrouted; rank 1's experts start at 0, 2, 4 and 6 GiB.
-TEST_P(Huge, RowsBeyondFourGibibytes) {
-  if (smallRun()) GTEST_SKIP() << "a small run";
+// All but a few of rank 0's tokens are unrouted; rank 1's experts start at 0, 2, 4 and 6 GiB.
+std::function<void(Rank&)> sparseStepOf(int64_t count) {
   constexpr int64_t kHidden = SparseRows::kHidden;
-  constexpr int64_t kTokens = SparseRows::kRowsIn4GiB + 2;
-  const std::vector<int64_t> routed = {0, kTokens / 2, kTokens - 1};
+  const std::vector<int64_t> routed = {0, count / 2, count - 1};
   const reference::Shape shape{2, 8, 2, epcclMasked};
-  auto batches = makeBatches(shape, {kTokens, 0});
+  auto batches = makeBatches(shape, {count, 0});
   std::ranges::fill(batches[0].ids, -1);
   for (int64_t i = 0; i < 6; ++i) batches[0].ids[2 * routed[i / 2] + i % 2] = 4 + i % 4;
   const RoutingPtr routing = makeRouting(shape, batches, {0, SparseRows::kRowsIn4GiB / 2});
 
-  run({.ranks = 2}, [&](Rank& rank) {
+  return [=](Rank& rank) {
     const auto token = [](int64_t index) {
       return [=](void* row) { reference::tokenRow(1, 0, index, ncclBfloat16, kHidden, row); };
     };
-    SparseRows tokens(rank, rank.id == 0 ? kTokens : 1);
-    SparseRows sums(rank, rank.id == 0 ? kTokens : 1);
+    SparseRows tokens(rank, rank.id == 0 ? count : 1);
+    SparseRows sums(rank, rank.id == 0 ? count : 1);
     SparseRows received(rank, rank.id == 0 ? 1 : routing->arrivals(1).bufferRows);
     for (const int64_t index : routed) tokens.write(rank.id == 0 ? index : 0, token(index));
 
@@ -198,11 +197,22 @@ TEST_P(Huge, RowsBeyondFourGibibytes) {
     std::vector<uint16_t> sent(kHidden);
     const reference::Combine echo{ncclBfloat16, kHidden, false,
                                   [&](const reference::Target&) { return sent.data(); }};
-    for (const int64_t index : {routed[0], routed[1], kTokens - 2, routed[2]}) {
+    for (const int64_t index : {routed[0], routed[1], count - 2, routed[2]}) {
       token(index)(sent.data());
       sums.check(index, [&](void* row) { reference::combineToken(*routing, echo, 0, index, row); });
     }
-  });
+  };
+}
+
+TEST_P(Huge, RowsBeyondFourGibibytes) {
+  if (smallRun()) GTEST_SKIP() << "a small run";
+  run({.ranks = 2}, sparseStepOf(SparseRows::kRowsIn4GiB + 2));
+}
+
+// Few tokens, so that the CPU engine touches few pages.
+TEST_P(Sparse, ExpertsBeyondFourGibibytes) {
+  if (repeats(1, 0) == 0) GTEST_SKIP() << "a small run, or a sanitizer, which would shadow every page";
+  run({.ranks = 2}, sparseStepOf(6));
 }
 
 TEST_P(Huge, AllToAllvBeyondFourGibibytes) {

@@ -158,6 +158,8 @@ void checkGuardedNodes(int nodes, int ranksEach) {
 }
 
 TEST(GuardedNodes, EightOfEightRanks) { checkGuardedNodes(8, 8); }
+TEST(GuardedNodes, NineOfThreeRanks) { checkGuardedNodes(9, 3); }
+TEST(GuardedNodes, SeventeenOfTwoRanks) { checkGuardedNodes(17, 2); }
 TEST(GuardedNodes, ThirtyThreeOfOneRank) { checkGuardedNodes(33, 1); }
 
 }  // namespace
