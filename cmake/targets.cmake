@@ -2,7 +2,7 @@
 #
 #   epccl_add_library(epccl_net SOURCES tcp/socket.cc ... LINK epccl_base epccl::verbs)
 #       An internal static library. src/api's is epccl_api, from which library.cmake makes libepccl.so
-#       (target `epccl`). Code under tools/ and tests/ also includes from those folders: "reference/moe.h".
+#       (target `epccl`). Code under tools/ and tests/ also includes from those folders: "reference/routing.h".
 #
 #   epccl_add_shared_library(nccl-net-epccl EXPORTS exports.map SOURCES ... LINK epccl_net)
 #       An installed library in lib/ that exports what the version script names.
@@ -54,16 +54,10 @@ endfunction()
 
 function(epccl_add_library name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LINK")
-  if(arg_SOURCES)
-    add_library(${name} STATIC ${arg_SOURCES})
-    epccl_use_precompiled_headers(${name})
-    set(scope PUBLIC)
-  else()
-    add_library(${name} INTERFACE)
-    set(scope INTERFACE)
-  endif()
-  target_link_libraries(${name} ${scope} ${arg_LINK} epccl_headers)
-  epccl_add_include_roots(${name} ${scope})
+  add_library(${name} STATIC ${arg_SOURCES})
+  epccl_use_precompiled_headers(${name})
+  target_link_libraries(${name} PUBLIC ${arg_LINK} epccl_headers)
+  epccl_add_include_roots(${name} PUBLIC)
 endfunction()
 
 function(epccl_add_shared_library name)

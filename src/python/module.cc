@@ -311,7 +311,6 @@ void bindComm(nb::module_& module) {
 
   Fields<epcclCommInfo_t>(module, "Info", EPCCL_COMM_INFO_INITIALIZER)
       .add("nodes", &epcclCommInfo_t::nodes)
-      .add("cuda_device", &epcclCommInfo_t::cudaDevice)
       .add("sms", &epcclCommInfo_t::sms)
       .add("reuses_nccl", &epcclCommInfo_t::reusesNccl)
       .add("workspace_bytes", &epcclCommInfo_t::workspaceBytes);

@@ -321,6 +321,10 @@ def test_sizes_echo_and_hints_ask_for_no_rebuild() -> None:
     buffer = Buffer(dist.group.WORLD, config.get_nvl_buffer_size_hint(64, 5), 64)
     assert (buffer.rank, buffer.group_size, buffer.num_rdma_bytes) == (RANK, RANKS, 64)
     assert buffer.num_nvl_bytes >= config.get_nvl_buffer_size_hint(1 << 20, 5)
+    assert [Buffer.get_combine_config(5).get_rdma_buffer_size_hint(64, n) > 0 for n in (8, 9)] == [
+        False,
+        True,
+    ]
     assert ElasticBuffer.get_buffer_size_hint(dist.group.WORLD, 4096, 7168) % (2 << 20) == 0
     buffer.get_local_buffer_tensor(torch.int32, torch.Size([2, 3]), 8, use_rdma_buffer=True).fill_(1)
     assert (

@@ -49,7 +49,6 @@ class Config:
 
 class Info:
     nodes: int
-    cuda_device: int
     sms: int
     reuses_nccl: int
     workspace_bytes: int
