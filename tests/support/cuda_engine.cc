@@ -1,7 +1,6 @@
 // Every CUDA runtime call that the tests make.
 #include <cuda_runtime_api.h>
 
-#include <algorithm>
 #include <chrono>
 #include <iterator>
 #include <map>
@@ -23,21 +22,34 @@ void requireCuda(cudaError_t error, const char* call) {
   if (error != cudaSuccess) throw Failure(join({call, ": ", cudaGetErrorString(error)}));
 }
 
-cudaStream_t createStream() {
-  cudaStream_t stream = nullptr;
-  REQUIRE_CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-  return stream;
+std::shared_ptr<std::byte> allocateOnGpu(size_t bytes) {
+  void* memory = nullptr;
+  REQUIRE_CUDA(cudaMalloc(&memory, bytes));
+  return {static_cast<std::byte*>(memory), cudaFree};
 }
 
-// CUDA deals streams out over a GPU's 32 hardware queues, and two ranks that share one can wait for each
-// other. So all are made at once, before other streams come and go between them.
+// Two ranks whose streams share one of a GPU's 32 hardware queues can wait for each other, and so can ranks
+// whose queue gets its first work while kernels wait. So streams are made at once, and every queue is used.
+std::vector<cudaStream_t> createStreams() {
+  constexpr size_t kQueues = 32;
+  constexpr size_t kKept = 24;  // the library and graphs need some too
+  const std::shared_ptr<std::byte> word = allocateOnGpu(sizeof(int));
+  std::vector<cudaStream_t> streams(kQueues);
+  for (cudaStream_t& stream : streams) {
+    REQUIRE_CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    REQUIRE_CUDA(cudaMemsetAsync(word.get(), 0, sizeof(int), stream));
+    REQUIRE_CUDA(cudaStreamSynchronize(stream));
+  }
+  for (; streams.size() > kKept; streams.pop_back()) REQUIRE_CUDA(cudaStreamDestroy(streams.back()));
+  return streams;
+}
+
 cudaStream_t newStream(int gpu) {
-  constexpr int kStreams = 24;
   static std::mutex mutex;
   static std::map<int, std::vector<cudaStream_t>> unused;
   const std::lock_guard lock(mutex);
   std::vector<cudaStream_t>& streams = unused[gpu];
-  if (streams.empty()) std::generate_n(std::back_inserter(streams), kStreams, createStream);
+  if (streams.empty()) streams = createStreams();
   cudaStream_t stream = streams.back();
   streams.pop_back();
   return stream;
@@ -77,11 +89,7 @@ class CudaEngine final : public Engine {
 
   void release(const Mirrored& mirrored) override { used_.erase(mirrored.memory - arena_.get()); }
 
-  std::shared_ptr<std::byte> allocate(size_t bytes) override {
-    void* memory = nullptr;
-    REQUIRE_CUDA(cudaMalloc(&memory, bytes));
-    return {static_cast<std::byte*>(memory), cudaFree};
-  }
+  std::shared_ptr<std::byte> allocate(size_t bytes) override { return allocateOnGpu(bytes); }
 
   // A stream of its own: a copy queued behind a waiting kernel could hold up another rank's copies.
   void copy(void* to, const void* from, size_t bytes) override {

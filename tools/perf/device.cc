@@ -116,7 +116,15 @@ class CudaDevice final : public Device {
 }  // namespace
 
 std::unique_ptr<Device> makeHostDevice() { return std::make_unique<HostDevice>(); }
-std::unique_ptr<Device> makeCudaDevice(int ordinal) { return std::make_unique<CudaDevice>(ordinal); }
+
+std::unique_ptr<Device> makeCudaDevice(int ordinal) {
+  auto device = std::make_unique<CudaDevice>(ordinal);
+  // A stream's first work can be held up by the waiting kernels of this process's other ranks.
+  const Buffer word = device->allocate(sizeof(int));
+  device->fill(word, std::byte{});
+  device->wait();
+  return device;
+}
 
 void selectGpu(int localRank) {
   int gpus = 0;
