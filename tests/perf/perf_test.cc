@@ -274,12 +274,17 @@ TEST(PerfLaunch, JoinsAnMpiJob) {
   GTEST_SKIP() << "MPI is not built with the sanitizer";
 #endif
   if (!exists(built("lib/libepccl-perf-mpi.so"))) GTEST_SKIP() << "built without MPI";
-  const std::string mpirun =
+  const std::string environment =
       "OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_rmaps_base_oversubscribe=1 "
-      "OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,tcp OMPI_MCA_btl_tcp_if_include=lo OMPI_MCA_oob_tcp_if_include=lo "
-      "mpirun -n 2";
-  expectCorrect(execute(mpirun, "bin/epccl-perf", fmt::format("--device host -t 2 {} --tokens 9", kSmallMoe)),
+      "OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,tcp OMPI_MCA_btl_tcp_if_include=lo OMPI_MCA_oob_tcp_if_include=lo ";
+  expectCorrect(execute(environment + "mpirun -n 2", "bin/epccl-perf",
+                        fmt::format("--device host -t 2 {} --tokens 9", kSmallMoe)),
                 4, 3);
+
+  // As under the launcher of another MPI.
+  const Outcome alone = execute("PMI_SIZE=2 " + environment, "bin/epccl-perf", "--device host --tokens 1");
+  EXPECT_EQ(alone.status, kFailure);
+  EXPECT_THAT(alone.output, HasSubstr("started 2 processes, but MPI counts 1"));
 }
 
 // The variables are those that the launchers' manuals give.

@@ -101,11 +101,16 @@ int runForked(int count, const Body& body) {
   return supervise(std::move(children));
 }
 
-bool startedByMpi() {
+std::optional<int64_t> processesOfMpiLauncher() {
   for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE"}) {
-    if (const char* size = std::getenv(name)) return parseInteger(size) != 1;
+    if (const char* size = std::getenv(name)) return parseInteger(size);
   }
-  return std::getenv("PMIX_RANK") != nullptr;
+  return std::nullopt;
+}
+
+bool startedByMpi() {
+  const std::optional<int64_t> count = processesOfMpiLauncher();
+  return count ? *count != 1 : std::getenv("PMIX_RANK") != nullptr;
 }
 
 // MPI is linked into a module of its own, so that the program starts where there is no MPI.
@@ -126,7 +131,15 @@ const MpiModule& loadMpi() {
 int runUnderMpi(const Body& body) {
   const MpiModule& mpi = loadMpi();
   Processes processes{.allGather = mpi.allGather};
+  const std::optional<int64_t> started = processesOfMpiLauncher();
   mpi.join(&processes.index, &processes.count);
+  // Under another MPI's launcher each process is a job of its own, which would pass having checked nothing.
+  if (started && *started != processes.count) {
+    mpi.leave();
+    fail(ncclSystemError,
+         "the launcher started {} processes, but MPI counts {}. Build epccl with the launcher's MPI",
+         *started, processes.count);
+  }
   const int status = body(processes);
   mpi.leave();
   return status;
