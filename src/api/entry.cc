@@ -35,10 +35,10 @@ void pushRange(const char* name) noexcept {
 void popRange() noexcept { nvtxRangePop(); }
 
 ncclResult_t report(const char* function, ncclResult_t code, const char* message) noexcept {
-  const char* previous = lastError.data();
   Message current;
-  // A caller that polls a failed communicator would otherwise fill the log.
-  if (std::string_view(keep(current, function, message)) != previous) logWarn("{}", current.data());
+  keep(current, function, message);
+  // A caller that polls a failed communicator would otherwise fill the log, or repeat what the call has said.
+  if (!std::string_view(lastError.data()).ends_with(current.data())) logWarn("{}", current.data());
   lastError = current;
   return code;
 }
