@@ -19,12 +19,12 @@ MAKEFLAGS += --no-print-directory
 CONFIGURATION := -DEPCCL_DEPS='$(EPCCL_DEPS)' -DEPCCL_CUDA_ARCHS='$(CUDA_ARCHS)' -DEPCCL_WERROR=$(WERROR) $(CMAKE_FLAGS)
 CTEST = ctest --test-dir '$(BUILD)$(1)' --output-on-failure --no-tests=error $(CTEST_FLAGS)
 HOST_TESTS = $(CTEST) -L host --parallel $(JOBS)
-RDMA_TESTS := tools/with-soft-roce $(CTEST) -L rdma
+RDMA_TESTS := SOFT_ROCE_TIMEOUT=1200 tools/with-soft-roce $(CTEST) -L rdma
 COMMA := ,
 
 .NOTPARALLEL:
 .PHONY: all setup configure run test test-host test-gpu test-rdma test-asan test-tsan lint format measure clean help
-.PHONY: asan tsan soak fuzz report install pkg test-pkg abi
+.PHONY: test-nodes asan tsan soak fuzz report install pkg test-pkg abi
 
 all: configure ## build the library, the plugin, the tools and the tests (or only TARGETS)
 	@cmake --build '$(BUILD)' --parallel $(JOBS) --target $(TARGETS)
@@ -63,6 +63,10 @@ test-gpu: all ## run the GPU tests, and fail without a GPU
 
 test-rdma: all ## run the verbs tests on Soft-RoCE, in an emulated guest
 	$(RDMA_TESTS)
+
+test-nodes: all ## run the combinations of case, topology and wire that take too long for `test`
+	$(CTEST) -L long
+	SOFT_ROCE_TIMEOUT=3000 tools/with-soft-roce $(CTEST) -L wires
 
 # The kernels are not instrumented, so ccache shares them with the main build. MPI is not either, and is left out.
 SANITIZED = $(MAKE) all BUILD='$(BUILD)-$@' \

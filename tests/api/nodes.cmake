@@ -1,16 +1,21 @@
 # The same cases again, with the ranks split into nodes (support/world.h). Creating communicators would take most of the
 # time, so each entry is one process that keeps them from case to case.
 
+# epccl_case_filter(<variable> Cpu|Gpu <cases> <cases left out>)
+function(epccl_case_filter variable engine cases left_out)
+  list(JOIN cases "*:${engine}/" filter)
+  if(left_out)
+    list(JOIN left_out "*:${engine}/" left_out)
+    string(APPEND filter "*-${engine}/${left_out}")
+  endif()
+  set(${variable} "${engine}/${filter}*" PARENT_SCOPE)
+endfunction()
+
 # epccl_test_on_nodes(<label> <name> <program> ENGINE Cpu|Gpu NODES 2x4 CASES Smoke.* ... [EXCEPT Smoke.Routes ...]
 #                     [ENVIRONMENT A=1 ...] [THROUGH <wrapper>])
 function(epccl_test_on_nodes label name program)
   cmake_parse_arguments(PARSE_ARGV 3 arg "" "ENGINE;NODES;THROUGH" "CASES;EXCEPT;ENVIRONMENT")
-  list(JOIN arg_CASES "*:${arg_ENGINE}/" cases)
-  list(JOIN arg_EXCEPT "*:${arg_ENGINE}/" left_out)
-  set(filter "${arg_ENGINE}/${cases}*")
-  if(left_out)
-    string(APPEND filter "-${arg_ENGINE}/${left_out}*")
-  endif()
+  epccl_case_filter(filter ${arg_ENGINE} "${arg_CASES}" "${arg_EXCEPT}")
   add_test(NAME ${label}.nodes.${name} COMMAND ${arg_THROUGH} $<TARGET_FILE:${program}> "--gtest_filter=${filter}")
   set_tests_properties(${label}.nodes.${name} PROPERTIES LABELS ${label} TIMEOUT 300
     SKIP_REGULAR_EXPRESSION "no (GPU|network namespaces) here"
@@ -20,7 +25,11 @@ endfunction()
 set(small EPCCL_TEST_SMALL=1 EPCCL_TEST_KEEP=1)
 set(data Smoke. Property. Routing. Formats. Ordering. Split. TokenWeights. SharedMemory. Counting. AllToAllv. Sizes.)
 set(own_size Smoke.OneRank Smoke.EightRanks Property.OneRank Property.ThirtyFive Formats.EverySixteenBit)
-# Those of them that share one communicator: all operations, layouts and formats, whole and split.
+# On the CPU these only repeat others.
+set(gpu_only Property.WithoutBulkCopies Sizes.OneLargeBatch)
+# Those that take longest on 64 ranks.
+set(heavy Property.WithRoom Property.StepNumbers Property.SmallRings Split.WhatExceeds AllToAllv.MessagesOutgrow)
+# Those that share one communicator: all operations, layouts and formats, whole and split.
 set(few Smoke.AllToAllv Property.DefaultSettings Routing.Idle Routing.Duplicates Split.CallsBeyond Counting.NetRows)
 set(most ${few} Smoke.RankMajor Smoke.ExpertMajor Smoke.Masked Routing.Unequal Routing.Ids Routing.MorePairs
          Routing.APlanKeeps Routing.Results Formats.EveryQuantization Formats.Narrow Ordering.TwoPlans Ordering.ManyLayers
@@ -43,23 +52,26 @@ epccl_test_on_nodes(host 2x2.failures api_test ENGINE Cpu NODES 2x2
 epccl_test_on_nodes(host interleaved.direct api_test ENGINE Cpu NODES 0,1,2,0,1 CASES ${most}
                     ENVIRONMENT ${small} EPCCL_TEST_DIRECT=1 EPCCL_SOCKET_THREADS=2)
 epccl_test_on_nodes(host interleaved api_test ENGINE Cpu NODES 0,1,2,0,1 CASES ${most} ENVIRONMENT ${small})
-foreach(nodes 8x8 33x1)
-  epccl_test_on_nodes(host ${nodes} api_test ENGINE Cpu NODES ${nodes} CASES ${few}
-                      ENVIRONMENT ${small} EPCCL_LINK_RING_BYTES=1 EPCCL_TEST_TIMEOUT=120)
-endforeach()
+set(crowd ${small} EPCCL_LINK_RING_BYTES=1 EPCCL_TEST_TIMEOUT=120)
+epccl_test_on_nodes(host 33x1 api_test ENGINE Cpu NODES 33x1 CASES ${data} EXCEPT ${own_size} ${gpu_only} ENVIRONMENT ${crowd})
+epccl_test_on_nodes(host 8x8 api_test ENGINE Cpu NODES 8x8 CASES ${data} EXCEPT ${own_size} ${gpu_only} ${heavy}
+                    ENVIRONMENT ${crowd})
+epccl_test_on_nodes(long 8x8 api_test ENGINE Cpu NODES 8x8 CASES ${heavy} ENVIRONMENT ${crowd})
+set_tests_properties(host.nodes.33x1 host.nodes.8x8 PROPERTIES RUN_SERIAL ON) # their threads would starve other tests
 epccl_test_on_nodes(host namespaces api_test ENGINE Cpu NODES 2x2 CASES ${most} Processes. ENVIRONMENT ${small}
                     THROUGH "${CMAKE_CURRENT_SOURCE_DIR}/in_two_namespaces")
 
-# ---- The CPU engine over verbs.
-list(REMOVE_ITEM few Counting.NetRows) # the script's own case counts them
-list(JOIN few "*:Cpu/" filter)
-foreach(nodes 2x2 3+1 4x1)
-  add_test(NAME rdma.nodes.${nodes} COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/over_soft_roce" $<TARGET_FILE:api_test> ${nodes}
-                                            "Cpu/${filter}*")
+# ---- The CPU engine over verbs. The guest is slow, so under `rdma` each case meets each topology and each wire once.
+epccl_case_filter(filter Cpu "${data}" "${own_size};${gpu_only}")
+set(topologies 2x2 3+1 4x1)
+foreach(nodes IN LISTS topologies)
+  list(FIND topologies ${nodes} third)
+  set(command "${CMAKE_CURRENT_SOURCE_DIR}/over_soft_roce" $<TARGET_FILE:api_test> ${nodes} "${filter}")
+  add_test(NAME rdma.nodes.${nodes} COMMAND ${command} ${third})
+  add_test(NAME wires.nodes.${nodes} COMMAND ${command})
   set_tests_properties(rdma.nodes.${nodes} PROPERTIES LABELS rdma TIMEOUT 400)
+  set_tests_properties(wires.nodes.${nodes} PROPERTIES LABELS wires TIMEOUT 1000)
 endforeach()
-epccl_test_on_nodes(rdma failures api_test ENGINE Cpu NODES 2x2 CASES Death.
-                    ENVIRONMENT EPCCL_TRANSPORT=verbs EPCCL_LINK_RING_BYTES=128K EPCCL_TEST_TIMEOUT=120)
 
 # ---- The GPU engine over TCP.
 foreach(nodes 2x4 4x1)

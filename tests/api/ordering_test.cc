@@ -100,7 +100,7 @@ TEST_P(Ordering, ManyLayersRunForwardAndThenBackward) {
 TEST_P(Ordering, CombineFollowsTheCapacityOfTheLatestDispatch) {
   run({.ranks = ranksOr(3)}, [](Rank& rank) {
     for (const epcclLayout_t layout : kLayouts) {
-      Step roomy(rank, randomRouting(smallShape(rank, layout), {40}, 0, {200}));
+      Step roomy(rank, randomRouting(smallShape(rank, layout), {40}, 0, {50 * rank.ranks + 50}));
       roomy.runAndCheck();
       const RoutingPtr tight = randomRouting(smallShape(rank, layout), {40}, 0, {9, 0, 150});
       Dispatch dispatch(rank, tight, {.flags = EPCCL_REUSE_ROUTING | EPCCL_DROP_OVERFLOW});

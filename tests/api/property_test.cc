@@ -57,7 +57,9 @@ std::function<void(Rank&)> randomCases(int64_t firstSeed, int cases) {
 TEST_P(Property, OneRank) { run({.ranks = 1}, randomCases(1000, 50)); }
 TEST_P(Property, TwoRanks) { run({.ranks = 2}, randomCases(2000, 120)); }
 TEST_P(Property, WithRoomForSplitCalls) {
-  run({.ranks = ranksOr(6), .splitTokens = 128, .splitRowBytes = 16384}, randomCases(3000, 80));
+  const int ranks = ranksOr(6);
+  const int tokens = std::min(128, 8192 / (ranks * ranks));  // the room of all ranks grows with that square
+  run({.ranks = ranks, .splitTokens = tokens, .splitRowBytes = 16384}, randomCases(3000, 80));
 }
 TEST_P(Property, DefaultSettings) { run({.ranks = ranksOr(8)}, randomCases(4000, 80)); }
 

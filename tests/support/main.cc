@@ -8,15 +8,6 @@
 
 namespace {
 
-// Before each pass of --gtest_repeat, runs EPCCL_TEST_BEFORE_PASS with the pass's number, from 0.
-class PassHook : public testing::EmptyTestEventListener {
-  void OnTestIterationStart(const testing::UnitTest& /*tests*/, int pass) override {
-    const char* command = std::getenv("EPCCL_TEST_BEFORE_PASS");
-    if (command != nullptr && std::system((command + (" " + std::to_string(pass))).c_str()) != 0)
-      std::_Exit(EXIT_FAILURE);
-  }
-};
-
 bool namesACase(const std::string& pattern) {
   const testing::UnitTest& tests = *testing::UnitTest::GetInstance();
   for (int suite = 0; suite < tests.total_test_suite_count(); ++suite) {
@@ -50,6 +41,6 @@ int main(int argc, char** argv) {
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
   testing::InitGoogleTest(&argc, argv);
   if (!everyPatternNamesACase(GTEST_FLAG_GET(filter))) return EXIT_FAILURE;
-  testing::UnitTest::GetInstance()->listeners().Append(new PassHook);
+
   return RUN_ALL_TESTS();
 }
