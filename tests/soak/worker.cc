@@ -198,8 +198,18 @@ class Life {
       if (!episode_.masking || control_.killedAt == 0 || round < victimsRound() || round > victimsRound() + 1)
         throw;
     }
+    if (episode_.aborts && !episode_.masking && !meet()) return false;
     return (episode_.masking && episode_.victim != kNobody) || !agreed.chance(0.2) ||
            exchangeAll(agreed.next());
+  }
+
+  // So that an abort may also find a rank waiting in the rendezvous.
+  bool meet() {
+    void* nothing = nullptr;
+    if (epcclMemAlloc(rank_.comm, &nothing, 0) == ncclSuccess) return true;
+    REQUIRE(control_.killedAt != 0);
+    while (!lostVictim()) usleep(1000);
+    return false;
   }
 
   bool exchangeAll(uint64_t seed) {
