@@ -79,6 +79,25 @@ TEST_P(Masking, AMaskedRankHarmsNobodyAndIsToldOfItsEviction) {
   }
 }
 
+// Rows for a masked rank need no credit, but the slots that they pass through may hold rows that the slow
+// rank 1 has yet to read.
+TEST_P(Masking, RowsForAMaskedRankNeverOverwriteUnreadOnes) {
+  for (const char* ringBytes : {"1", "4K"}) {
+    run({.ranks = 3, .environment = {{"EPCCL_RING_BYTES", ringBytes}}, .masking = true}, [](Rank& rank) {
+      if (rank.id == 2) return;
+      REQUIRE_OK(epcclCommSetMask(rank.comm, 2, 1, rank.stream));
+      const reference::Shape shape{3, 3, 1};
+      for (const int period : {2, 3, 50}) {
+        std::vector<reference::Batch> batches = makeBatches(shape, {120, 0, 0});
+        for (int token = 0; token < 120; ++token) batches[0].ids[token] = token % period == 0 ? 1 : 2;
+        Step step(rank, without(*makeRouting(shape, batches), 2));
+        if (rank.id == 1) rank.lag(50);
+        step.runAndCheck();
+      }
+    });
+  }
+}
+
 // The later ranks' rows keep their places, although nothing comes from rank 0 any more.
 TEST_P(Masking, TokenWeightsFindTheirRowsWhenARankIsMaskedAfterTheDispatch) {
   run(kThree, [](Rank& rank) {

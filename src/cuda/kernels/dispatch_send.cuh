@@ -106,8 +106,21 @@ class DispatchSender {
                    return isCredited(block_.acquire(block_.map().credit(block_.step(), reader, read)),
                                      block_.step(), read);
                  });
+      // A credit also shows that the item has been staged, and so that those before it in its slot have been
+      // read. An evicted rank gives none, but our own ready signal shows as much.
+      if (block_.masks()) {
+        credited = credited && await(block_, waits && block_.isEvicted(reader), -1,
+                                     [&] { return wasAnnounced(reader, read); });
+      }
     });
     return credited;
+  }
+
+  // A later item may have taken over the mailbox entry by now.
+  __device__ bool wasAnnounced(int reader, uint32_t item) const {
+    const uint32_t entry = block_.map().ready(block_.step(), block_.rank(), item);
+    const uint64_t ready = loadAcquire(reinterpret_cast<const uint64_t*>(block_.workspaceOf(reader) + entry));
+    return stepOf(ready) == block_.step() && static_cast<int32_t>(valueOf(ready) - readyValue(item, 0)) >= 0;
   }
 
   // The mailbox entries that announce the item must be free, and so must its ring slot. Who had that slot
