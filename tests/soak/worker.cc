@@ -195,8 +195,9 @@ class Life {
       own_.checkedSteps += std::ssize(exchanges);
     } catch (const Failure&) {
       // Which calls of its last round and the next still had the victim, each survivor saw for itself.
-      if (!episode_.masking || control_.killedAt == 0 || round < victimsRound() || round > victimsRound() + 1)
-        throw;
+      // One that aborts in a call is masked at once, also by those that are still in the call before.
+      if (!episode_.masking || control_.killedAt == 0) throw;
+      if (round < victimsRound() - (episode_.aborts ? 1 : 0) || round > victimsRound() + 1) throw;
     }
     if (episode_.aborts && !episode_.masking && !meet()) return false;
     return (episode_.masking && episode_.victim != kNobody) || !agreed.chance(0.2) ||
