@@ -16,6 +16,7 @@ import torch.distributed as dist
 from batches import DEVICE, RANK, RANKS, UNEVEN_TOKENS, Batch, assert_same, fp8_reference
 from epccl import Communicator
 from torch import Tensor
+from torch.autograd import forward_ad
 
 LAYOUTS = ["rank", "expert", "masked"]
 
@@ -302,6 +303,27 @@ def test_bad_arguments_are_named_and_launch_nothing() -> None:
             with pytest.raises(ValueError, match=rf"^{name} "):
                 epccl.combine(**{**good, name: value})
     assert_same(epccl.combine(**good), batch.times_slots())
+
+
+def test_a_forward_mode_tangent_is_refused(comm: Communicator) -> None:
+    batch = Batch(tokens=(3,) * RANKS)
+    x, ids, weights = batch.x.float(), batch.ids, batch.weights
+    got = epccl.dispatch(comm, x, ids, weights, experts=batch.experts)
+    with forward_ad.dual_level():
+
+        def dual(tensor: Tensor) -> Tensor:
+            return forward_ad.make_dual(tensor, torch.ones_like(tensor))
+
+        for call in (
+            lambda: epccl.dispatch(comm, dual(x), ids, weights, experts=batch.experts),
+            lambda: epccl.dispatch(
+                comm, x.clone().requires_grad_(), ids, dual(weights), experts=batch.experts
+            ),
+            lambda: epccl.combine(dual(got.rows), got.plan, weighted=True),
+            lambda: epccl.combine(got.rows, got.plan, weighted=True, bias=dual(x)),
+        ):
+            with pytest.raises(epccl.ArgumentError, match="forward-mode"):
+                call()
 
 
 def raised_by(comm: Communicator, **options: Any) -> str:  # noqa: ANN401

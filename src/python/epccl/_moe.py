@@ -5,6 +5,7 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from . import _calls, _native, _ops
 from ._checks import (
@@ -77,10 +78,14 @@ def _needs_op(*tensors: Tensor | None) -> bool:
     if torch.compiler.is_compiling():
         return True
     grad = torch.is_grad_enabled()
+    needed = False
     for tensor in tensors:
-        if tensor is not None and (type(tensor) is not Tensor or (grad and tensor.requires_grad)):
-            return True
-    return False
+        if tensor is None:
+            continue
+        if unpack_dual(tensor).tangent is not None:  # either way it would be dropped unseen
+            raise ArgumentError("epccl has no forward-mode derivatives")
+        needed = needed or type(tensor) is not Tensor or (grad and tensor.requires_grad)
+    return needed
 
 
 def _count(
