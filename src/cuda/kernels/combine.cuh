@@ -228,6 +228,13 @@ class Combiner {
     return {via, index, last == slot && index >= 0};
   }
 
+  // Whether `sender` has been evicted, which spoils the call if it had joined.
+  __device__ bool goesWithout(int sender) const {
+    if (!block_.isEvicted(sender)) return false;
+    if (!RollCall::isAbsent(block_, sender)) block_.noteLoss(sender);
+    return true;
+  }
+
   // Queues the final sum for one tile of one of our tokens.
   __device__ __forceinline__ bool collect(uint32_t token, uint32_t tile, RowCounts& counts) const {
     const uint64_t offset = rows_.offsetOf(token, tile);
@@ -250,12 +257,11 @@ class Combiner {
           arrived && await(block_, staged, sum.sender, [&] { return rings_.hasArrived(sum.sender, item); });
 
       Terms::Term term{nullptr};
-      if (sum.isLast && block_.isEvicted(sum.sender)) {
-        if (!RollCall::isAbsent(block_, sum.sender)) block_.noteLoss(sum.sender);
-      } else if (staged) {
+      const bool hasTerm = sum.isLast && !goesWithout(sum.sender);
+      if (hasTerm && staged) {
         term = {rings_.recordFrom(sum.sender, item) + tiling_.dataOffset, 1.0F,
                 rings_.creditFor(sum.sender, item), item};
-      } else if (sum.isLast) {
+      } else if (hasTerm) {
         term.from = rows_.inPlaceTile(route, tile);
       }
       const bool startsRow = term.from != nullptr && tile == 0;
@@ -271,7 +277,7 @@ class Combiner {
         if (slot >= topk()) return;
         const Sum& sum = sums[round];
         float grad = 0.0F;
-        if (sum.sender >= 0 && !block_.isEvicted(sum.sender)) {
+        if (sum.sender >= 0 && !goesWithout(sum.sender)) {
           grad = loadRelaxed(
               reinterpret_cast<const float*>(rings_.recordFrom(sum.sender, sum.index * tiling_.tiles)) +
               slot);
