@@ -13,6 +13,7 @@
 #include "base/log.h"
 #include "base/settings.h"
 #include "net/verbs/endpoint.h"
+#include "net/verbs/flush_sink.h"
 #include "net/verbs/mesh_line.h"
 
 namespace epccl::net::verbs {
@@ -24,13 +25,11 @@ constexpr double kLastWordsSeconds = 0.25;
 // They must fit an idle socket.
 constexpr size_t kLongestLastWords = 2048;
 
-// Makes what the NIC has written to a GPU safe to read there: a read through the NIC cannot pass those
-// writes.
+// Makes what the NIC has written to a GPU safe to read there.
 class Flusher {
  public:
   Flusher(const MeshLine::Shared& shared, Watched& watched)
-      : sink_(std::make_unique<Sink>()),
-        sinkRegion_(shared.port.adapter->pin({sink_.get(), sizeof(Sink)}, IBV_ACCESS_LOCAL_WRITE)),
+      : sink_(*shared.port.adapter),
         completions_(shared.port.adapter->createCompletionQueue(2, watched)),
         pair_(shared.port, completions_.get(), &watched, {0, 1, 1, IBV_ACCESS_REMOTE_READ}) {
     pair_.connect(shared.endpoint, shared.endpoint, pair_.number(), shared.retries);
@@ -38,10 +37,7 @@ class Flusher {
 
   // It never leaves the machine, so it takes microseconds.
   void flush(uint64_t address, uint32_t key, double timeoutSeconds) {
-    ibv_sge sink{reinterpret_cast<uintptr_t>(sink_.get()), 1, sinkRegion_->lkey};
-    ibv_send_wr work{.sg_list = &sink, .num_sge = 1, .opcode = IBV_WR_RDMA_READ};
-    work.wr.rdma = {address, key};
-    pair_.post(work, false, true, nullptr);
+    sink_.postRead(pair_, address, key, nullptr);
     ibv_wc completion{.status = IBV_WC_GENERAL_ERR};
     for (const double began = coarseNow(); ibv_poll_cq(completions_.get(), 1, &completion) == 0;) {
       if (coarseNow() - began > timeoutSeconds)
@@ -54,12 +50,7 @@ class Flusher {
   }
 
  private:
-  struct alignas(4096) Sink {
-    char byte;
-  };
-
-  std::unique_ptr<Sink> sink_;
-  Owned<ibv_mr> sinkRegion_;
+  FlushSink sink_;
   Owned<ibv_cq> completions_;
   QueuePair pair_;
 };

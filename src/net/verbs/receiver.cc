@@ -24,9 +24,7 @@ size_t registeredRoom(const Buffer& buffer) {
 WriteReceiver::WriteReceiver(std::shared_ptr<Device> device, const Port& port, const SocketAddress& peer,
                              const Options& options, const Details& sender)
     : Receiver(std::move(device), peer), link_(port, peer, options, sender) {
-  if (!options.flushes) return;
-  sink_ = std::make_unique<Sink>();
-  sinkRegion_ = port.adapter->pin({sink_.get(), sizeof(Sink)}, IBV_ACCESS_LOCAL_WRITE);
+  if (options.flushes) sink_.emplace(*port.adapter);
 }
 
 Request* WriteReceiver::post(std::span<const Buffer> group) {
@@ -51,7 +49,6 @@ Request* WriteReceiver::post(std::span<const Buffer> group) {
   return &next.request;
 }
 
-// A read through the NIC cannot pass the NIC's earlier writes to the same GPU.
 Request* WriteReceiver::flush(const Buffer& buffer) {
   throwIfFailed();
   if (registeredRoom(buffer) == 0) return nullptr;
@@ -81,10 +78,7 @@ void WriteReceiver::issue() {
   }
   for (; flushesIssued_ != flushesPosted_ && link_.loop()->hasRoom(); ++flushesIssued_) {
     Flush& next = flushes_[flushesIssued_ % flushes_.size()];
-    ibv_sge sink{reinterpret_cast<uintptr_t>(sink_.get()), 1, sinkRegion_->lkey};
-    ibv_send_wr work{.sg_list = &sink, .num_sge = 1, .opcode = IBV_WR_RDMA_READ};
-    work.wr.rdma = {next.source.addr, next.source.lkey};
-    link_.loop()->post(work, false, true, &next.unfinished);
+    sink_->postRead(*link_.loop(), next.source.addr, next.source.lkey, &next.unfinished);
   }
 }
 

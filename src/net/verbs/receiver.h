@@ -1,5 +1,6 @@
 #pragma once
 
+#include "net/verbs/flush_sink.h"
 #include "net/verbs/link.h"
 
 namespace epccl::net::verbs {
@@ -25,18 +26,13 @@ class WriteReceiver final : public Receiver {
     ibv_sge source{};  // With the remote key.
     uint32_t unfinished = 0;
   };
-  struct alignas(4096) Sink {
-    char byte;
-  };
 
   Request* post(std::span<const Buffer> group) override;
   void progress() override;
   void issue();
   void onPiece(const ibv_wc& completion);
 
-  // Where flushes read to. Declared first, so that it outlives the queues.
-  std::unique_ptr<Sink> sink_;
-  Owned<ibv_mr> sinkRegion_;
+  std::optional<FlushSink> sink_;  // First, so that it outlives the queues.
   Link link_;
 
   std::array<Group, kMostReceives> groups_;
