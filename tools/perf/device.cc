@@ -49,7 +49,7 @@ class CudaDevice final : public Device {
     // Non-blocking, so that no rank's work is ordered after another's through the default stream.
     checkCuda(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "cudaStreamCreate");
     checkCuda(cudaEventCreate(&start_), "cudaEventCreate");
-    checkCuda(cudaEventCreate(&stop_), "cudaEventCreate");
+    checkCuda(cudaEventCreateWithFlags(&stop_, cudaEventBlockingSync), "cudaEventCreate");
   }
   ~CudaDevice() override {
     cudaEventDestroy(stop_);
@@ -82,7 +82,8 @@ class CudaDevice final : public Device {
     checkCuda(cudaEventRecord(start_, stream_), "cudaEventRecord");
     work();
     checkCuda(cudaEventRecord(stop_, stream_), "cudaEventRecord");
-    wait();
+    // Asleep, because a thread that spins takes part of a core from the threads that serve the network.
+    checkCuda(cudaEventSynchronize(stop_), "cudaEventSynchronize");
     float milliseconds = 0;
     checkCuda(cudaEventElapsedTime(&milliseconds, start_, stop_), "cudaEventElapsedTime");
     return 1e3 * milliseconds;
