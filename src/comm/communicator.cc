@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "comm/borrowed_nccl.h"
+#include "comm/descriptor_limit.h"
 #include "comm/engines.h"
 #include "comm/hub.h"
 #include "comm/network.h"

@@ -2,12 +2,12 @@
 
 #include <poll.h>
 #include <sys/eventfd.h>
-#include <sys/resource.h>
 
 #include <algorithm>
 #include <vector>
 
 #include "base/log.h"
+#include "comm/descriptor_limit.h"
 #include "comm/frames.h"
 #include "comm/rank_list.h"
 
@@ -233,16 +233,6 @@ Hub::~Hub() {
   stop_ = true;
   eventfd_write(wake_.get(), 1);
   thread_.join();
-}
-
-void allowDescriptorsFor(int ranks, int connections) {
-  constexpr rlim_t kPerRank = 8;  // should all ranks be threads of this process
-  constexpr rlim_t kApplicationShare = 768;
-  const rlim_t wanted = kApplicationShare + kPerRank * std::min(ranks, EPCCL_MAX_RANKS) + connections;
-  rlimit limit{};
-  if (getrlimit(RLIMIT_NOFILE, &limit) != 0 || limit.rlim_cur >= wanted) return;
-  limit.rlim_cur = std::min(wanted, limit.rlim_max);
-  setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 }  // namespace epccl::comm

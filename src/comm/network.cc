@@ -4,12 +4,12 @@
 
 #include "base/log.h"
 #include "base/settings.h"
-#include "comm/hub.h"
+#include "comm/descriptor_limit.h"
 #include "comm/rendezvous.h"
 #include "net/access_proof.h"
 #include "net/devices.h"
+#include "net/machine.h"
 #include "net/sysfs.h"
-#include "net/topology.h"
 
 namespace epccl::comm {
 namespace {
@@ -18,7 +18,7 @@ constexpr int kOwnDescriptors = 8;  // beside a socket for each peer
 
 struct Nic {
   std::shared_ptr<net::Device> device;
-  std::optional<net::Topology> machine;  // only where it matters
+  std::optional<net::Machine> machine;  // only where it matters
   net::Distance distance = net::Distance::kUnknown;
 };
 
@@ -36,7 +36,7 @@ Nic chooseNic(int rank, const Nodes& nodes, const std::vector<std::string>& gpuO
   std::vector<std::string> nics;
   for (const int peer : order) gpus.push_back(gpuOfRank[peer]);
   for (const auto& device : devices) nics.push_back(busIdOf(*device));
-  const net::Topology machine = net::Topology::ofThisMachine();
+  const net::Machine machine = net::Machine::discover();
   const net::Pairing pairing = machine.pair(gpus, nics)[std::ranges::find(order, rank) - order.begin()];
   logInfo("rank {}: chose {} of {} NICs ({})", rank, devices[pairing.nic]->info().name, devices.size(),
           nameOf(pairing.distance));

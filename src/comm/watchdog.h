@@ -26,9 +26,7 @@ class Watchdog {
            std::span<std::byte* const> workspaces, Status& status, proxy::Proxy* proxy);
   ~Watchdog();  // announces that the rank was destroyed
 
-  void start();  // once all ranks have signed in
-  // From any thread; only the first counts, unless that was kFailed. The reason is this rank's final error.
-  void announce(Presence presence, bool withReason = false) noexcept;
+  void start();                     // once all ranks have signed in
   void abort(const Error& reason);  // from any thread
 
  private:
@@ -45,6 +43,8 @@ class Watchdog {
     std::optional<Deadline> patience;  // from when a peer was seen in the call
   };
 
+  // From any thread; only the first counts, unless that was kFailed. The reason is this rank's final error.
+  void announce(Presence presence, bool withReason = false) noexcept;
   void run(std::promise<void> signedIn);
   static Departure describeDeparture(int peer, Presence presence, const RankState& state,
                                      const std::string& reason);

@@ -6,4 +6,4 @@ epccl_add_library(epccl_net
   LINK epccl_base epccl::verbs)
 
 # Apart, so that the plugin, which leaves topology to NCCL, does not need hwloc.
-epccl_add_library(epccl_topology SOURCES topology.cc LINK epccl_base epccl::hwloc)
+epccl_add_library(epccl_machine SOURCES machine.cc LINK epccl_base epccl::hwloc)

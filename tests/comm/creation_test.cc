@@ -8,6 +8,7 @@
 #include <future>
 
 #include "base/random.h"
+#include "comm/descriptor_limit.h"
 #include "comm/engines.h"
 #include "comm/hub.h"
 #include "comm/profile.h"

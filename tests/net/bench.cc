@@ -12,8 +12,8 @@
 #include "base/text.h"
 #include "net/devices.h"
 #include "net/handshake.h"
+#include "net/machine.h"
 #include "net/sysfs.h"
-#include "net/topology.h"
 
 namespace epccl::net {
 namespace {
@@ -27,7 +27,7 @@ class End {
   End(bool first, int wire, size_t largest) : memory_(largest) {
     const Devices devices = openDevices();
     device_ = first ? devices.front() : devices.back();
-    Topology::ofThisMachine().bindThreadNear(std::string(busIdOf(device_->info().pciPath)));
+    Machine::discover().bindThreadNear(std::string(busIdOf(device_->info().pciPath)));
     region_ = device_->registerMemory({memory_.data(), memory_.size()});
 
     Acceptor acceptor(*device_);

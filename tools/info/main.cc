@@ -8,8 +8,8 @@
 #include "base/settings.h"
 #include "info/gpus.h"
 #include "net/devices.h"
+#include "net/machine.h"
 #include "net/sysfs.h"
-#include "net/topology.h"
 #include "net/verbs/device.h"
 
 namespace epccl::info {
@@ -114,7 +114,7 @@ class Report {
     std::vector<std::string> nicIds;
     for (const Gpu& gpu : gpus_) gpuIds.push_back(gpu.busId);
     for (const auto& device : devices_) nicIds.emplace_back(net::busIdOf(device->info().pciPath));
-    const std::vector<net::Pairing> pairings = net::Topology::ofThisMachine().pair(gpuIds, nicIds);
+    const std::vector<net::Pairing> pairings = net::Machine::discover().pair(gpuIds, nicIds);
 
     fmt::print("Pairing\n");
     for (size_t index = 0; index < gpus_.size(); ++index) {

@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "net/devices.h"
-#include "net/topology.h"
+#include "net/machine.h"
 
 namespace epccl::perf {
 namespace {

@@ -20,11 +20,11 @@ struct Pairing {
 
 // The machine as hwloc sees it. Devices are named by PCI bus id, such as "0000:3b:00.0"; one that is empty or
 // unknown is equally far from everything.
-class Topology {
+class Machine {
  public:
-  static Topology ofThisMachine();
+  static Machine discover();
   // From the output of `lstopo --of xml`.
-  static Topology fromXml(const std::string& xml);
+  static Machine fromXml(const std::string& xml);
 
   // Gives each GPU its nearest NIC, and spreads ties evenly. Pass all of a node's GPUs, so that every rank
   // works out the same answer.
@@ -38,7 +38,7 @@ class Topology {
   void bindThreadNear(const std::string& device) const;
 
  private:
-  explicit Topology(const std::string* xml);
+  explicit Machine(const std::string* xml);
 
   std::shared_ptr<hwloc_topology> topology_;
 };

@@ -1,4 +1,4 @@
-#include "net/topology.h"
+#include "net/machine.h"
 
 #include <thread>
 
@@ -45,7 +45,7 @@ std::string object(const char* type, unsigned index, unsigned cpus, unsigned nod
 }
 
 // Socket n has NUMA node n, CPUs 2n and 2n + 1, and the given PCI trees.
-Topology machine(const std::vector<std::string>& sockets) {
+Machine machine(const std::vector<std::string>& sockets) {
   std::string xml;
   unsigned n = 0;
   for (const std::string& trees : sockets) {
@@ -56,8 +56,8 @@ Topology machine(const std::vector<std::string>& sockets) {
                       object("PU", 2 * n + 1, 2U << (2 * n), node) + trees);
     ++n;
   }
-  return Topology::fromXml("<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<topology version=\"2.0\">" +
-                           object("Machine", 0, (1U << (2 * n)) - 1, (1U << n) - 1, xml) + "</topology>");
+  return Machine::fromXml("<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<topology version=\"2.0\">" +
+                          object("Machine", 0, (1U << (2 * n)) - 1, (1U << n) - 1, xml) + "</topology>");
 }
 
 struct Result {
@@ -65,9 +65,9 @@ struct Result {
   std::vector<Distance> distances;
 };
 
-Result pairOn(const Topology& topology, const Ids& gpus, const Ids& nics) {
+Result pairOn(const Machine& server, const Ids& gpus, const Ids& nics) {
   Result result;
-  for (const Pairing& pairing : topology.pair(gpus, nics)) {
+  for (const Pairing& pairing : server.pair(gpus, nics)) {
     result.nics.push_back(pairing.nic);
     result.distances.push_back(pairing.distance);
   }
@@ -75,34 +75,34 @@ Result pairOn(const Topology& topology, const Ids& gpus, const Ids& nics) {
 }
 
 // Each switch has two GPUs (buses 1 to 8) and two NICs (11 to 18).
-Topology eightAndEight() {
+Machine eightAndEight() {
   const auto tree = [](int first) {
     return hostBridge(pciSwitch(devices({first, first + 1, first + 10, first + 11})));
   };
   return machine({tree(1) + tree(3), tree(5) + tree(7)});
 }
 
-TEST(Topology, GivesEachOfEightGpusItsOwnNicOnItsSwitch) {
+TEST(Machine, GivesEachOfEightGpusItsOwnNicOnItsSwitch) {
   const Result result =
       pairOn(eightAndEight(), ids({1, 2, 3, 4, 5, 6, 7, 8}), ids({18, 17, 16, 15, 14, 13, 12, 11}));
   EXPECT_THAT(result.nics, ElementsAre(6, 7, 4, 5, 2, 3, 0, 1));
   EXPECT_THAT(result.distances, Each(Distance::kPciSwitch));
 }
 
-TEST(Topology, SpreadsTheGpusOfLostNicsOverTheirSocket) {
+TEST(Machine, SpreadsTheGpusOfLostNicsOverTheirSocket) {
   const Result result = pairOn(eightAndEight(), ids({1, 2, 3, 4, 5, 6, 7, 8}), ids({13, 14, 15, 17, 18}));
   EXPECT_THAT(result.nics, ElementsAre(0, 1, 0, 1, 2, 2, 3, 4));
   EXPECT_EQ(result.distances[0], Distance::kNumaNode);
 }
 
-TEST(Topology, ServesTheGpuWithLeastChoiceFirst) {
-  const Topology server =
+TEST(Machine, ServesTheGpuWithLeastChoiceFirst) {
+  const Machine server =
       machine({hostBridge(pciSwitch(devices({1})) + pciSwitch(devices({2, 11})) + pciSwitch(devices({12})))});
   EXPECT_THAT(pairOn(server, ids({1, 2}), ids({11, 12})).nics, ElementsAre(1, 0));
 }
 
-TEST(Topology, SharesOneNicAmongFourGpusAtEveryDistance) {
-  const Topology server =
+TEST(Machine, SharesOneNicAmongFourGpusAtEveryDistance) {
+  const Machine server =
       machine({hostBridge(pciSwitch(devices({1, 11})) + pciSwitch(devices({2}))) + hostBridge(devices({3})),
                hostBridge(devices({4}))});
   const Result result = pairOn(server, ids({1, 2, 3, 4}), ids({11}));
@@ -111,8 +111,8 @@ TEST(Topology, SharesOneNicAmongFourGpusAtEveryDistance) {
                                             Distance::kMachine));
 }
 
-TEST(Topology, TakesTurnsOnAVirtualMachineWithoutPciDetail) {
-  const Topology guest = machine({""});
+TEST(Machine, TakesTurnsOnAVirtualMachineWithoutPciDetail) {
+  const Machine guest = machine({""});
   const Result result = pairOn(guest, ids({1, 2, 3, 4}), {id(11), ""});
   EXPECT_THAT(result.nics, ElementsAre(0, 1, 0, 1));
   EXPECT_THAT(result.distances, Each(Distance::kUnknown));
@@ -120,21 +120,21 @@ TEST(Topology, TakesTurnsOnAVirtualMachineWithoutPciDetail) {
   errorFrom(ncclInvalidArgument, [&] { pairOn(guest, ids({1}), {}); });
 }
 
-TEST(Topology, KeepsThreadsNearTheNicButInsideTheAllowedSet) {
-  const Topology server = eightAndEight();
+TEST(Machine, KeepsThreadsNearTheNicButInsideTheAllowedSet) {
+  const Machine server = eightAndEight();
   EXPECT_THAT(server.cpusNear(id(15), {0, 1, 2, 3}), ElementsAre(2, 3));
   EXPECT_THAT(server.cpusNear(id(15), {1, 3}), ElementsAre(3));
   EXPECT_THAT(server.cpusNear(id(15), {0, 1}), ElementsAre(0, 1));
 }
 
-TEST(Topology, BindsOnlyTheCallingThread) {
+TEST(Machine, BindsOnlyTheCallingThread) {
   const std::vector<int> before = allowedCpus();
-  const Topology server = eightAndEight();
+  const Machine server = eightAndEight();
   std::thread([&] {
     server.bindThreadNear(id(11));
     EXPECT_EQ(allowedCpus(), server.cpusNear(id(11), before));
   }).join();
-  EXPECT_EQ(Topology::ofThisMachine().cpusNear("", before), allowedCpus());
+  EXPECT_EQ(Machine::discover().cpusNear("", before), allowedCpus());
 }
 
 }  // namespace

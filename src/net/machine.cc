@@ -1,4 +1,4 @@
-#include "net/topology.h"
+#include "net/machine.h"
 
 #include <hwloc.h>
 #include <sched.h>
@@ -69,7 +69,7 @@ const char* nameOf(Distance distance) {
   return kNames.at(static_cast<size_t>(distance));
 }
 
-Topology::Topology(const std::string* xml) {
+Machine::Machine(const std::string* xml) {
   hwloc_topology_t topology = nullptr;
   if (hwloc_topology_init(&topology) != 0) failErrno("hwloc_topology_init");
   topology_.reset(topology, hwloc_topology_destroy);
@@ -89,11 +89,11 @@ Topology::Topology(const std::string* xml) {
   }
 }
 
-Topology Topology::ofThisMachine() { return Topology(nullptr); }
-Topology Topology::fromXml(const std::string& xml) { return Topology(&xml); }
+Machine Machine::discover() { return Machine(nullptr); }
+Machine Machine::fromXml(const std::string& xml) { return Machine(&xml); }
 
-std::vector<Pairing> Topology::pair(std::span<const std::string> gpus,
-                                    std::span<const std::string> nics) const {
+std::vector<Pairing> Machine::pair(std::span<const std::string> gpus,
+                                   std::span<const std::string> nics) const {
   if (nics.empty()) fail(ncclInvalidArgument, "there is no NIC to pair the GPUs with");
   std::vector<Nearest> nearest;
   for (const std::string& gpu : gpus) nearest.push_back(nearestNics(topology_.get(), gpu, nics));
@@ -117,7 +117,7 @@ std::vector<Pairing> Topology::pair(std::span<const std::string> gpus,
   return pairings;
 }
 
-std::vector<int> Topology::cpusNear(const std::string& device, const std::vector<int>& allowed) const {
+std::vector<int> Machine::cpusNear(const std::string& device, const std::vector<int>& allowed) const {
   hwloc_obj_t object = findDevice(topology_.get(), device);
   if (object == nullptr) return allowed;
   const hwloc_const_cpuset_t local = hwloc_get_non_io_ancestor_obj(topology_.get(), object)->cpuset;
@@ -126,7 +126,7 @@ std::vector<int> Topology::cpusNear(const std::string& device, const std::vector
   return near.empty() ? allowed : near;
 }
 
-void Topology::bindThreadNear(const std::string& device) const {
+void Machine::bindThreadNear(const std::string& device) const {
   CpuSet set{};
   for (const int cpu : cpusNear(device, allowedCpus()))
     CPU_SET_S(static_cast<size_t>(cpu), sizeof set, set.data());
