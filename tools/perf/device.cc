@@ -41,7 +41,7 @@ class HostDevice final : public Device {
 
 class CudaDevice final : public Device {
  public:
-  explicit CudaDevice(int ordinal) {
+  CudaDevice(int ordinal, bool sleeps) {
     checkCuda(cudaSetDevice(ordinal), "cudaSetDevice");
     checkCuda(cudaGetDeviceProperties(&properties_, ordinal), "cudaGetDeviceProperties");
     // This only decides a hint, so a driver that cannot tell is no error.
@@ -49,7 +49,8 @@ class CudaDevice final : public Device {
     // Non-blocking, so that no rank's work is ordered after another's through the default stream.
     checkCuda(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "cudaStreamCreate");
     checkCuda(cudaEventCreate(&start_), "cudaEventCreate");
-    checkCuda(cudaEventCreateWithFlags(&stop_, cudaEventBlockingSync), "cudaEventCreate");
+    checkCuda(cudaEventCreateWithFlags(&stop_, sleeps ? cudaEventBlockingSync : cudaEventDefault),
+              "cudaEventCreate");
   }
   ~CudaDevice() override {
     cudaEventDestroy(stop_);
@@ -82,7 +83,6 @@ class CudaDevice final : public Device {
     checkCuda(cudaEventRecord(start_, stream_), "cudaEventRecord");
     work();
     checkCuda(cudaEventRecord(stop_, stream_), "cudaEventRecord");
-    // Asleep, because a thread that spins takes part of a core from the threads that serve the network.
     checkCuda(cudaEventSynchronize(stop_), "cudaEventSynchronize");
     float milliseconds = 0;
     checkCuda(cudaEventElapsedTime(&milliseconds, start_, stop_), "cudaEventElapsedTime");
@@ -118,8 +118,8 @@ class CudaDevice final : public Device {
 
 std::unique_ptr<Device> makeHostDevice() { return std::make_unique<HostDevice>(); }
 
-std::unique_ptr<Device> makeCudaDevice(int ordinal) {
-  auto device = std::make_unique<CudaDevice>(ordinal);
+std::unique_ptr<Device> makeCudaDevice(int ordinal, bool sleeps) {
+  auto device = std::make_unique<CudaDevice>(ordinal, sleeps);
   // A stream's first work can be held up by the waiting kernels of this process's other ranks.
   const Buffer word = device->allocate(sizeof(int));
   device->fill(word, std::byte{});

@@ -64,7 +64,9 @@ class Device {
 };
 
 std::unique_ptr<Device> makeHostDevice();
-std::unique_ptr<Device> makeCudaDevice(int ordinal);
+// If it `sleeps`, time() waits without spinning. That leaves the core to the threads that serve a network,
+// but slows the host calls that follow.
+std::unique_ptr<Device> makeCudaDevice(int ordinal, bool sleeps);
 
 // Makes the GPU of the machine's `localRank`th rank current; does nothing on a machine without one.
 void selectGpu(int localRank);

@@ -21,7 +21,7 @@ size_t hashOf(const std::string& text) { return std::hash<std::string>()(text); 
 Rank::Rank(Team& team, int thread, const Options& options) : team_(team), thread_(thread) {
   orExit([&] {
     createCommunicator(options);
-    device_ = onGpu() ? makeCudaDevice(info_.cudaDevice) : makeHostDevice();
+    device_ = onGpu() ? makeCudaDevice(info_.cudaDevice, info_.nodes > 1) : makeHostDevice();
     if (options.waits) waits_ = device_->upload(std::vector<int64_t>(count()));
     findSeats();
     nodes_.direct = options.direct;
