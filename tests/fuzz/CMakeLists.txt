@@ -1,21 +1,15 @@
 # `make fuzz` builds this with clang and libFuzzer. In other builds it makes a short seeded pass.
 add_executable(fuzz_test main.cc proxy.cc text.cc verbs.cc wire.cc)
-target_link_libraries(fuzz_test PRIVATE fake_verbs)
+target_link_libraries(fuzz_test PRIVATE fake_verbs epccl_rendezvous)
 epccl_add_include_roots(fuzz_test PRIVATE)
 set_target_properties(fuzz_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests")
 
 if(EPCCL_SANITIZE MATCHES fuzzer)
-  # Only the parsers of src/comm, so that the engines need not be built again.
-  set(parsers frames.cc hub.cc remote_roll.cc rendezvous.cc status.cc unique_id.cc)
-  list(TRANSFORM parsers PREPEND "${PROJECT_SOURCE_DIR}/src/comm/")
-  target_sources(fuzz_test PRIVATE ${parsers})
-  target_link_libraries(fuzz_test PRIVATE epccl_proxy)
   target_compile_definitions(fuzz_test PRIVATE EPCCL_LIBFUZZER)
   target_link_options(fuzz_test PRIVATE -fsanitize=fuzzer)
   return()
 endif()
 
-target_link_libraries(fuzz_test PRIVATE epccl_comm epccl_net)
 target_compile_options(fuzz_test PRIVATE -O0)
 set_target_properties(fuzz_test PROPERTIES UNITY_BUILD ON)  # its files share most of their headers
 foreach(target text wire proxy verbs)
