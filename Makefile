@@ -64,8 +64,7 @@ test-gpu: all ## run the GPU tests, and fail without a GPU
 test-rdma: all ## run the verbs tests on Soft-RoCE, in an emulated guest
 	$(RDMA_TESTS)
 
-test-nodes: all ## run the combinations of case, topology and wire that take too long for `test`
-	$(CTEST) -L long
+test-nodes: all ## run every API case on Soft-RoCE with every pair of topology and wire
 	SOFT_ROCE_TIMEOUT=3000 tools/with-soft-roce $(CTEST) -L wires
 
 # The kernels are not instrumented, so ccache shares them with the main build. MPI is not either, and is left out.

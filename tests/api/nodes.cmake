@@ -27,8 +27,6 @@ set(data Smoke. Property. Routing. Formats. Ordering. Split. TokenWeights. Share
 set(own_size Smoke.OneRank Smoke.EightRanks Property.OneRank Property.ThirtyFive Formats.EverySixteenBit)
 # On the CPU these only repeat others.
 set(gpu_only Property.WithoutBulkCopies Sizes.OneLargeBatch)
-# Those that take longest on 64 ranks.
-set(heavy Property.WithRoom Property.StepNumbers Property.SmallRings Split.WhatExceeds AllToAllv.MessagesOutgrow)
 # Those that share one communicator: all operations, layouts and formats, whole and split.
 set(few Smoke.AllToAllv Property.DefaultSettings Routing.Idle Routing.Duplicates Split.CallsBeyond Counting.NetRows)
 set(most ${few} Smoke.RankMajor Smoke.ExpertMajor Smoke.Masked Routing.Unequal Routing.Ids Routing.MorePairs
@@ -52,12 +50,11 @@ epccl_test_on_nodes(host 2x2.failures api_test ENGINE Cpu NODES 2x2
 epccl_test_on_nodes(host interleaved.direct api_test ENGINE Cpu NODES 0,1,2,0,1 CASES ${most}
                     ENVIRONMENT ${small} EPCCL_TEST_DIRECT=1 EPCCL_SOCKET_THREADS=2)
 epccl_test_on_nodes(host interleaved api_test ENGINE Cpu NODES 0,1,2,0,1 CASES ${most} ENVIRONMENT ${small})
-set(crowd ${small} EPCCL_LINK_RING_BYTES=1 EPCCL_TEST_TIMEOUT=120)
-epccl_test_on_nodes(host 33x1 api_test ENGINE Cpu NODES 33x1 CASES ${data} EXCEPT ${own_size} ${gpu_only} ENVIRONMENT ${crowd})
-epccl_test_on_nodes(host 8x8 api_test ENGINE Cpu NODES 8x8 CASES ${data} EXCEPT ${own_size} ${gpu_only} ${heavy}
-                    ENVIRONMENT ${crowd})
-epccl_test_on_nodes(long 8x8 api_test ENGINE Cpu NODES 8x8 CASES ${heavy} ENVIRONMENT ${crowd})
-set_tests_properties(host.nodes.33x1 host.nodes.8x8 PROPERTIES RUN_SERIAL ON) # their threads would starve other tests
+foreach(nodes 33x1 8x8)
+  epccl_test_on_nodes(host ${nodes} api_test ENGINE Cpu NODES ${nodes} CASES ${data} EXCEPT ${own_size} ${gpu_only}
+                      ENVIRONMENT ${small} EPCCL_LINK_RING_BYTES=1 EPCCL_TEST_TIMEOUT=120)
+  set_tests_properties(host.nodes.${nodes} PROPERTIES RUN_SERIAL ON) # its threads would starve other tests
+endforeach()
 epccl_test_on_nodes(host namespaces api_test ENGINE Cpu NODES 2x2 CASES ${most} Processes. ENVIRONMENT ${small}
                     THROUGH "${CMAKE_CURRENT_SOURCE_DIR}/in_two_namespaces")
 
