@@ -200,5 +200,28 @@ TEST_P(Masking, ACallThatLosesARankHalfwayIsFlaggedAndTheNextIsRight) {
   });
 }
 
+// The same in a combine, whose sums and weight gradients must not silently lack what rank 1 never sent.
+TEST_P(Masking, ACombineThatLosesARankHalfwayIsFlaggedAndTheNextIsRight) {
+  run({.ranks = 2, .masking = true}, [](Rank& rank) {
+    const RoutingPtr routing = randomRouting({2, 2, 2}, {4200, 0});  // more sums than a first half holds
+    Step step(rank, rank.id == 0 ? without(*routing, 1) : routing, {.flags = EPCCL_WEIGHTED, .hidden = 8},
+              {.flags = EPCCL_WEIGHT_GRADS | EPCCL_SPLIT, .hidden = 8});
+    step.dispatch.run(step.plan);
+    step.combine.run(step.plan);
+    rank.wait();
+    rank.barrier();
+    if (rank.id == 1) {
+      rank.lag(200);
+      return REQUIRE_OK(epcclCommAbort(rank.comm));
+    }
+    step.complete();
+    rank.wait();
+    if (!step.combine.flaggedIncomplete()) step.combine.check();
+    step.combine.block().checkGuards();
+    step.load(without(*routing, 1), 1);
+    step.runAndCheck();
+  });
+}
+
 }  // namespace
 }  // namespace epccl::test
