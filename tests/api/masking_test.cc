@@ -63,6 +63,7 @@ TEST_P(Masking, AMaskedRankHarmsNobodyAndIsToldOfItsEviction) {
       Step(rank, routingOfThree()).runAndCheck();
       rank.barrier();
       REQUIRE_OK(epcclCommSetMask(rank.comm, 1, 1, rank.stream));
+      rank.barrier();  // or rank 1 may be evicted before it has set its mask
       if (rank.id != 1 && late < 0) rank.lag(50);
       if (rank.id != 1) stepWithout(rank, 1);
       if (late > 0) rank.barrier();
