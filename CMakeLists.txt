@@ -16,11 +16,12 @@ include(cmake/options.cmake)
 include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 
-epccl_add_folders(src/base src/net src/protocol src/proxy src/host src/cuda src/comm src/api plugin)
+epccl_add_folders(src/base src/net src/protocol src/proxy src/cpu src/gpu src/status src/bootstrap src/memory
+                  src/health src/topology src/nccl src/comm src/api plugin)
 include(cmake/library.cmake)
 include(cmake/install.cmake)
 if(EPCCL_SANITIZE)
-  target_compile_options(epccl_host PRIVATE -O1)
+  target_compile_options(epccl_cpu PRIVATE -O1)
 endif()
 
 if(EPCCL_BUILD_PYTHON AND NOT EPCCL_SANITIZE)
@@ -31,10 +32,10 @@ if(EPCCL_BUILD_TOOLS OR EPCCL_BUILD_TESTS)
 endif()
 if(EPCCL_BUILD_TESTS)
   enable_testing()
-  epccl_add_folders(tests/*)
+  epccl_add_folders(tests/gpu tests/*) # the emulator links that folder's program again
 endif()
 
 if(EPCCL_PRECOMPILE)
-  epccl_use_precompiled_headers(epccl_cuda_host)
+  epccl_use_precompiled_headers(epccl_gpu_host)
   include(cmake/precompiled.cmake)
 endif()

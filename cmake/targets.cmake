@@ -31,13 +31,16 @@ function(epccl_use_precompiled_headers target)
   set_property(GLOBAL APPEND PROPERTY EPCCL_TARGETS ${target})
 endfunction()
 
-# Adds each of the folders, or of the matches of a pattern, that has a CMakeLists.txt.
+# Adds each of the folders, or of the matches of a pattern, that has a CMakeLists.txt and has not been added yet.
 function(epccl_add_folders)
   foreach(pattern IN LISTS ARGN)
     file(GLOB lists CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/${pattern}/CMakeLists.txt")
     foreach(list IN LISTS lists)
       cmake_path(GET list PARENT_PATH folder)
-      add_subdirectory("${folder}")
+      get_directory_property(added SUBDIRECTORIES)
+      if(NOT folder IN_LIST added)
+        add_subdirectory("${folder}")
+      endif()
     endforeach()
   endforeach()
 endfunction()

@@ -7,7 +7,7 @@
 
 #include "base/enum_number.h"
 #include "base/error.h"
-#include "protocol/engine.h"
+#include "engine/engine.h"
 
 namespace epccl::api {
 

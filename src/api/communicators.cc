@@ -4,10 +4,10 @@
 
 #include "api/arguments.h"
 #include "api/entry.h"
+#include "bootstrap/client.h"
+#include "bootstrap/unique_id.h"
 #include "comm/engines.h"
-#include "comm/owned_nccl.h"
-#include "comm/rendezvous.h"
-#include "comm/unique_id.h"
+#include "nccl/owned.h"
 
 using namespace epccl;
 using namespace epccl::api;

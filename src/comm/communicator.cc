@@ -3,17 +3,17 @@
 #include <algorithm>
 
 #include "base/log.h"
-#include "comm/borrowed_nccl.h"
-#include "comm/descriptor_limit.h"
+#include "bootstrap/client.h"
+#include "bootstrap/descriptor_limit.h"
+#include "bootstrap/root.h"
+#include "bootstrap/unique_id.h"
 #include "comm/engines.h"
-#include "comm/hub.h"
 #include "comm/network.h"
-#include "comm/owned_nccl.h"
-#include "comm/profile.h"
-#include "comm/rank_state.h"
-#include "comm/rendezvous.h"
-#include "comm/unique_id.h"
-#include "comm/watchdog.h"
+#include "comm/peer_info.h"
+#include "health/rank_state.h"
+#include "health/watchdog.h"
+#include "nccl/borrowed.h"
+#include "nccl/owned.h"
 
 namespace epccl::comm {
 namespace {

@@ -4,12 +4,12 @@
 #include <optional>
 
 #include "comm/host_counts.h"
-#include "comm/nodes.h"
+#include "comm/in_flight_calls.h"
 #include "comm/options.h"
-#include "comm/split_window.h"
-#include "comm/status.h"
-#include "comm/windows.h"
-#include "protocol/engine.h"
+#include "engine/engine.h"
+#include "memory/registry.h"
+#include "status/status.h"
+#include "topology/nodes.h"
 
 namespace epccl::comm {
 

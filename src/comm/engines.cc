@@ -1,7 +1,7 @@
 #include "comm/engines.h"
 
-#include "cuda/engine.h"
-#include "host/engine.h"
+#include "cpu/engine.h"
+#include "gpu/engine.h"
 
 namespace epccl::comm {
 

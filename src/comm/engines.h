@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "protocol/engine.h"
+#include "engine/engine.h"
 
 namespace epccl::comm {
 

@@ -3,8 +3,8 @@
 #include <atomic>
 #include <memory>
 
-#include "comm/status.h"
-#include "protocol/engine.h"
+#include "engine/engine.h"
+#include "status/status.h"
 
 namespace epccl::comm {
 

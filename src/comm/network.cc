@@ -4,12 +4,12 @@
 
 #include "base/log.h"
 #include "base/settings.h"
-#include "comm/descriptor_limit.h"
-#include "comm/rendezvous.h"
+#include "bootstrap/client.h"
+#include "bootstrap/descriptor_limit.h"
 #include "net/access_proof.h"
 #include "net/devices.h"
-#include "net/machine.h"
 #include "net/sysfs.h"
+#include "topology/machine.h"
 
 namespace epccl::comm {
 namespace {

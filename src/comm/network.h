@@ -1,8 +1,8 @@
 #pragma once
 
-#include "comm/nodes.h"
-#include "comm/status.h"
 #include "proxy/proxy.h"
+#include "status/status.h"
+#include "topology/nodes.h"
 
 namespace epccl::comm {
 

@@ -4,6 +4,3 @@ epccl_add_library(epccl_net
           verbs/adapter.cc verbs/device.cc verbs/endpoint.cc verbs/gid.cc verbs/library.cc verbs/link.cc
           verbs/mesh.cc verbs/mesh_line.cc verbs/queue_pair.cc verbs/receiver.cc verbs/sender.cc verbs/watcher.cc
   LINK epccl_base epccl::verbs)
-
-# Apart, so that the plugin, which leaves topology to NCCL, does not need hwloc.
-epccl_add_library(epccl_machine SOURCES machine.cc LINK epccl_base epccl::hwloc)

@@ -41,7 +41,8 @@ struct Fault {
   int64_t b;
 };
 
-// An access to one 32-bit word of a workspace, which a waiting kernel makes for the host (comm/probe.h).
+// An access to one 32-bit word of a workspace, which a waiting kernel makes for the host
+// (health/workspace_reader.h).
 struct Errand {
   static constexpr uint32_t kTickets = 255;
 

@@ -3,7 +3,7 @@
 #include <atomic>
 #include <optional>
 
-#include "protocol/port.h"
+#include "protocol/proxy_channel.h"
 
 namespace epccl::proxy {
 

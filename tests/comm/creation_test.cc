@@ -8,13 +8,13 @@
 #include <future>
 
 #include "base/random.h"
-#include "comm/descriptor_limit.h"
+#include "bootstrap/client.h"
+#include "bootstrap/descriptor_limit.h"
+#include "bootstrap/root.h"
+#include "bootstrap/unique_id.h"
 #include "comm/engines.h"
-#include "comm/hub.h"
-#include "comm/profile.h"
-#include "comm/rendezvous.h"
-#include "comm/sharing.h"
-#include "comm/unique_id.h"
+#include "comm/peer_info.h"
+#include "memory/sharing.h"
 #include "support/step.h"
 #include "support/world.h"
 

@@ -6,7 +6,7 @@
 #include "base/log.h"
 #include "comm/fake_nccl.h"
 #include "comm/nccl_support.h"
-#include "comm/vote.h"
+#include "nccl/vote.h"
 #include "support/world.h"
 
 namespace epccl::test {

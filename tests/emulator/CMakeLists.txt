@@ -5,9 +5,9 @@ if(NOT CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64 OR EPCCL_SANITIZE OR EPCCL_LINK_DE
 endif()
 
 # The kernels and a CUDA runtime. It is shared, so that after a change to a kernel nothing else need be built.
-set(kernels "${PROJECT_SOURCE_DIR}/src/cuda/kernels/kernels.cu")
+set(kernels "${PROJECT_SOURCE_DIR}/src/gpu/kernels.cu")
 add_library(epccl_emulator SHARED devices.cc effects.cc fiber.cc grid.cc memory.cc report.cc streams.cc "${kernels}"
-                                  "${PROJECT_SOURCE_DIR}/src/cuda/check.cc")
+                                  "${PROJECT_SOURCE_DIR}/src/gpu/runtime/check.cc")
 set_target_properties(epccl_emulator PROPERTIES CXX_VISIBILITY_PRESET default)
 target_include_directories(epccl_emulator BEFORE PUBLIC include ..)
 target_compile_options(epccl_emulator PRIVATE -O2 -g1 -ftls-model=initial-exec -fno-semantic-interposition)
@@ -32,8 +32,8 @@ epccl_add_test(emulator_test LABEL host SOURCES emulator_test.cc LINK epccl_emul
 target_compile_options(emulator_test PRIVATE -g1)
 
 # With EPCCL_TEST_REQUIRE_GPU, a program that got the real runtime after all fails, rather than skips.
-epccl_add_emulated(cuda_test_emulated cuda_test)
-epccl_register_tests(cuda_test_emulated LABEL host ENVIRONMENT EPCCL_TEST_REQUIRE_GPU=1 EPCCL_TEST_EMULATED_GPUS=2)
+epccl_add_emulated(gpu_test_emulated gpu_test)
+epccl_register_tests(gpu_test_emulated LABEL host ENVIRONMENT EPCCL_TEST_REQUIRE_GPU=1 EPCCL_TEST_EMULATED_GPUS=2)
 
 # These need a real GPU, or take as long as all the others together.
 set(left_out Huge.* Layer.* Split.WhatExceedsTheCapacity* Graphs.QueuedReplays* Waiting.ACallTimesOutInTheMiddle*

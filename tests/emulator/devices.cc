@@ -5,8 +5,8 @@
 #include <cstring>
 #include <string_view>
 
-#include "cuda/driver.h"
 #include "emulator/machine.h"
+#include "gpu/runtime/driver.h"
 
 struct CUctx_st {};
 

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "cuda/kernels/hardware.cuh"
+#include "gpu/device/ptx.cuh"
 
 namespace epccl::gpu {
 namespace {

@@ -1,6 +1,6 @@
 // What the proxy of another node sends over TCP.
-#include "comm/remote_roll.h"
 #include "fuzz/loopback.h"
+#include "health/remote_liveness.h"
 #include "net/tcp/mesh.h"
 #include "proxy/carrier.h"
 

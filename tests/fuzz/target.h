@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "comm/frames.h"
+#include "bootstrap/frames.h"
 
 #define EXPECT(condition) \
   if (!(condition)) throw std::logic_error(__FILE__ ": false: " #condition)

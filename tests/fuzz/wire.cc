@@ -2,9 +2,9 @@
 #include <thread>
 
 #include "../../plugin/handle.h"
-#include "comm/hub.h"
-#include "comm/rendezvous.h"
-#include "comm/unique_id.h"
+#include "bootstrap/client.h"
+#include "bootstrap/root.h"
+#include "bootstrap/unique_id.h"
 #include "fuzz/loopback.h"
 #include "net/tcp/stream.h"
 

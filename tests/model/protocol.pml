@@ -119,7 +119,7 @@ inline read(k, n) {
 #define HAS_JOINED(k) ((k) >= RANKS || IS_OF(HEADER(me, step, PEER(k)), step))
 #define ALL_STAGED(k) ((k) >= RANKS || staged[k] >= STREAM_ITEMS(k))
 
-/* As in comm/watchdog.cc: only a launch that the absent rank has not finished is given up. */
+/* As in health/watchdog.cc: only a launch that the absent rank has not finished is given up. */
 #define MUST_GIVE_UP \
   (flaw != NO_WATCHDOG && gone != RANKS && (finished[me] + LAUNCHES - finished[gone % RANKS]) % LAUNCHES < LAUNCHES / 2)
 #define MAY_END :: d_step { mortal && gone == RANKS -> gone = me }; goto left :: MUST_GIVE_UP -> goto left

@@ -12,8 +12,8 @@
 #include "base/text.h"
 #include "net/devices.h"
 #include "net/handshake.h"
-#include "net/machine.h"
 #include "net/sysfs.h"
+#include "topology/machine.h"
 
 namespace epccl::net {
 namespace {

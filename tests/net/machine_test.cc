@@ -1,4 +1,4 @@
-#include "net/machine.h"
+#include "topology/machine.h"
 
 #include <thread>
 

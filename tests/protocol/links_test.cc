@@ -5,7 +5,7 @@
 #include <functional>
 #include <map>
 
-#include "protocol/port.h"
+#include "protocol/proxy_channel.h"
 #include "protocol/regions.h"
 #include "protocol/tiling.h"
 #include "reference/workload.h"

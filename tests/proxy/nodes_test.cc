@@ -1,5 +1,5 @@
 // Finding nodes, the health of ranks on other nodes, and the manual's table of sizes.
-#include "comm/nodes.h"
+#include "topology/nodes.h"
 
 #include <fmt/format.h>
 

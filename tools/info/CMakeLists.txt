@@ -1,1 +1,1 @@
-epccl_add_tool(epccl-info SOURCES gpus.cc main.cc LINK epccl_net epccl_machine)
+epccl_add_tool(epccl-info SOURCES gpus.cc main.cc LINK epccl_net epccl_topology)

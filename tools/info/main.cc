@@ -8,9 +8,9 @@
 #include "base/settings.h"
 #include "info/gpus.h"
 #include "net/devices.h"
-#include "net/machine.h"
 #include "net/sysfs.h"
 #include "net/verbs/device.h"
+#include "topology/machine.h"
 
 namespace epccl::info {
 namespace {

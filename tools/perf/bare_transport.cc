@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "net/devices.h"
-#include "net/machine.h"
+#include "topology/machine.h"
 
 namespace epccl::perf {
 namespace {

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "base/listener.h"
+#include "bootstrap/frames.h"
+#include "status/status.h"
+
+namespace epccl::comm {
+
+// The public function on whose behalf ranks meet; ranks that meet for different ones get an error.
+enum class Purpose : uint32_t { kCreation, kMemAlloc, kGetNccl };
+
+// One rank's connection to a hub. All ranks make the same calls on it. Once it has broken, every call throws.
+class Rendezvous {
+ public:
+  Rendezvous(const Invitation& hub, int rank, int ranks, const Status& status);
+
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] int ranks() const { return ranks_; }
+  [[nodiscard]] Deadline deadline() const { return status_.deadline(); }
+  [[nodiscard]] double timeoutSeconds() const { return status_.timeoutSeconds(); }
+  void setPurpose(Purpose purpose) { purpose_ = purpose; }
+
+  std::vector<std::string> gatherBytes(std::string_view part);
+  void barrier() { gatherBytes({}); }
+
+  template <class T>
+  std::vector<T> gather(const T& mine) {
+    std::vector<T> all;
+    for (std::string_view part : gatherBytes(toBytes(mine))) all.push_back(take<T>(part));
+    return all;
+  }
+
+  // Runs a local step. If it throws on any rank, this throws on all, and the rendezvous goes on.
+  void together(const std::function<void()>& step);
+
+  // For waits outside the rendezvous: throws once a peer has failed or gone, or the deadline has passed.
+  void checkWhile(const Deadline& deadline, std::string_view doing);
+
+  // This rank's call was refused. Unless it meets the others soon after they begin to wait, the rendezvous
+  // breaks.
+  void refuse(std::string_view reason);
+
+  // Breaks the rendezvous and tells all ranks why, without waiting for them.
+  void quit(std::string_view reason) noexcept;
+
+ private:
+  std::optional<Frame> receive(const Deadline& deadline);
+  std::string awaitAnswer(std::string_view part);
+
+  int rank_;
+  int ranks_;
+  const Status& status_;
+  Purpose purpose_ = Purpose::kCreation;
+  Socket socket_;
+  FrameReader reader_;
+  std::optional<Error> broken_;
+};
+
+}  // namespace epccl::comm

@@ -1,0 +1,27 @@
+// What ranks tell each other first, and what they conclude from it.
+#pragma once
+
+#include <span>
+
+#include "base/listener.h"
+#include "comm/options.h"
+#include "engine/engine.h"
+#include "nccl/vote.h"
+
+namespace epccl::comm {
+
+struct Profile {
+  Options options;
+  uint32_t linkDelayNs;
+  DeviceUuid gpu;
+  Ballot ballot;
+  Invitation hub;  // rank 0's
+};
+
+// Throws, naming the field and two ranks, unless all agree on what shapes the protocol.
+void checkAgreement(std::span<const Profile> profiles);
+
+int ranksOnDevice(std::span<const Profile> profiles, int rank);
+int fewestRanksOnDevice(std::span<const Profile> profiles);
+
+}  // namespace epccl::comm

@@ -1,0 +1,161 @@
+#include "cpu/delivery.h"
+
+#include <cstring>
+
+namespace epccl::host {
+
+Delivery::Delivery(int rank, const DispatchCall& call, const OutputLayout& layout)
+    : rank_(rank),
+      call_(call),
+      out_(call.out),
+      layout_(layout),
+      kernels_(rowKernels(call.in.type)),
+      tileBytes_(call.common.tiling.tileBytes / (call.in.quantize == epcclQuantizeNone ? 1 : 2)),
+      scaleStride_(greater<int64_t>(call.out.scalePitch, 1)),
+      stores_(layout.keptRows(), call.outRowBytes) {}
+
+void Delivery::deliver(int source, uint32_t item, const std::byte* record, const std::byte* data) const {
+  const Tiling& tiling = call_.common.tiling;
+  // Weights follow the numbering of the dispatch that moved the rows, whose ranks may since have been masked.
+  const int64_t firstPair = movesRows(call_) ? layout_.firstPair(source) : call_.plan.rankOffsets[source];
+  const int64_t pair = firstPair + item / tiling.tiles;
+  const uint32_t index = item % tiling.tiles;
+  const Tile tile{index, lesser(int64_t{index} * tileBytes_, call_.outRowBytes),
+                  Tiling::share(call_.outRowBytes, tileBytes_, index), data, record + tiling.scalesOffset};
+  const auto* slots = reinterpret_cast<const RecordSlot*>(record);
+  if (index == 0 && pair < call_.plan.maxRecvTokens) noteInPlan(source, pair, slots);
+  if (!movesRows(call_)) return;
+
+  if (call_.plan.layout == epcclRankMajor) {
+    const int32_t row = layout_.rowOf(source, pair, slots[0]);
+    if (row != OutputLayout::kDropped) deliverPair(source, row, slots, tile);
+    return;
+  }
+  for (int slot = 0; slot < call_.plan.topk; ++slot) {
+    if (!isLocal(slots[slot])) continue;
+    const int32_t row = layout_.rowOf(source, pair, slots[slot]);
+    if (row != OutputLayout::kDropped) deliverSlot(source, row, slots[slot], tile);
+  }
+}
+
+void Delivery::noteInPlan(int source, int64_t pair, const RecordSlot* slots) const {
+  const PlanView& plan = call_.plan;
+  for (int slot = 0; slot < plan.topk; ++slot) {
+    const bool local = isLocal(slots[slot]);
+    const int64_t entry = pair * plan.topk + slot;
+    if (call_.in.flags & EPCCL_WEIGHTED) plan.recvWeights[entry] = local ? slots[slot].weight : 0.0F;
+    if (!movesRows(call_)) continue;
+    plan.recvRows[entry] = local ? layout_.rowOf(source, pair, slots[slot]) : OutputLayout::kDropped;
+  }
+}
+
+void Delivery::noteLinkIndex(int source, int32_t pairIndex, int32_t linkIndex) const {
+  const int64_t pair = layout_.firstPair(source) + pairIndex;
+  if (pair < call_.plan.maxRecvTokens) call_.plan.recvLinkIndices[pair] = linkIndex;
+}
+
+void Delivery::deliverPair(int source, int32_t row, const RecordSlot* slots, const Tile& tile) const {
+  const int topk = call_.plan.topk;
+  const float dot = out_.weightGrads != nullptr ? dotWithExpertRow(row, tile) : 0.0F;
+  float weight = -0.0F;
+  for (int slot = 0; slot < topk; ++slot) {
+    const bool local = isLocal(slots[slot]);
+    const int64_t index = int64_t{row} * topk + slot;
+    if (tile.index == 0) {
+      labelSlot(index, local ? localExpertOf(slots[slot].target) : kUnrouted,
+                local ? slots[slot].weight : 0.0F);
+    }
+    if (!local) continue;
+    weight += slots[slot].weight;
+    if (out_.weightGrads != nullptr) out_.weightGrads[index] += dot;
+  }
+  if (tile.index == 0) labelRow(row, source, slots[0].token);
+  storeTile(row, tile, weight);
+}
+
+void Delivery::deliverSlot(int source, int32_t row, const RecordSlot& slot, const Tile& tile) const {
+  if (tile.index == 0) {
+    labelRow(row, source, slot.token);
+    labelSlot(row, localExpertOf(slot.target), slot.weight);
+  }
+  if (out_.weightGrads != nullptr) out_.weightGrads[row] += dotWithExpertRow(row, tile);
+  storeTile(row, tile, slot.weight);
+}
+
+void Delivery::storeTile(int64_t row, const Tile& tile, float weight) const {
+  std::byte* to = static_cast<std::byte*>(out_.rows) + row * call_.outRowBytes + tile.offset;
+  if (call_.in.flags & EPCCL_SCALE_ROWS) {
+    const Term term{tile.data, weight};
+    kernels_.sum(to, {{&term, 1}, -0.0F}, tile.bytes, stores_.kind());
+  } else {
+    copyBytes(to, tile.data, tile.bytes, stores_.kind());
+  }
+
+  const uint32_t tileScales = call_.common.tiling.tileScales;
+  const uint32_t scales = Tiling::share(call_.scaleCount, tileScales, tile.index);
+  if (scales == 0) return;
+  copyStrided(scaleAt(row, int64_t{tile.index} * tileScales), scaleStride_, tile.scales, 1, scales,
+              call_.scaleBytes);
+}
+
+float Delivery::dotWithExpertRow(int64_t row, const Tile& tile) const {
+  const auto* expertRow = static_cast<const std::byte*>(out_.expertRows) + row * call_.outRowBytes;
+  return kernels_.dot(tile.data, expertRow + tile.offset, tile.bytes);
+}
+
+void Delivery::labelRow(int64_t row, int source, int32_t token) const {
+  if (out_.sourceRanks != nullptr) out_.sourceRanks[row] = source;
+  if (out_.sourceTokens != nullptr) out_.sourceTokens[row] = token;
+}
+
+void Delivery::labelSlot(int64_t index, int id, float weight) const {
+  setId(index, id);
+  if (out_.weights != nullptr) out_.weights[index] = weight;
+  if (out_.weightGrads != nullptr) out_.weightGrads[index] = 0.0F;
+}
+
+void Delivery::setId(int64_t index, int id) const {
+  if (out_.ids == nullptr) return;
+  if (call_.in.idType == ncclInt32) {
+    static_cast<int32_t*>(out_.ids)[index] = id;
+  } else {
+    static_cast<int64_t*>(out_.ids)[index] = id;
+  }
+}
+
+std::byte* Delivery::scaleAt(int64_t row, int64_t scale) const {
+  int64_t index = row * call_.scaleCount + scale;
+  if (out_.scalePitch != 0 && call_.plan.layout == epcclMasked) {
+    index = (row / out_.capacity * call_.scaleCount + scale) * out_.scalePitch + row % out_.capacity;
+  } else if (out_.scalePitch != 0) {
+    index = scale * out_.scalePitch + row;
+  }
+  return static_cast<std::byte*>(out_.scales) + index * call_.scaleBytes;
+}
+
+void Delivery::zeroRow(int64_t row) const {
+  labelRow(row, kUnrouted, kUnrouted);
+  labelSlot(row, kUnrouted, 0.0F);
+  if (call_.outRowBytes > 0) {
+    std::memset(static_cast<std::byte*>(out_.rows) + row * call_.outRowBytes, 0, call_.outRowBytes);
+  }
+  if (call_.scaleCount > 0) {
+    constexpr std::byte kZero[sizeof(float)] = {};
+    copyStrided(scaleAt(row, 0), scaleStride_, kZero, 0, call_.scaleCount, call_.scaleBytes);
+  }
+}
+
+void Delivery::fillUnused() const {
+  const PlanView& plan = call_.plan;
+  if (plan.layout == epcclMasked) return;
+  for (int expert = 0; plan.layout == epcclExpertMajor && expert < plan.localExperts; ++expert) {
+    for (int64_t row = layout_.end(expert); row < layout_.start(expert + 1); ++row) zeroRow(row);
+  }
+  if (out_.ids == nullptr) return;
+  const int64_t idsPerRow = plan.layout == epcclRankMajor ? plan.topk : 1;
+  for (int64_t index = layout_.keptRows() * idsPerRow; index < out_.capacity * idsPerRow; ++index) {
+    setId(index, kUnrouted);
+  }
+}
+
+}  // namespace epccl::host

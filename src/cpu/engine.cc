@@ -1,0 +1,92 @@
+#include "cpu/engine.h"
+
+#include <algorithm>
+#include <cstring>
+#include <thread>
+
+#include "cpu/memory.h"
+#include "cpu/operations.h"
+
+namespace epccl {
+namespace host {
+namespace {
+
+class HostEngine final : public Engine {
+ public:
+  int cudaDevice() const override { return -1; }
+  DeviceUuid uuid() const override { return {}; }
+
+  // Small enough to stay in cache, yet a time slice's worth for each reader when ranks share cores.
+  uint64_t defaultRingBytes(int ranks, int /*ranksOnDevice*/) const override {
+    constexpr uint64_t kBytesPerRank = 256 << 10;
+    constexpr uint64_t kMostBytes = 8 << 20;
+    return std::min(ranks * kBytesPerRank, kMostBytes);
+  }
+
+  std::unique_ptr<Memory> allocate(size_t bytes) override { return allocatePrivate(bytes); }
+  std::unique_ptr<Memory> allocateHost(size_t bytes) override { return allocatePrivate(bytes); }
+  std::unique_ptr<Memory> allocateShared(size_t bytes) override { return host::allocateShared(bytes); }
+  std::unique_ptr<Memory> map(int descriptor, size_t bytes) override { return mapShared(descriptor, bytes); }
+  void copy(void* to, const void* from, size_t bytes) override {
+    if (bytes == sizeof(uint64_t) && reinterpret_cast<uintptr_t>(from) % sizeof(uint64_t) == 0) {
+      // It may be a counter that a call on another thread is adding to.
+      const uint64_t word = __atomic_load_n(static_cast<const uint64_t*>(from), __ATOMIC_RELAXED);
+      std::memcpy(to, &word, sizeof word);
+    } else if (bytes > 0) {
+      std::memcpy(to, from, bytes);
+    }
+  }
+
+  void checkPointer(const void* /*pointer*/, const char* /*name*/) const override {}
+  bool isCapturing(cudaStream_t /*stream*/) const override { return false; }
+
+  void attach(const Wiring& wiring) override {
+    node_ = {.rank = wiring.rank,
+             .map = wiring.map,
+             .workspaces = {wiring.workspaces.begin(), wiring.workspaces.end()},
+             .link = wiring.link,
+             .crowded = wiring.map.spansNodes() ||
+                        wiring.map.ranks > static_cast<int>(std::thread::hardware_concurrency()),
+             .port = wiring.port};
+    const Topology* topology = wiring.port.topology;
+    for (const Routing routing : {Routing::kRelay, Routing::kDirect}) {
+      for (int peer = 0; peer < wiring.map.ranks; ++peer) {
+        node_.links[static_cast<int>(routing)].push_back(topology != nullptr
+                                                             ? topology->link(wiring.rank, peer, routing)
+                                                             : Link{Link::kLocal, 0, Link::kLocal, 0});
+      }
+    }
+  }
+  int defaultSms() const override { return 0; }
+
+  void run(const DispatchCall& call, cudaStream_t /*stream*/) override {
+    Step::run(node_, call.common, call.plan.state, [&](Step& step) { runDispatch(step, call); });
+  }
+  void run(const CombineCall& call, cudaStream_t /*stream*/) override {
+    Step::run(node_, call.common, call.plan.state, [&](Step& step) { runCombine(step, call); });
+  }
+  void run(const AllToAllCall& call, cudaStream_t /*stream*/) override {
+    Step::run(node_, call.common, nullptr, [&](Step& step) { runAllToAll(step, call); });
+  }
+  void setMask(int rank, bool masked, cudaStream_t /*stream*/) override {
+    for (int peer = 0; peer < node_.map.ranks; ++peer) {
+      if (peer == node_.rank || (rank >= 0 && peer != rank)) continue;
+      Mask before = masked ? kMaskClear : kMaskSet;
+      node_.maskOf(peer).compare_exchange_strong(before, masked ? kMaskSet : kMaskClear);
+    }
+  }
+  void getMask(int32_t* mask, cudaStream_t /*stream*/) override {
+    for (int peer = 0; peer < node_.map.ranks; ++peer) mask[peer] = node_.maskOf(peer).load() != kMaskClear;
+  }
+  void drain() override {}
+
+ private:
+  Node node_;
+};
+
+}  // namespace
+}  // namespace host
+
+std::unique_ptr<Engine> makeHostEngine() { return std::make_unique<host::HostEngine>(); }
+
+}  // namespace epccl

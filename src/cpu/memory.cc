@@ -1,0 +1,98 @@
+#include "cpu/memory.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <fstream>
+#include <limits>
+#include <string>
+
+#include "base/descriptor.h"
+#include "base/error.h"
+
+namespace epccl::host {
+namespace {
+
+class Mapping final : public Memory {
+ public:
+  // Maps `file`, or fresh private pages if that is -1.
+  Mapping(int file, size_t bytes, Descriptor owned = {}) : bytes_(bytes), owned_(std::move(owned)) {
+    if (bytes == 0) return;
+    const int flags = file < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED;
+    void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, file, 0);
+    if (address == MAP_FAILED) failErrno("cannot map {} bytes of host memory", bytes);
+    data_ = static_cast<std::byte*>(address);
+  }
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+  ~Mapping() override {
+    if (data_ != nullptr) munmap(data_, bytes_);
+  }
+
+  std::byte* data() const override { return data_; }
+  size_t bytes() const override { return bytes_; }
+  int descriptor() const override { return owned_.get(); }
+
+ private:
+  std::byte* data_ = nullptr;
+  size_t bytes_;
+  Descriptor owned_;
+};
+
+uint64_t availableBytes() {
+  std::ifstream info("/proc/meminfo");
+  std::string name;
+  for (uint64_t kibibytes = 0; info >> name >> kibibytes; std::getline(info, name)) {
+    if (name == "MemAvailable:") return kibibytes << 10;
+  }
+  return std::numeric_limits<int64_t>::max();
+}
+
+// The kernel answers a memory file that is too large by killing a process, so the limits are checked here;
+// between pieces too, because the other ranks are reserving at the same time.
+void reserve(int file, size_t bytes) {
+  if (rlimit limit{}; getrlimit(RLIMIT_FSIZE, &limit) == 0 && bytes > limit.rlim_cur) {
+    fail(ncclSystemError,
+         "cannot reserve {} bytes of shared memory: files are limited to {}; raise ulimit -f", bytes,
+         limit.rlim_cur);
+  }
+  constexpr size_t kPieceBytes = 16 << 20;
+  for (size_t reserved = 0; reserved < bytes;) {
+    if (const uint64_t available = availableBytes(); bytes - reserved > available) {
+      fail(ncclSystemError, "cannot reserve {} bytes of shared memory: only {} are available", bytes,
+           reserved + available);
+    }
+    const size_t piece = std::min(kPieceBytes, bytes - reserved);
+    if (fallocate(file, 0, static_cast<off_t>(reserved), static_cast<off_t>(piece)) == 0) {
+      reserved += piece;
+    } else if (errno != EINTR) {
+      failErrno("cannot reserve {} bytes of shared memory", bytes);
+    }
+  }
+}
+
+}  // namespace
+
+std::unique_ptr<Memory> allocatePrivate(size_t bytes) { return std::make_unique<Mapping>(-1, bytes); }
+
+std::unique_ptr<Memory> allocateShared(size_t bytes) {
+  Descriptor owned(memfd_create("epccl", MFD_CLOEXEC));
+  if (!owned) failErrno("cannot create shared memory");
+  const int file = owned.get();
+  reserve(file, bytes);
+  return std::make_unique<Mapping>(file, bytes, std::move(owned));
+}
+
+std::unique_ptr<Memory> mapShared(int descriptor, size_t bytes) {
+  struct stat status {};
+  if (fstat(descriptor, &status) != 0) failErrno("cannot inspect a peer's shared memory");
+  if (static_cast<uint64_t>(status.st_size) < bytes) {
+    fail(ncclSystemError, "a peer's shared memory holds {} bytes, not {}", status.st_size, bytes);
+  }
+  return std::make_unique<Mapping>(descriptor, bytes);
+}
+
+}  // namespace epccl::host

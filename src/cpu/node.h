@@ -1,0 +1,29 @@
+// What a rank knows of its peers for the life of its communicator.
+#pragma once
+
+#include <atomic>
+#include <vector>
+
+#include "protocol/fault.h"
+#include "protocol/proxy_channel.h"
+#include "protocol/workspace.h"
+
+namespace epccl::host {
+
+struct Node {
+  int rank = 0;
+  WorkspaceMap map{};
+  std::vector<std::byte*> workspaces;  // null on other nodes
+  HostLink* link = nullptr;
+  bool crowded = false;  // threads may outnumber cores
+  Port port;
+  std::vector<Link> links[kRoutings];  // [R]
+
+  const Link& linkTo(int peer, Routing routing) const { return links[static_cast<int>(routing)][peer]; }
+  RankState& stateOf(int owner) const { return *reinterpret_cast<RankState*>(workspaces[owner]); }
+  std::atomic_ref<Mask> maskOf(int peer) const {
+    return std::atomic_ref(reinterpret_cast<Mask*>(workspaces[rank] + map.maskOffset)[peer]);
+  }
+};
+
+}  // namespace epccl::host

@@ -1,0 +1,61 @@
+#include "cpu/relay_sums.h"
+
+#include <cstring>
+
+#include "cpu/terms.h"
+
+namespace epccl::host {
+
+RelaySums::RelaySums(Step& step, const CombineCall& call)
+    : step_(step), call_(call), kernels_(rowKernels(call.in.type)) {
+  if (!step.map().spansNodes() || step.isAlone()) return;
+  for (int peer = 0; peer < step.ranks(); ++peer) {
+    const Link& link = step.link(peer);
+    if (link.relay != step.rank() || linkItems(call, peer) == 0) continue;
+    Source source{{{peer, 0, linkItems(call, peer)}, Ring::outbound(step, peer, link.relayShare)}, {}};
+    for (int member = 0; member < std::ssize(step.group()); ++member) {
+      source.members.push_back(Ring::toRelay(step, peer, member));
+    }
+    sources_.push_back(std::move(source));
+  }
+}
+
+void RelaySums::advance(Round& round) {
+  advanceEach(step_, sources_, round, [&](const Source& source) { return pass(source); });
+}
+
+int RelaySums::pass(const Source& source) {
+  const uint32_t item = source.next;
+  if (!source.ring.hasRoom(item)) return source.peer;
+  for (const Ring& member : source.members) {
+    if (!member.hasArrived(item)) return member.writer();
+  }
+  sum(source);
+  source.ring.announce(item);
+  for (const Ring& member : source.members) member.release(item);
+  return Round::kNobody;
+}
+
+void RelaySums::sum(const Source& source) {
+  const uint32_t item = source.next;
+  const uint32_t dataOffset = step_.tiling().dataOffset;
+  const CombineTile tile(call_, item);
+  std::byte* record = source.ring.record(item);
+  // A slot's gradient comes from one member, and is +0 in the others' records.
+  const size_t gradBytes = carriesGrads(call_, tile) ? call_.plan.topk * sizeof(float) : 0;
+  std::memset(record, 0, gradBytes);
+  terms_.clear();
+  for (const Ring& member : source.members) {
+    if (!member.isFilled(item)) continue;
+    const std::byte* partial = member.record(item);
+    terms_.push_back({partial + dataOffset, 1.0F});
+    for (size_t byte = 0; byte < gradBytes; ++byte) record[byte] |= partial[byte];
+  }
+  if (terms_.size() == 1) {
+    copyBytes(record + dataOffset, terms_.front().data, tile.bytes, Store::kCached);
+  } else {
+    kernels_.sum(record + dataOffset, {terms_, terms_.empty() ? 0.0F : -0.0F}, tile.bytes, Store::kCached);
+  }
+}
+
+}  // namespace epccl::host

@@ -1,0 +1,77 @@
+// A ring of records with one writer and one reader, in which item i takes slot i % depth.
+#pragma once
+
+#include "cpu/step.h"
+
+namespace epccl::host {
+
+class Ring {
+ public:
+  // Between two ranks of a node, in combine and all-to-all.
+  static Ring ofPair(const Step& step, int writer, int reader);
+  // Between a member of this rank's group and its relay for `source`. Every item of the link passes, filled
+  // only if it concerns that member. In dispatch, all members' rings have the same slots.
+  static Ring fromRelay(const Step& step, int source, int member);
+  static Ring toRelay(const Step& step, int source, int member);
+  // To and from the proxy.
+  static Ring outbound(const Step& step, int peer, int share);
+  static Ring inbound(const Step& step, int peer, int share);
+
+  int writer() const { return ends_.writer; }
+  int reader() const { return ends_.reader; }
+  uint32_t depth() const { return depth_; }
+  std::byte* record(uint32_t item) const {
+    return slots_ + uint64_t{item % depth_} * step_->tiling().recordBytes;
+  }
+
+  // ---- For the writer.
+  bool hasRoom(uint32_t item) const {
+    if (item < depth_) return true;
+    if (kind_ == Kind::kLink) return credits_.reaches(0, item - depth_ + 1);
+    return credits_.reaches(item % depth_, item - depth_);
+  }
+  void announce(uint32_t item, bool filled = true) const {
+    ready_.post(item % depth_, readyValue(item, kind_ == Kind::kRelayed ? filled : item % depth_));
+    if (kind_ == Kind::kLink) step_->wakeProxy();
+  }
+
+  // ---- For the reader.
+  bool hasArrived(uint32_t item) const {
+    return kind_ == Kind::kLink ? ready_.reaches(0, item + 1) : ready_.announces(item % depth_, item);
+  }
+  bool isFilled(uint32_t item) const {
+    return kind_ != Kind::kRelayed || slotOf(ready_.peek(item % depth_)) != 0;
+  }
+  void release(uint32_t item) const {
+    credits_.post(item % depth_, item);
+    if (kind_ == Kind::kLink) step_->wakeProxy();
+  }
+
+ private:
+  // The proxy writes one count where a rank writes a signal for each slot.
+  enum class Kind { kPair, kRelayed, kLink };
+  struct Ends {
+    int writer;
+    int reader;
+  };
+
+  Ring(const Step& step, Kind kind, Ends ends, std::byte* slots, uint32_t depth, Signals ready,
+       Signals credits)
+      : step_(&step),
+        kind_(kind),
+        ends_(ends),
+        slots_(slots),
+        depth_(depth),
+        ready_(ready),
+        credits_(credits) {}
+
+  const Step* step_;
+  Kind kind_;
+  Ends ends_;
+  std::byte* slots_;
+  uint32_t depth_;
+  Signals ready_;
+  Signals credits_;
+};
+
+}  // namespace epccl::host

@@ -1,0 +1,189 @@
+#include "gpu/engine.h"
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/settings.h"
+#include "gpu/launch.h"
+#include "gpu/runtime/call_chain.h"
+#include "gpu/runtime/check.h"
+#include "gpu/runtime/device.h"
+#include "gpu/runtime/memory.h"
+
+namespace epccl {
+namespace gpu {
+namespace {
+
+constexpr int kAutomaticSms = 24;
+constexpr uint64_t kLinkRingBytes = 14 << 20;    // covers NVLink's bandwidth x delay
+constexpr uint64_t kCachedRingBytes = 35 << 20;  // of all the ranks on one GPU, so that they stay in its L2
+constexpr uint64_t kRingGranule = 4096;
+
+class CudaEngine final : public Engine {
+ public:
+  explicit CudaEngine(std::shared_ptr<Device> device) : device_(std::move(device)) {
+    comm_.bulkCopy =
+        settings::flag("EPCCL_BULK_COPY") && device_->traits().hasBulkCopy && kernelsHaveBulkCopy();
+    comm_.phases = settings::flag("EPCCL_PHASED_KERNELS");
+    const SetupScope scope(device_->context());
+    chain_.emplace();
+  }
+
+  ~CudaEngine() override {
+    const SetupScope scope(device_->context());
+    chain_.reset();
+  }
+
+  int cudaDevice() const override { return device_->traits().ordinal; }
+  DeviceUuid uuid() const override { return device_->traits().uuid; }
+  std::string pciBusId() const override { return device_->traits().pciBusId; }
+
+  uint64_t defaultRingBytes(int /*ranks*/, int ranksOnDevice) const override {
+    const uint64_t share = kCachedRingBytes / std::max(ranksOnDevice, 1);
+    return std::min(kLinkRingBytes, share / kRingGranule * kRingGranule);
+  }
+
+  std::unique_ptr<Memory> allocate(size_t bytes) override { return allocatePrivate(device_, bytes); }
+  std::unique_ptr<Memory> allocateHost(size_t bytes) override { return allocatePinned(device_, bytes); }
+  std::unique_ptr<Memory> allocateShared(size_t bytes) override {
+    return gpu::allocateShared(device_, bytes);
+  }
+  NicMemory allocateForNic(size_t bytes) override { return gpu::allocateForNic(device_, bytes); }
+  std::unique_ptr<Memory> map(int descriptor, size_t bytes) override {
+    return mapShared(device_, descriptor, bytes);
+  }
+  void copy(void* to, const void* from, size_t bytes) override { device_->copy(to, from, bytes); }
+
+  void checkPointer(const void* pointer, const char* name) const override {
+    const ContextScope scope(device_->context());
+    checkReachable(cudaDevice(), pointer, name);
+  }
+
+  bool isCapturing(cudaStream_t stream) const override {
+    const ContextScope scope(device_->context());
+    cudaStreamCaptureStatus status{};
+    check(cudaStreamIsCapturing(stream, &status), "querying the stream");
+    return status != cudaStreamCaptureStatusNone;
+  }
+
+  void attach(const Wiring& wiring) override {
+    // A block fills an SM, and the blocks of all ranks wait for each other.
+    const int sms = device_->traits().sms;
+    if (wiring.ranksOnDevice > sms) {
+      fail(ncclInvalidUsage, "{} ranks share GPU {}, which has only {} SMs; each rank needs one",
+           wiring.ranksOnDevice, cudaDevice(), sms);
+    }
+    maxSms_ = sms / std::max(wiring.ranksOnDevice, 1);
+    sharedGpuSms_ = wiring.ranksOnDevice > 1 ? maxSms_ / 2 * 2 : 0;
+    defaultSms_ = std::min(wiring.sms > 0 ? wiring.sms : kAutomaticSms, maxSms_);
+
+    std::vector<std::byte*> workspaces(wiring.workspaces.begin(), wiring.workspaces.end());
+    std::ranges::replace(workspaces, nullptr, wiring.port.mailboxes);
+    comm_.map = wiring.map;
+    comm_.rank = wiring.rank;
+    comm_.own = wiring.workspaces[wiring.rank];
+    comm_.workspaces = upload(workspaces);
+    comm_.link = wiring.link;
+    if (wiring.port.topology != nullptr) attachPort(wiring.port);
+  }
+
+  int defaultSms() const override { return defaultSms_; }
+
+  void run(const DispatchCall& call, cudaStream_t stream) override { enqueue(call, stream); }
+  void run(const CombineCall& call, cudaStream_t stream) override { enqueue(call, stream); }
+  void run(const AllToAllCall& call, cudaStream_t stream) override { enqueue(call, stream); }
+
+  void follow(cudaStream_t stream) override {
+    const ContextScope scope(device_->context());
+    chain_->append(stream, [] {});
+  }
+
+  void setMask(int rank, bool masked, cudaStream_t stream) override {
+    enqueue({.rank = rank, .masked = masked}, stream);
+  }
+  void getMask(int32_t* mask, cudaStream_t stream) override { enqueue({.copy = mask}, stream); }
+
+  void drain() override {
+    const SetupScope scope(device_->context());
+    chain_->awaitEagerCalls();
+  }
+
+ private:
+  template <class T>
+  const T* upload(const std::vector<T>& table) {
+    const size_t bytes = std::span(table).size_bytes();
+    std::byte* data = tables_.emplace_back(allocate(bytes))->data();
+    copy(data, table.data(), bytes);
+    return reinterpret_cast<const T*>(data);
+  }
+
+  void attachPort(const Port& port) {
+    const Topology& topology = *port.topology;
+    std::vector<Link> links;
+    for (const Routing routing : {Routing::kRelay, Routing::kDirect}) {
+      for (int peer = 0; peer < topology.ranks(); ++peer)
+        links.push_back(topology.link(comm_.rank, peer, routing));
+    }
+    const std::span group = topology.groupOf(comm_.rank, Routing::kRelay);
+    comm_.mailboxes = port.mailboxes;
+    comm_.linkRings = port.rings;
+    comm_.links = upload(links);
+    comm_.group = upload(std::vector<int32_t>(group.begin(), group.end()));
+    comm_.groupRanks = static_cast<int32_t>(group.size());
+    comm_.member = topology.memberIndex(comm_.rank, Routing::kRelay);
+    wakeProxy_ = port.wake;
+  }
+
+  template <class Call>
+  void enqueue(const Call& call, cudaStream_t stream) {
+    const int blocks = call.common.sms > 0 ? std::min(call.common.sms, maxSms_) : defaultSms_;
+    if (wakeProxy_) wakeProxy_();  // first, since a launch may block
+    const ContextScope scope(device_->context());
+    chain_->append(stream, [&] {
+      launch(comm_, call, {blocks, device_->traits().sharedBytes, stream, sharedGpuSms_});
+    });
+  }
+
+  void enqueue(const MaskRequest& request, cudaStream_t stream) {
+    const ContextScope scope(device_->context());
+    chain_->append(stream, [&] { launch(comm_, request, stream); });
+  }
+
+  std::shared_ptr<Device> device_;
+  std::optional<CallChain> chain_;  // made and destroyed in the GPU's context
+  std::vector<std::unique_ptr<Memory>> tables_;
+  std::function<void()> wakeProxy_;
+  DeviceComm comm_{};
+  int maxSms_ = 1;
+  int sharedGpuSms_ = 0;
+  int defaultSms_ = 1;
+};
+
+}  // namespace
+}  // namespace gpu
+
+bool hasCudaDevice() {
+  int count = 0;
+  const cudaError_t result = cudaGetDeviceCount(&count);
+  if (result != cudaSuccess) logInfo("no usable GPU: {}", cudaGetErrorString(result));
+  return result == cudaSuccess && count > 0;
+}
+
+std::unique_ptr<Engine> makeCudaEngine(int device) {
+  int count = 0;
+  if (const cudaError_t result = cudaGetDeviceCount(&count)) {
+    fail(ncclUnhandledCudaError, "no usable GPU ({}); EPCCL_DEVICE=host selects the CPU engine",
+         cudaGetErrorString(result));
+  }
+  if (device == -1) gpu::check(cudaGetDevice(&device), "cudaGetDevice");
+  if (device < 0 || device >= count) {
+    fail(ncclInvalidArgument, "device {} does not exist: this process sees {} GPU(s)", device, count);
+  }
+  return std::make_unique<gpu::CudaEngine>(gpu::Device::open(device));
+}
+
+}  // namespace epccl

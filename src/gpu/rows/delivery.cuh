@@ -1,0 +1,206 @@
+// Dispatch at the destination: a record in shared memory is stored to every row that wants it.
+#pragma once
+
+#include "gpu/rows/output_layout.cuh"
+
+namespace epccl::gpu {
+
+class Delivery {
+ public:
+  __device__ Delivery(const Block& block, const DispatchCall& call, const OutputLayout& layout)
+      : block_(block), call_(call), tiling_(call.common.tiling), layout_(layout) {}
+
+  // The bytes of a record that hold anything.
+  __device__ uint32_t recordBytes(uint32_t item) const {
+    return tiling_.dataOffset + dataBytes(item % block_.byTiles());
+  }
+  // A dot product adds its tiles in order only if one warp delivers them all, in order.
+  __device__ bool needsRowsTogether() const {
+    return scalesRows() && call_.out.weightGrads != nullptr && tiling_.tiles > 1;
+  }
+
+  // One warp delivers a whole record, while the others go on to the next ones.
+  __device__ __forceinline__ void deliver(int source, uint32_t item, const std::byte* record) const {
+    const uint32_t tile = item % block_.byTiles();
+    const auto index = static_cast<int32_t>(item / block_.byTiles());
+    // A source that has been masked since the rows came would shift the numbers of this call.
+    const int32_t firstPair =
+        isWeightsOnly(block_, call_) ? call_.plan.rankOffsets[source] : layout_.firstPairOf(source);
+    const int32_t pair = firstPair + (block_.isRemote(source) ? pairIndexIn(record) : index);
+    if (block_.isRemote(source) && tile == 0 && pair < call_.plan.maxRecvTokens && laneId() == 0)
+      call_.plan.recvLinkIndices[pair] = index;
+    const auto* slots = reinterpret_cast<const RecordSlot*>(record);
+    const Tile data{record + tiling_.dataOffset, dataBytes(tile), tile};
+    const bool rankMajor = layout_.isRankMajor();
+    float dot = 0.0F;
+
+#pragma unroll 1
+    for (int first = 0; first < (block_.isGeneral() ? topk() : 1); first += kLanes) {
+      const int slot = first + laneId();
+      const RecordSlot mine = slot < topk() ? slots[slot] : RecordSlot{kUnrouted, 0, 0.0F, 0};
+      const int expert = localExpertOf(mine.target);
+      // A rank that has been evicted, and does not know yet, may find anything in a ring.
+      const bool isSound = !block_.masks() || (expert < call_.plan.localExperts && mine.expertIndex >= 0);
+      const bool isOurs = rankOf(mine.target) == block_.rank() && isSound;
+      const int32_t slotRow = isOurs ? layout_.rowOf(source, pair, mine) : -1;
+      // A rank-major row belongs to all its slots, and slot 0 writes it.
+      const int32_t row = !rankMajor ? slotRow : pair < call_.out.capacity ? pair : -1;
+      const bool writes = row >= 0 && (!rankMajor || slot == 0);
+      const uint32_t writers = ballot(writes);
+      const int64_t offset = int64_t{row} * static_cast<int32_t>(call_.outRowBytes) + tile * outTileBytes();
+      if (scalesRows()) {
+        if (first == 0 || !rankMajor)
+          dot = scale(data, writers, offset, rankMajor ? ourWeight(slots) : mine.weight);
+        if (rankMajor) dot = fromLane(dot, 0);
+      } else {
+        copy(data, writers, offset);
+      }
+      if (call_.scaleCount != 0) copyScales(record, tile, writers, layout_.firstScaleOf(row, expert));
+      if (slot >= topk()) continue;
+
+      const uint32_t entry = static_cast<uint32_t>(pair) * topk() + slot;
+      if (tile == 0 && pair < call_.plan.maxRecvTokens) {
+        if (!isWeightsOnly(block_, call_)) call_.plan.recvRows[entry] = slotRow;
+        if ((call_.in.flags & EPCCL_WEIGHTED) != 0) call_.plan.recvWeights[entry] = mine.weight;
+      }
+      if (row < 0) continue;
+      const int64_t element = rankMajor ? int64_t{pair} * topk() + slot : row;
+      if (float* grads = call_.out.weightGrads; scalesRows() && grads != nullptr) {
+        grads[element] = !isOurs ? 0.0F : tile == 0 ? dot : grads[element] + dot;
+      }
+      if (tile != 0) continue;
+      layout_.describeSlot(element, isOurs ? expert : kUnrouted, isOurs ? mine.weight : 0.0F);
+      if (writes) layout_.describeRow(row, source, mine.token);
+    }
+    if (block_.bulkCopy()) awaitBulkReads();  // before the stage is given back
+  }
+
+ private:
+  struct Tile {
+    const std::byte* data;
+    uint32_t bytes;
+    uint32_t index;
+  };
+
+  __device__ int topk() const { return call_.plan.topk; }
+  __device__ bool scalesRows() const {
+    return block_.isGeneral() && (call_.in.flags & EPCCL_SCALE_ROWS) != 0;
+  }
+  __device__ uint32_t outTileBytes() const {
+    return call_.in.quantize != epcclQuantizeNone ? tiling_.tileBytes / 2 : tiling_.tileBytes;
+  }
+  __device__ uint32_t dataBytes(uint32_t tile) const {
+    return shareOf(call_.outRowBytes, outTileBytes(), tile);
+  }
+
+  // The whole warp, for a record from another node.
+  __device__ int32_t pairIndexIn(const std::byte* record) const {
+    const auto* slots = reinterpret_cast<const RecordSlot*>(record);
+    int32_t index = 0;
+    for (int slot = laneId(); slot < topk(); slot += kLanes) {
+      if (rankOf(slots[slot].target) == block_.rank())
+        index = reinterpret_cast<const int32_t*>(slots + topk())[slot];
+    }
+    return __reduce_max_sync(kAllLanes, index);
+  }
+
+  __device__ float ourWeight(const RecordSlot* slots) const {
+    float sum = -0.0F;
+    for (int slot = 0; slot < topk(); ++slot) {
+      if (rankOf(slots[slot].target) == block_.rank()) sum += slots[slot].weight;
+    }
+    return sum;
+  }
+
+  // Each of these stores to the rows of `lanes`, which lie at `offset` in the output.
+  __device__ __forceinline__ void copy(const Tile& tile, uint32_t lanes, int64_t offset) const {
+    auto* rows = static_cast<std::byte*>(call_.out.rows);
+    if (!block_.isGeneral() || (block_.bulkCopy() && isVectorAligned(rows, call_.outRowBytes))) [[likely]] {
+      if ((lanes >> laneId() & 1) != 0 && tile.bytes != 0)
+        bulkStore(rows + offset, tile.data, tile.bytes, rowPolicy());
+    } else {
+      forEachLane(lanes, [&](int lane) { copyByVectors(tile, rows + fromLane(offset, lane)); });
+    }
+  }
+
+  // Gives each of the lanes its dot product.
+  __device__ __forceinline__ float scale(const Tile& tile, uint32_t lanes, int64_t offset,
+                                         float weight) const {
+    const auto* expertRows = static_cast<const std::byte*>(call_.out.expertRows);
+    float dot = 0.0F;
+    forEachLane(lanes, [&](int lane) {
+      const int64_t theirs = fromLane(offset, lane);
+      std::byte* to = static_cast<std::byte*>(call_.out.rows) + theirs;
+      const std::byte* expertRow =
+          call_.out.weightGrads != nullptr && tile.bytes != 0 ? expertRows + theirs : nullptr;
+      withFloats(call_.in.type, [&]<class Row>(Row) {
+        const float product = scaleTile<Row>(tile, to, expertRow, fromLane(weight, lane));
+        if (laneId() == lane) dot = product;
+      });
+    });
+    return dot;
+  }
+
+  __device__ __forceinline__ void copyScales(const std::byte* record, uint32_t tile, uint32_t lanes,
+                                             int64_t first) const {
+    const uint32_t count = shareOf(call_.scaleCount, tiling_.tileScales, tile);
+#pragma unroll 1
+    for (uint32_t start = 0; start < count; start += kLanes) {
+      const uint32_t index = start + laneId();
+      const uint32_t value =
+          index < count ? loadScale(record + tiling_.scalesOffset, index, scaleBytesOf(block_, call_)) : 0;
+      const int64_t column = (int64_t{tile} * tiling_.tileScales + index) * layout_.scaleStride();
+      forEachLane(lanes, [&](int lane) {
+        const int64_t theirs = fromLane(first, lane);
+        if (index < count) storeScale(call_.out.scales, theirs + column, scaleBytesOf(block_, call_), value);
+      });
+    }
+  }
+
+  __device__ __noinline__ static void copyByVectors(const Tile tile, std::byte* to) {
+#pragma unroll 4
+    for (uint32_t offset = laneId() * kVectorBytes; offset < tile.bytes; offset += kLanes * kVectorBytes) {
+      storeAt(to, tile.bytes, offset, *reinterpret_cast<const uint4*>(tile.data + offset), rowPolicy());
+    }
+  }
+
+  // Backward of a weighted combine.
+  template <class Row>
+  __device__ __noinline__ static float scaleTile(const Tile tile, std::byte* to, const std::byte* expertRow,
+                                                 float weight) {
+    constexpr int kBatch = 4;  // loads in flight
+    constexpr uint32_t kStride = kLanes * kVectorBytes;
+    float dot = 0.0F;
+    for (uint32_t first = laneId() * kVectorBytes; first < tile.bytes; first += kBatch * kStride) {
+      uint4 expert[kBatch] = {};
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const uint32_t offset = first + i * kStride;
+        if (expertRow != nullptr && offset < tile.bytes) expert[i] = loadAt(expertRow, tile.bytes, offset);
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const uint32_t offset = first + i * kStride;
+        if (offset >= tile.bytes) break;
+        // The sender padded the last vector with zeros.
+        Row row = Row::unpack(*reinterpret_cast<const uint4*>(tile.data + offset));
+        const Row other = Row::unpack(expert[i]);
+#pragma unroll
+        for (int element = 0; element < Row::kCount; ++element) {
+          dot = __fmaf_rn(row.values[element], other.values[element], dot);
+          row.values[element] *= weight;
+        }
+        storeAt(to, tile.bytes, offset, row.pack(), rowPolicy());
+      }
+    }
+    return reduce(dot, [](float a, float b) { return a + b; });
+  }
+
+  const Block& block_;
+
+  const DispatchCall& call_;
+  const Tiling& tiling_;
+  const OutputLayout& layout_;
+};
+
+}  // namespace epccl::gpu

@@ -1,0 +1,118 @@
+#include "gpu/runtime/device.h"
+
+#include <cstring>
+
+#include "base/error.h"
+#include "gpu/launch.h"
+#include "gpu/runtime/check.h"
+#include "gpu/runtime/driver.h"
+
+namespace epccl::gpu {
+namespace {
+
+DeviceTraits inspect(int ordinal, const Context& context) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, ordinal), "cudaGetDeviceProperties");
+  if (properties.major < 8) {
+    fail(ncclInvalidUsage,
+         "GPU {} ({}) has compute capability {}.{}, but 8.0 or later is needed; EPCCL_DEVICE=host selects "
+         "the CPU engine",
+         ordinal, properties.name, properties.major, properties.minor);
+  }
+  const auto require = [&](CUdevice_attribute attribute, const char* feature) {
+    int supported = 0;
+    check(driver().cuDeviceGetAttribute(&supported, attribute, context.device()), "cuDeviceGetAttribute");
+    if (supported == 0) fail(ncclInvalidUsage, "GPU {} ({}) lacks {}", ordinal, properties.name, feature);
+  };
+  require(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, "virtual memory management");
+  require(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED, "memory shared by descriptor");
+  require(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, "memory pools");
+
+  DeviceTraits traits{.ordinal = ordinal,
+                      .sms = properties.multiProcessorCount,
+                      .sharedBytes = static_cast<uint32_t>(properties.sharedMemPerBlockOptin),
+                      .hasBulkCopy = properties.major >= 9,
+                      .pciBusId = fmt::format("{:04x}:{:02x}:{:02x}.0", properties.pciDomainID,
+                                              properties.pciBusID, properties.pciDeviceID)};
+  std::memcpy(traits.uuid.data(), properties.uuid.bytes, traits.uuid.size());
+  return traits;
+}
+
+}  // namespace
+
+std::shared_ptr<Device> Device::open(int ordinal) {
+  static std::mutex mutex;
+  static std::map<int, std::weak_ptr<Device>> opened;
+  const std::lock_guard lock(mutex);
+  std::shared_ptr<Device> device = opened[ordinal].lock();
+  if (!device) opened[ordinal] = device = std::make_shared<Device>(ordinal);
+  return device;
+}
+
+Device::Device(int ordinal) : context_(ordinal) {
+  const SetupScope scope(context_);
+  traits_ = inspect(ordinal, context_);
+  preloadKernels(traits_.sharedBytes);
+  try {
+    check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
+    cudaMemPoolProps pool{};
+    pool.allocType = cudaMemAllocationTypePinned;
+    pool.location.type = cudaMemLocationTypeDevice;
+    pool.location.id = ordinal;
+    check(cudaMemPoolCreate(&pool_, &pool), "cudaMemPoolCreate");
+  } catch (...) {
+    close();
+    throw;
+  }
+}
+
+Device::~Device() { close(); }
+
+void Device::close() noexcept {
+  const SetupScope scope(context_);
+  for (const auto& [bytes, block] : idlePinned_) warnIfFailed(cudaFreeHost(block), "cudaFreeHost");
+  if (pool_ != nullptr) warnIfFailed(cudaMemPoolDestroy(pool_), "cudaMemPoolDestroy");
+  if (stream_ != nullptr) warnIfFailed(cudaStreamDestroy(stream_), "cudaStreamDestroy");
+}
+
+void* Device::allocate(size_t bytes) {
+  const SetupScope scope(context_);
+  void* block = nullptr;
+  if (const cudaError_t result = cudaMallocFromPoolAsync(&block, bytes, pool_, stream_)) {
+    fail(ncclUnhandledCudaError, "cannot allocate {} bytes on GPU {}: {}", bytes, traits_.ordinal,
+         cudaGetErrorString(result));
+  }
+  check(cudaStreamSynchronize(stream_), "allocating GPU memory");  // now any stream may use it
+  return block;
+}
+
+void Device::free(void* block) noexcept {
+  const SetupScope scope(context_);
+  warnIfFailed(cudaFreeAsync(block, stream_), "cudaFreeAsync");
+  warnIfFailed(cudaStreamSynchronize(stream_), "freeing GPU memory");  // the pool shrinks at such a wait
+}
+
+void* Device::allocatePinned(size_t bytes) {
+  {
+    const std::lock_guard lock(pinnedMutex_);
+    if (auto idle = idlePinned_.extract(bytes)) return idle.mapped();
+  }
+  const SetupScope scope(context_);
+  void* block = nullptr;
+  check(cudaHostAlloc(&block, bytes, cudaHostAllocMapped), "allocating pinned host memory");
+  return block;
+}
+
+void Device::recyclePinned(void* block, size_t bytes) noexcept {
+  const std::lock_guard lock(pinnedMutex_);
+  idlePinned_.emplace(bytes, block);
+}
+
+void Device::copy(void* to, const void* from, size_t bytes) {
+  if (bytes == 0) return;
+  const SetupScope scope(context_);
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "cudaMemcpyAsync");
+  check(cudaStreamSynchronize(stream_), "copying between host and GPU");
+}
+
+}  // namespace epccl::gpu

@@ -1,0 +1,237 @@
+#include "gpu/runtime/memory.h"
+
+#include <fcntl.h>
+
+#include <cinttypes>
+#include <cstdio>
+#include <cstring>
+#include <fstream>
+#include <string>
+#include <utility>
+
+#include "base/descriptor.h"
+#include "base/error.h"
+#include "gpu/runtime/driver.h"
+#include "protocol/portable.h"
+
+namespace epccl::gpu {
+namespace {
+
+constexpr auto kHandleType = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+
+class Block : public Memory {
+ public:
+  Block(std::shared_ptr<Device> device, size_t bytes) : device_(std::move(device)), bytes_(bytes) {}
+  Block(const Block&) = delete;
+  Block& operator=(const Block&) = delete;
+
+  std::byte* data() const override { return static_cast<std::byte*>(data_); }
+  size_t bytes() const override { return bytes_; }
+  int descriptor() const override { return -1; }
+
+ protected:
+  std::shared_ptr<Device> device_;
+  size_t bytes_;
+  void* data_ = nullptr;
+};
+
+class PrivateBlock final : public Block {
+ public:
+  PrivateBlock(std::shared_ptr<Device> device, size_t bytes) : Block(std::move(device), bytes) {
+    data_ = device_->allocate(greater<size_t>(bytes, 1));
+  }
+  ~PrivateBlock() override { device_->free(data_); }
+};
+
+class PinnedBlock final : public Block {
+ public:
+  PinnedBlock(std::shared_ptr<Device> device, size_t bytes) : Block(std::move(device), bytes) {
+    data_ = device_->allocatePinned(greater<size_t>(bytes, 1));
+    std::memset(data_, 0, bytes);
+  }
+  ~PinnedBlock() override { device_->recyclePinned(data_, greater<size_t>(bytes_, 1)); }
+};
+
+// One view of physical memory that the driver keeps until its last view, handle and descriptor are gone. It
+// is built in steps, so that the destructor can undo those that succeeded.
+class SharedBlock final : public Block {
+ public:
+  using Block::Block;
+
+  ~SharedBlock() override {
+    const SetupScope scope(device_->context());
+    if (data_ != nullptr) warnIfFailed(driver().cuMemUnmap(address_, bytes_), "cuMemUnmap");
+    if (hasHandle_) warnIfFailed(driver().cuMemRelease(handle_), "cuMemRelease");
+    if (address_ != 0) warnIfFailed(driver().cuMemAddressFree(address_, bytes_), "cuMemAddressFree");
+  }
+
+  int descriptor() const override { return descriptor_.get(); }
+
+  void create(bool forNic = false) {
+    CUmemAllocationProp properties{};
+    properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+    properties.requestedHandleTypes = kHandleType;
+    properties.location = location();
+    properties.allocFlags.gpuDirectRDMACapable = forNic ? 1 : 0;
+    size_t granularity = 0;
+    check(driver().cuMemGetAllocationGranularity(&granularity, &properties,
+                                                 CU_MEM_ALLOC_GRANULARITY_RECOMMENDED),
+          "cuMemGetAllocationGranularity");
+    const size_t rounded = roundUp(greater<size_t>(bytes_, 1), granularity);
+    const CUresult result =
+        rounded < bytes_ ? CUDA_ERROR_OUT_OF_MEMORY : driver().cuMemCreate(&handle_, rounded, &properties, 0);
+    if (result != CUDA_SUCCESS) {
+      fail(ncclUnhandledCudaError, "cannot allocate {} bytes of shared memory on GPU {}: {}", bytes_,
+           properties.location.id, errorText(result));
+    }
+    hasHandle_ = true;
+    bytes_ = rounded;
+
+    int exported = -1;
+    check(driver().cuMemExportToShareableHandle(&exported, handle_, kHandleType, 0),
+          "cuMemExportToShareableHandle");
+    adopt(exported);
+  }
+
+  // Once mapped. Without one, a NIC may still reach the memory through the peer-memory module.
+  void swapDescriptorForDmaBuf() {
+    int exported = -1;
+    const CUresult result = driver().cuMemGetHandleForAddressRange(&exported, address_, bytes_,
+                                                                   CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0);
+    result == CUDA_SUCCESS ? adopt(exported) : descriptor_.reset();
+  }
+
+  void import(int descriptor) {
+    void* const shareable = reinterpret_cast<void*>(static_cast<uintptr_t>(descriptor));
+    checkAccess(driver().cuMemImportFromShareableHandle(&handle_, shareable, kHandleType),
+                "cuMemImportFromShareableHandle");
+    hasHandle_ = true;
+  }
+
+  void map() {
+    check(driver().cuMemAddressReserve(&address_, bytes_, 0, 0, 0), "cuMemAddressReserve");
+    checkAccess(driver().cuMemMap(address_, bytes_, 0, handle_, 0), "cuMemMap");
+    data_ = reinterpret_cast<void*>(address_);
+    const CUmemAccessDesc access{location(), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    checkAccess(driver().cuMemSetAccess(address_, bytes_, &access, 1), "cuMemSetAccess");
+  }
+
+ private:
+  void adopt(int descriptor) {
+    descriptor_.reset(descriptor);
+    // A program started from this one would keep the memory alive.
+    if (::fcntl(descriptor, F_SETFD, FD_CLOEXEC) != 0) failErrno("cannot mark GPU memory close-on-exec");
+  }
+
+  CUmemLocation location() const {
+    CUmemLocation here{};
+    here.type = CU_MEM_LOCATION_TYPE_DEVICE;
+    here.id = device_->traits().ordinal;
+    return here;
+  }
+
+  // The owner's GPU may be hidden from this process, so trying is the only way to learn of peer access.
+  void checkAccess(CUresult result, const char* what) const {
+    const bool isOwn = static_cast<bool>(descriptor_);
+    if (isOwn || result == CUDA_SUCCESS || result == CUDA_ERROR_OUT_OF_MEMORY) return check(result, what);
+    fail(ncclUnhandledCudaError,
+         "GPU {} cannot map a peer's memory ({}: {}); the two GPUs need peer access, which "
+         "`nvidia-smi topo -p2p r` shows",
+         device_->traits().ordinal, what, errorText(result));
+  }
+
+  CUmemGenericAllocationHandle handle_ = 0;
+  bool hasHandle_ = false;
+  CUdeviceptr address_ = 0;
+  Descriptor descriptor_;
+};
+
+// Whether the address lies in a range that is set aside and that the host cannot touch, as all of the
+// driver's are. Host memory and stray pointers do not.
+bool isReserved(const void* pointer) {
+  const auto address = reinterpret_cast<uintptr_t>(pointer);
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) {
+    uintptr_t start = 0;
+    uintptr_t end = 0;
+    char readable = 0;
+    if (std::sscanf(line.c_str(), "%" SCNxPTR "-%" SCNxPTR " %c", &start, &end, &readable) != 3) break;
+    if (address < end) return address >= start && readable == '-';
+  }
+  return false;
+}
+
+}  // namespace
+
+std::unique_ptr<Memory> allocatePrivate(std::shared_ptr<Device> device, size_t bytes) {
+  return std::make_unique<PrivateBlock>(std::move(device), bytes);
+}
+
+std::unique_ptr<Memory> allocatePinned(std::shared_ptr<Device> device, size_t bytes) {
+  return std::make_unique<PinnedBlock>(std::move(device), bytes);
+}
+
+std::unique_ptr<Memory> allocateShared(const std::shared_ptr<Device>& device, size_t bytes) {
+  const SetupScope scope(device->context());
+  auto block = std::make_unique<SharedBlock>(device, bytes);
+  block->create();
+  block->map();
+  return block;
+}
+
+std::unique_ptr<Memory> mapShared(const std::shared_ptr<Device>& device, int descriptor, size_t bytes) {
+  const SetupScope scope(device->context());
+  auto block = std::make_unique<SharedBlock>(device, bytes);
+  block->import(descriptor);
+  block->map();
+  return block;
+}
+
+NicMemory allocateForNic(const std::shared_ptr<Device>& device, size_t bytes) {
+  const SetupScope scope(device->context());
+  const auto attribute = [&](CUdevice_attribute name) {
+    int value = 0;
+    check(driver().cuDeviceGetAttribute(&value, name, device->context().device()), "cuDeviceGetAttribute");
+    return value;
+  };
+  if (attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) == 0) return {};
+  auto block = std::make_unique<SharedBlock>(device, bytes);
+  block->create(true);
+  block->map();
+  block->swapDescriptorForDmaBuf();
+#ifdef __x86_64__
+  const bool ordered = attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) >=
+                       CU_GPU_DIRECT_RDMA_WRITES_ORDERING_ALL_DEVICES;
+#else
+  const bool ordered = false;  // on Grace, rows may come over PCIe and flags over C2C, which nothing orders
+#endif
+  return {std::move(block), !ordered};
+}
+
+void checkReachable(int ordinal, const void* pointer, const char* name) {
+  // Fewer than cudaPointerGetAttributes asks for. The type is zero for memory that CUDA does not know.
+  CUpointer_attribute attributes[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+                                      CU_POINTER_ATTRIBUTE_IS_MANAGED};
+  unsigned type = 0;
+  int owner = 0;
+  unsigned managed = 0;
+  void* values[] = {&type, &owner, &managed};
+  check(driver().cuPointerGetAttributes(3, attributes, values, reinterpret_cast<CUdeviceptr>(pointer)),
+        "cuPointerGetAttributes");
+  if (managed != 0 || type == CU_MEMORYTYPE_HOST) return;
+  if (type != CU_MEMORYTYPE_DEVICE) {
+    if (isReserved(pointer)) {
+      throw UnmappedError(
+          ncclInvalidArgument,
+          fmt::format("{} ({}) has no memory behind it; was it freed or unmapped?", name, pointer));
+    }
+    fail(ncclInvalidArgument, "{} ({}) is not device, managed or pinned memory, so GPU {} cannot use it",
+         name, pointer, ordinal);
+  }
+  if (owner != ordinal) {
+    fail(ncclInvalidArgument, "{} ({}) is memory of GPU {}, but the communicator is on GPU {}", name, pointer,
+         owner, ordinal);
+  }
+}
+
+}  // namespace epccl::gpu

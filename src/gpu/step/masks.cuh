@@ -1,0 +1,29 @@
+// The kernel that sets and reads a rank's masks in stream order.
+#pragma once
+
+#include "gpu/device/warp.cuh"
+#include "gpu/launch.h"
+
+namespace epccl::gpu {
+
+struct MaskParams {
+  DeviceComm comm;
+  MaskRequest request;
+};
+
+// One warp.
+__global__ void maskKernel(const __grid_constant__ MaskParams params) {
+  const DeviceComm& comm = params.comm;
+  const MaskRequest& request = params.request;
+  auto* masks = reinterpret_cast<int32_t*>(comm.own + comm.map.maskOffset);
+  for (int peer = laneId(); peer < comm.map.ranks; peer += kLanes) {
+    if (request.copy != nullptr) {
+      request.copy[peer] = loadRelaxed(&masks[peer]) != kMaskClear;
+    } else if (peer != comm.rank && (request.rank < 0 || request.rank == peer)) {
+      swapIfEqual<int32_t>(&masks[peer], request.masked ? kMaskClear : kMaskSet,
+                           request.masked ? kMaskSet : kMaskClear);
+    }
+  }
+}
+
+}  // namespace epccl::gpu

@@ -1,0 +1,57 @@
+#include "health/liveness.h"
+
+#include <pthread.h>
+
+#include <array>
+#include <atomic>
+#include <cstring>
+
+#include "base/error.h"
+
+namespace epccl::comm {
+
+struct Roll::Entry {
+  pthread_mutex_t life;
+  std::atomic<Presence> presence;
+  std::array<char, 400> reason;
+};
+
+size_t Roll::bytesFor(int ranks) { return ranks * sizeof(Entry); }
+
+Roll::Entry& Roll::entry(int rank) const { return reinterpret_cast<Entry*>(memory_->data())[rank]; }
+
+void Roll::signIn() {
+  pthread_mutexattr_t attributes;
+  pthread_mutexattr_init(&attributes);
+  pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+  pthread_mutexattr_setrobust(&attributes, PTHREAD_MUTEX_ROBUST);
+  int error = pthread_mutex_init(&entry(rank_).life, &attributes);
+  pthread_mutexattr_destroy(&attributes);
+  if (error == 0) error = pthread_mutex_lock(&entry(rank_).life);
+  if (error != 0) fail(ncclSystemError, "cannot take a robust mutex: {}", errnoText(error));
+}
+
+void Roll::signOut() { pthread_mutex_unlock(&entry(rank_).life); }
+
+void Roll::announce(Presence presence, std::string_view reason) {
+  Entry& own = entry(rank_);
+  if (own.presence == Presence::kPresent) reason.copy(own.reason.data(), own.reason.size());
+  own.presence = presence;
+}
+
+Presence Roll::presenceOf(int peer) {
+  Entry& theirs = entry(peer);
+  if (Presence seen = theirs.presence; seen == Presence::kPresent || seen == Presence::kFailed) {
+    const int result = pthread_mutex_trylock(&theirs.life);
+    if (result == EOWNERDEAD) theirs.presence.compare_exchange_strong(seen, Presence::kDied);
+    if (result == 0 || result == EOWNERDEAD) pthread_mutex_unlock(&theirs.life);
+  }
+  return theirs.presence;
+}
+
+std::string Roll::reasonOf(int peer) const {
+  const auto& reason = entry(peer).reason;
+  return {reason.data(), strnlen(reason.data(), reason.size())};
+}
+
+}  // namespace epccl::comm

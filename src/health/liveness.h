@@ -1,0 +1,42 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "engine/engine.h"
+
+namespace epccl::comm {
+
+enum class Presence : uint32_t { kPresent, kFailed, kAborted, kDestroyed, kDied };
+
+// Who is still there, in host memory that the ranks of a machine share. Each rank holds a robust mutex, which
+// the kernel marks when its holder ends. Unlike a socket, it is not kept open by a forked child; unlike a
+// heartbeat, it never takes a slow or stopped rank for a dead one.
+class Roll {
+ public:
+  static size_t bytesFor(int ranks);
+
+  // `memory` starts zeroed.
+  Roll(std::unique_ptr<Memory> memory, int rank) : memory_(std::move(memory)), rank_(rank) {}
+
+  // On one thread, which lives as long as the rank. All ranks sign in before any calls presenceOf().
+  void signIn();
+  void signOut();
+
+  // Before signOut(), and once at most but for an earlier kFailed, whose reason then stays. `reason` is how
+  // the rank had failed, if it had.
+  void announce(Presence presence, std::string_view reason);
+
+  Presence presenceOf(int peer);
+  [[nodiscard]] std::string reasonOf(int peer) const;  // once it is no longer present
+
+ private:
+  struct Entry;
+  [[nodiscard]] Entry& entry(int rank) const;
+
+  std::unique_ptr<Memory> memory_;
+  int rank_;
+};
+
+}  // namespace epccl::comm

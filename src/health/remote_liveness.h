@@ -1,0 +1,48 @@
+#pragma once
+
+#include <vector>
+
+#include "health/liveness.h"
+
+namespace epccl::proxy {
+class Proxy;
+}
+
+namespace epccl::comm {
+
+// What the roll is to a node's ranks, for those of other nodes. A rank's farewell holds what its own node
+// would read from its memory. One that dies says nothing, and only those that it leaves waiting know how far
+// it came.
+class RemoteRoll {
+ public:
+  struct Farewell {
+    int peer;
+    Presence presence;
+    RankState state;
+    std::string reason;
+  };
+  struct Loss {
+    int peer;
+    std::string reason;
+  };
+
+  // Empty unless the words are what announce() says.
+  static std::optional<Farewell> readFarewell(int peer, std::string_view words);
+
+  explicit RemoteRoll(proxy::Proxy& proxy) : proxy_(proxy) {}
+
+  // From any thread; only the first counts. The rank's connections end with it.
+  void announce(Presence presence, const RankState& state, std::string_view reason);
+
+  // Adds the peers that have gone since the last call.
+  void collect(std::vector<Farewell>& farewells, std::vector<Loss>& losses);
+  // The first step that has begun here and lacks something from a lost peer.
+  [[nodiscard]] std::optional<uint32_t> missedStep(int peer) const;
+  // Whether a rank of another node is in the call that this one is to make next.
+  [[nodiscard]] bool isAwaited() const;
+
+ private:
+  proxy::Proxy& proxy_;
+};
+
+}  // namespace epccl::comm

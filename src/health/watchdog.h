@@ -1,0 +1,87 @@
+#pragma once
+
+#include <condition_variable>
+#include <future>
+#include <map>
+#include <mutex>
+#include <span>
+#include <thread>
+#include <vector>
+
+#include "health/liveness.h"
+#include "health/remote_liveness.h"
+#include "health/workspace_reader.h"
+#include "status/status.h"
+
+namespace epccl::comm {
+
+// A thread that fails this rank soon after a peer has gone that it still needs, or with masking masks the
+// peer. A peer's signals and rings outlive it, so the calls that it finished can still be finished here: only
+// a later call needs it. It also releases peers that wait in vain for this rank, which has failed or refused
+// a call.
+class Watchdog {
+ public:
+  // Signs in. The arguments must outlive the watchdog. `proxy` is null on one node.
+  Watchdog(std::unique_ptr<Memory> roll, int rank, Engine& engine, const WorkspaceMap& map,
+           std::span<std::byte* const> workspaces, Status& status, proxy::Proxy* proxy);
+  ~Watchdog();  // announces that the rank was destroyed
+
+  void start();                     // once all ranks have signed in
+  void abort(const Error& reason);  // from any thread
+
+ private:
+  struct Departure {
+    Presence presence;
+    bool hadFailed;
+    uint64_t finished;  // as in RankState: the launches in which it has done all its part
+    std::string message;
+  };
+
+  struct AwaitedRetry {
+    uint64_t refusal;
+    uint64_t started;                  // as in RankState, once the calls before the refused one had run
+    std::optional<Deadline> patience;  // from when a peer was seen in the call
+  };
+
+  // From any thread; only the first counts, unless that was kFailed. The reason is this rank's final error.
+  void announce(Presence presence, bool withReason = false) noexcept;
+  void run(std::promise<void> signedIn);
+  static Departure describeDeparture(int peer, Presence presence, const RankState& state,
+                                     const std::string& reason);
+  void lookAround();
+  void noteDepartures();
+  void noteRemoteDepartures();
+  void inspectDepartures();
+  void inspectRefusal();
+  void end(const std::string& message, const RankState& own);
+
+  Roll roll_;
+  std::optional<RemoteRoll> remoteRoll_;
+  int rank_;
+  Engine& engine_;
+  const WorkspaceMap& map_;
+  std::span<std::byte* const> workspaces_;
+  Status& status_;
+
+  // The thread's own.
+  Probe probe_;
+  std::vector<Presence> presences_;       // [R], at the last look
+  std::map<int, Departure> departures_;   // by rank, until it is masked
+  std::vector<RemoteRoll::Loss> losses_;  // until they are known to matter
+  uint64_t busyAfter_ = 0;                // RankState::finished at the last look
+  int busyLooks_ = 0;                     // that have found the same call running
+  const double retrySeconds_;
+  const uint64_t firstLaunch_;  // as in RankState
+  std::optional<AwaitedRetry> awaitedRetry_;
+
+  std::atomic<bool> aborting_ = false;
+  std::mutex announcing_;
+  Presence announced_ = Presence::kPresent;
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  bool started_ = false;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace epccl::comm

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <future>
+#include <span>
+#include <vector>
+
+#include "engine/engine.h"
+
+namespace epccl::comm {
+
+// The watchdog's way into the workspaces of its node. On a GPU that takes a copy, which CUDA holds up while
+// another thread loads code, and loading waits for the very kernel that the watchdog may have to end. That
+// kernel then does the work instead (HostLink::errand). For one thread.
+class Probe {
+ public:
+  // The arguments must outlive the probe.
+  Probe(Engine& engine, HostLink& link, int rank, const WorkspaceMap& map,
+        std::span<std::byte* const> workspaces)
+      : engine_(engine), link_(link), rank_(rank), map_(map), workspaces_(workspaces) {}
+
+  RankState stateOf(int rank);
+  uint64_t ownSignal(uint32_t offset);
+  void evict(int peer);
+
+ private:
+  using Words = std::vector<uint32_t>;
+
+  template <class T>
+  T read(int rank, uint32_t offset);
+  Words run(Errand errand, size_t words);
+  [[nodiscard]] Words copy(const Errand& errand, size_t words) const;
+  [[nodiscard]] bool copyEnds(std::chrono::milliseconds within) const;
+  bool askKernel(Errand errand, Words& answers);
+
+  Engine& engine_;
+  HostLink& link_;
+  int rank_;
+  const WorkspaceMap& map_;
+  std::span<std::byte* const> workspaces_;
+  uint8_t ticket_ = 0;
+  std::future<Words> copy_;  // the latest, which may outlast its use
+};
+
+}  // namespace epccl::comm

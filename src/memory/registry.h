@@ -1,0 +1,41 @@
+#pragma once
+
+#include <mutex>
+#include <vector>
+
+#include "memory/sharing.h"
+
+namespace epccl::comm {
+
+// The memory from epcclMemAlloc. A rank cannot know when a peer will next ask it to read a block in place, so
+// it keeps each peer's block mapped until that peer says, at a later allocation, that it has freed it.
+class Windows {
+ public:
+  struct Place {
+    const uint64_t* addresses;  // [R] in the engine's memory: where each rank has mapped the block, or 0
+    uint64_t offset;
+  };
+
+  explicit Windows(int rank) : rank_(rank) {}
+
+  void* allocate(Rendezvous& rendezvous, const Topology& topology, Engine& engine,
+                 size_t bytes);  // collective
+  void free(const void* pointer);
+  void clear();
+
+  // All zero unless `pointer` lies in one of this rank's blocks.
+  [[nodiscard]] Place find(const void* pointer) const;
+
+ private:
+  struct Window {
+    Blocks blocks;
+    std::unique_ptr<Memory> addresses;
+  };
+  void unmapFreedBlocks(Rendezvous& rendezvous);
+
+  int rank_;
+  mutable std::mutex mutex_;
+  std::vector<Window> windows_;  // in the same order on all ranks
+};
+
+}  // namespace epccl::comm

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "bootstrap/ipc_socket.h"
+#include "engine/engine.h"
+
+namespace epccl::comm {
+
+// [R] one rank's view of a block on each rank; null where a rank has none.
+using Blocks = std::vector<std::unique_ptr<Memory>>;
+
+// Collective: gives the ranks of this node `own`, which may be null, and maps theirs. Unless every rank can
+// map every block of its node, it throws on all ranks, listing the pairs that cannot.
+Blocks shareBlocks(Rendezvous& rendezvous, const Mailbox& mailbox,
+                   std::span<const Mailbox::Address> addresses, const Topology& topology, Engine& engine,
+                   std::unique_ptr<Memory> own);
+
+}  // namespace epccl::comm

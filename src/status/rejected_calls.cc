@@ -1,0 +1,20 @@
+#include "status/rejected_calls.h"
+
+namespace epccl::comm {
+
+void Refusals::note(const char* message) noexcept {
+  const std::lock_guard lock(mutex_);
+  try {
+    latest_ = {latest_.number + 1, eagerLaunches_, message};
+    unanswered_ = latest_.number;
+  } catch (const std::bad_alloc&) {
+    // The time-out still releases the peers.
+  }
+}
+
+std::optional<Refusals::Refusal> Refusals::unanswered() const {
+  const std::lock_guard lock(mutex_);
+  return unanswered_ != 0 ? std::optional(latest_) : std::nullopt;
+}
+
+}  // namespace epccl::comm

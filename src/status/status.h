@@ -1,0 +1,68 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <optional>
+
+#include "base/deadline.h"
+#include "base/error.h"
+#include "protocol/fault.h"
+#include "status/rejected_calls.h"
+
+namespace epccl::comm {
+
+// How long a rank waits and whether it has failed: the host's side of the HostLink. Safe on any thread.
+class Status {
+ public:
+  Status(int rank, double timeoutSeconds) : rank_(rank), timeoutSeconds_(timeoutSeconds) {}
+
+  // Once, before other threads use this. The link must stay valid from then on.
+  void attach(HostLink* link);
+
+  void setTimeout(double seconds);
+  [[nodiscard]] double timeoutSeconds() const { return timeoutSeconds_; }
+  // These also expire at end().
+  [[nodiscard]] Deadline deadline() const { return deadlineAfter(timeoutSeconds_); }
+  [[nodiscard]] Deadline deadlineAfter(double seconds) const { return Deadline::after(seconds, &ended_); }
+
+  // Ends all waits, on host and engine, and fails later calls. The first reason stays.
+  void end(const Error& reason);
+
+  [[nodiscard]] bool failed() const;
+  [[nodiscard]] std::optional<Error> finalError() const;
+  void check() const {
+    if (failed()) throw Error(*finalError());
+  }
+
+  // Gives each recoverable fault once.
+  std::optional<Error> takeRecoverable();
+  // For engines whose calls are synchronous: throws what the call just made has found.
+  void checkFinishedCall();
+
+  // A peer that has gone is no failure yet, but no collective can end without it.
+  // The first stays, since it may be why the others went.
+  void noteDeparture(int peer) {
+    int none = -1;
+    departed_.compare_exchange_strong(none, peer);
+  }
+  [[nodiscard]] std::optional<int> departedPeer() const;
+
+  [[nodiscard]] HostLink& link() const { return *link_; }  // once attached
+  Refusals& refusals() { return refusals_; }
+
+ private:
+  std::optional<Error> takeFromLink();
+
+  int rank_;
+  HostLink* link_ = nullptr;
+  std::atomic<double> timeoutSeconds_;
+  std::atomic<bool> ended_ = false;
+  std::atomic<int> departed_ = -1;
+  Refusals refusals_;
+
+  mutable std::mutex mutex_;
+  std::optional<Error> reason_;
+  std::optional<Error> recoverable_;  // taken from the link, but not yet given by takeRecoverable
+};
+
+}  // namespace epccl::comm

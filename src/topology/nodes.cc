@@ -1,0 +1,71 @@
+#include "topology/nodes.h"
+
+#include <algorithm>
+
+#include "base/log.h"
+#include "base/rank_list.h"
+#include "base/settings.h"
+#include "base/text.h"
+#include "bootstrap/client.h"
+
+namespace epccl::comm {
+
+std::string hostIdOf(int rank, int ranks) {
+  const std::string setting = settings::text("EPCCL_HOSTID");
+  const std::vector<std::string_view> names = split(setting, ',');
+  if (names.size() > 1 && std::ssize(names) != ranks) {
+    fail(ncclInvalidArgument, "{} lists {} names for {} ranks; give one name, or one for each rank",
+         settings::describe("EPCCL_HOSTID"), names.size(), ranks);
+  }
+  return names.empty() ? "" : std::string(names[names.size() > 1 ? rank : 0]);
+}
+
+std::vector<int> partition(const std::vector<std::string>& canMap) {
+  std::vector<std::vector<int>> nodes;
+  std::vector<int> nodeOfRank;
+  for (int rank = 0; rank < std::ssize(canMap); ++rank) {
+    const auto shares = [&](int other) {
+      return canMap[rank].at(other) == '1' && canMap[other].at(rank) == '1';
+    };
+    auto node = std::ranges::find_if(
+        nodes, [&](const auto& members) { return std::ranges::all_of(members, shares); });
+    if (node == nodes.end()) node = nodes.emplace(node);
+    node->push_back(rank);
+    nodeOfRank.push_back(static_cast<int>(node - nodes.begin()));
+  }
+  return nodeOfRank;
+}
+
+Nodes findNodes(Rendezvous& rendezvous, const Mailbox& mailbox, std::span<const Mailbox::Address> addresses,
+                Engine& engine, const std::string& hostId) {
+  const int rank = rendezvous.rank();
+  if (rendezvous.ranks() == 1) return {Topology({0}), {rank}};
+  const std::unique_ptr<Memory> sample = engine.allocateShared(1);
+  const std::vector<std::string> hostIds = rendezvous.gatherBytes(hostId);
+
+  std::vector<int> machine{rank};
+  std::string canMap(rendezvous.ranks(), '0');
+  std::vector<int> refused;
+  std::string reason;
+  const std::vector<uint64_t> sizes(rendezvous.ranks(), sample->bytes());
+  mailbox.exchange(rendezvous, addresses, sizes, sample->descriptor(), [&](const Mailbox::Letter& letter) {
+    machine.push_back(letter.sender);
+    try {
+      if (hostIds[letter.sender] != hostId) return;
+      engine.map(letter.descriptor.get(), letter.value);
+      canMap[letter.sender] = '1';
+    } catch (const Error& error) {
+      refused.push_back(letter.sender);
+      reason = error.what();
+    }
+  });
+  std::ranges::sort(machine);
+  std::ranges::sort(refused);
+  if (!refused.empty()) {
+    logWarn("rank {} will reach {} of its own machine through the network: {}", rank, listRanks(refused),
+            reason);
+  }
+  return {Topology(partition(rendezvous.gatherBytes(canMap))), std::move(machine)};
+}
+
+}  // namespace epccl::comm
