@@ -36,7 +36,7 @@ void describeRows(CombineCall& call, const WorkspaceMap& map) {
   call.common.fields[kFieldHidden] = in.hidden;
   call.common.tiling =
       tileCombine(map, call.rowBytes, (in.flags & EPCCL_WEIGHT_GRADS) != 0 ? call.plan.topk : 0,
-                  (in.flags & EPCCL_SPLIT) != 0, call.plan.routing);
+                  (in.flags & EPCCL_SPLIT) != 0, call.plan.path);
   checkItems(std::min<int64_t>(call.out.tokens, call.plan.maxTokens), call.common.tiling);
 }
 
@@ -70,13 +70,13 @@ void checkBuffers(CombineCall& call, const epcclPlan& plan, cudaStream_t stream)
   call.common.incomplete = out.incomplete;
 }
 
-void offerInPlace(CombineCall& call, const comm::Windows& windows) {
+void offerInPlace(CombineCall& call, const comm::BufferRegistry& windows) {
   call.readableInPlace = call.plan.layout == epcclRankMajor &&
                          (call.in.flags & (kWeightFlags | EPCCL_WEIGHT_GRADS)) == 0 &&
                          call.in.rows != nullptr &&
                          (reinterpret_cast<uint64_t>(call.in.rows) | call.rowBytes) % kInPlaceAlignment == 0;
   if (!call.readableInPlace) return;
-  const comm::Windows::Place place = windows.find(call.in.rows);
+  const comm::BufferRegistry::Place place = windows.find(call.in.rows);
   call.windowAddresses = place.addresses;
   call.windowOffset = place.offset;
 }
@@ -98,7 +98,7 @@ WeightsThenCombine inTwoSteps(const epcclPlan& plan, CombineCall combine) {
   weights.in.tokens = combine.out.tokens;
   weights.in.weights = combine.in.tokenWeights;
   weights.common.tiling =
-      tileDispatch(plan.communicator->map(), {.topk = plan.view.topk}, false, plan.view.routing);
+      tileDispatch(plan.communicator->map(), {.topk = plan.view.topk}, false, plan.view.path);
   weights.common.waitNanoseconds = combine.common.waitNanoseconds;
 
   combine.in.flags = (combine.in.flags & EPCCL_WEIGHT_GRADS) | EPCCL_WEIGHTED;

@@ -19,7 +19,7 @@ comm::Options readOptions(const epcclConfig_t* config, int ranks) {
   return comm::resolveOptions(config != nullptr ? readStruct(config, defaults, "config") : defaults, ranks);
 }
 
-std::unique_ptr<epcclComm> create(const comm::Seat& seat, const comm::Options& options) {
+std::unique_ptr<epcclComm> create(const comm::InitArgs& seat, const comm::Options& options) {
   return std::make_unique<epcclComm>(epcclComm{std::make_shared<comm::Communicator>(seat, options)});
 }
 
@@ -63,7 +63,7 @@ ncclResult_t epcclGetUniqueId(epcclUniqueId* id) {
 ncclResult_t epcclCommInitRank(epcclComm_t* comm, int nranks, epcclUniqueId id, int rank, ncclComm_t ncclComm,
                                const epcclConfig_t* config) {
   return enter(__func__, [&] {
-    comm::Seat seat{.rank = rank, .ranks = nranks, .ncclComm = ncclComm};
+    comm::InitArgs seat{.rank = rank, .ranks = nranks, .ncclComm = ncclComm};
     comm::Options options{};
     try {
       required(comm, "comm") = nullptr;
@@ -96,12 +96,12 @@ ncclResult_t epcclCommInitAll(epcclComm_t* comms, int nranks, const int* devices
     std::vector<std::future<std::unique_ptr<epcclComm>>> futures;
     try {
       for (int rank = 0; rank < nranks; ++rank) {
-        const comm::Seat seat{id,
-                              rank,
-                              nranks,
-                              devices != nullptr ? devices[rank] : rank,
-                              ncclComms != nullptr ? ncclComms[rank] : nullptr,
-                              family};
+        const comm::InitArgs seat{id,
+                                  rank,
+                                  nranks,
+                                  devices != nullptr ? devices[rank] : rank,
+                                  ncclComms != nullptr ? ncclComms[rank] : nullptr,
+                                  family};
         futures.push_back(std::async(std::launch::async, create, seat, options));
       }
       for (std::unique_ptr<epcclComm>& made : collect(futures)) *comms++ = made.release();
@@ -178,7 +178,7 @@ ncclResult_t epcclMemAlloc(epcclComm_t comm, void** pointer, size_t bytes) {
 
 ncclResult_t epcclMemFree(epcclComm_t comm, void* pointer) {
   return enter(__func__, [&] {
-    comm::Windows& windows = communicatorOf(comm).windows();
+    comm::BufferRegistry& windows = communicatorOf(comm).windows();
     if (pointer != nullptr) windows.free(pointer);
   });
 }

@@ -125,7 +125,7 @@ void describeRows(DispatchCall& call, const WorkspaceMap& map) {
   call.common.tiling = tileDispatch(
       map,
       {call.plan.topk, call.inRowBytes, call.scaleCount, call.scaleBytes, quantized, channelsPerScale(in)},
-      hasFlag(call, EPCCL_SPLIT), call.plan.routing);
+      hasFlag(call, EPCCL_SPLIT), call.plan.path);
   checkItems(in.tokens, call.common.tiling);
 }
 
@@ -225,7 +225,7 @@ ncclResult_t epcclRoute(epcclPlan_t plan, const epcclDispatchIn_t* in, const epc
     checkRouting(call, *plan, buffers);
     checkCounts(call, buffers);
     call.common.tiling =
-        tileDispatch(plan->communicator->map(), {.topk = plan->view.topk}, false, plan->view.routing);
+        tileDispatch(plan->communicator->map(), {.topk = plan->view.topk}, false, plan->view.path);
     run(*plan, call, stream);
   });
 }

@@ -38,7 +38,7 @@ ncclResult_t enter(const char* function, Body&& body) noexcept {
 template <class Owner, class Body>
 ncclResult_t enterCollective(const char* function, Owner* owner, Body&& body) noexcept {
   if (owner == nullptr) return enter(function, body);
-  comm::Refusals& refusals = owner->communicator->status().refusals();
+  comm::RejectedCalls& refusals = owner->communicator->status().refusals();
   const uint64_t launches = refusals.launches();
   const ncclResult_t result = enter(function, body);
   if (result != ncclSuccess && refusals.launches() == launches) {

@@ -27,7 +27,7 @@ void runBoth(comm::Communicator& communicator, const WeightsThenCombine& calls, 
 
 template <class Call>
 void count(epcclPlan& plan, const Call& call, bool split) {
-  comm::SplitWindow& window = plan.communicator->splits();
+  comm::InFlightCalls& window = plan.communicator->splits();
   if (!split) {
     window.start();
     return;

@@ -36,7 +36,7 @@ PlanView readShape(const epcclShape_t* given, const WorkspaceMap& map) {
           .localExperts = shape.localExperts,
           .alignment = shape.layout == epcclExpertMajor ? std::max(shape.alignment, 1) : 1,
           .layout = shape.layout,
-          .routing = shape.direct != 0 || map.masking ? Routing::kDirect : Routing::kRelay,
+          .path = shape.direct != 0 || map.masking ? NetPath::kDirect : NetPath::kRelay,
           .maxTokens = static_cast<int32_t>(shape.maxTokens),
           .maxRecvTokens = static_cast<int32_t>(shape.maxRecvTokens)};
 }
@@ -88,7 +88,7 @@ CallCommon describeCall(const epcclPlan& plan, Operation operation, unsigned fla
   common.fields[kFieldFlags] = flags & ~(EPCCL_DROP_OVERFLOW | EPCCL_HOST_COUNTS);
   common.fields[kFieldExperts] = plan.view.experts | plan.view.localExperts << 16;
   common.fields[kFieldTopk] = plan.view.topk;
-  common.fields[kFieldLayout] = plan.view.layout | static_cast<uint32_t>(plan.view.routing) << 8;
+  common.fields[kFieldLayout] = plan.view.layout | static_cast<uint32_t>(plan.view.path) << 8;
   return common;
 }
 

@@ -22,7 +22,7 @@ struct WeightsThenCombine {
   CombineCall combine;
 };
 
-struct FinishedEarly {};  // see SplitWindow::finishEarly()
+struct FinishedEarly {};  // see InFlightCalls::finishEarly()
 
 }  // namespace epccl::api
 

@@ -20,7 +20,7 @@ const char* nameOf(Purpose purpose) {
 
 }  // namespace
 
-Rendezvous::Rendezvous(const Invitation& hub, int rank, int ranks, const Status& status)
+Bootstrap::Bootstrap(const Invitation& hub, int rank, int ranks, const Status& status)
     : rank_(rank), ranks_(ranks), status_(status) {
   const Deadline deadline = status.deadline();
   socket_ = dial(hub, deadline);
@@ -29,7 +29,7 @@ Rendezvous::Rendezvous(const Invitation& hub, int rank, int ranks, const Status&
   sendFrame(socket_, FrameKind::kJoin, toBytes(join), deadline);
 }
 
-std::optional<Frame> Rendezvous::receive(const Deadline& deadline) {
+std::optional<Frame> Bootstrap::receive(const Deadline& deadline) {
   for (;;) {
     std::optional<Frame> frame;
     try {
@@ -53,7 +53,7 @@ std::optional<Frame> Rendezvous::receive(const Deadline& deadline) {
   }
 }
 
-std::string Rendezvous::awaitAnswer(std::string_view part) {
+std::string Bootstrap::awaitAnswer(std::string_view part) {
   receive(Deadline::after(0));  // a failure that has come says more than a send that fails
   sendFrame(socket_, FrameKind::kPart, toBytes(purpose_).append(part), status_.deadline());
   // In slices, because the time-out may change meanwhile.
@@ -75,7 +75,7 @@ std::string Rendezvous::awaitAnswer(std::string_view part) {
   fail(ncclRemoteError, "{}, and the rendezvous at {} is silent", reason, socket_.peer().toString());
 }
 
-std::vector<std::string> Rendezvous::gatherBytes(std::string_view part) {
+std::vector<std::string> Bootstrap::gatherBytes(std::string_view part) {
   if (broken_) throw Error(*broken_);
   std::string answer;
   try {
@@ -97,7 +97,7 @@ std::vector<std::string> Rendezvous::gatherBytes(std::string_view part) {
   return parts;
 }
 
-void Rendezvous::together(const std::function<void()>& step) {
+void Bootstrap::together(const std::function<void()>& step) {
   std::exception_ptr ours;
   std::string complaint;
   try {
@@ -113,20 +113,20 @@ void Rendezvous::together(const std::function<void()>& step) {
   }
 }
 
-void Rendezvous::checkWhile(const Deadline& deadline, std::string_view doing) {
+void Bootstrap::checkWhile(const Deadline& deadline, std::string_view doing) {
   status_.check();
   receive(Deadline::after(0));
   if (const std::optional<int> gone = status_.departedPeer()) fail(ncclRemoteError, "rank {} is gone", *gone);
   deadline.check(doing);
 }
 
-void Rendezvous::refuse(std::string_view reason) {
+void Bootstrap::refuse(std::string_view reason) {
   const std::string body =
       toBytes(settings::seconds("EPCCL_RETRY_TIMEOUT")) + fmt::format("{}: {}", nameOf(purpose_), reason);
   sendFrame(socket_, FrameKind::kRefusal, body, status_.deadlineAfter(kGraceSeconds));
 }
 
-void Rendezvous::quit(std::string_view reason) noexcept {
+void Bootstrap::quit(std::string_view reason) noexcept {
   if (broken_) return;
   try {
     broken_ = Error(ncclRemoteError, fmt::format("an earlier call failed: {}", reason));

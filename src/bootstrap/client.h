@@ -14,9 +14,9 @@ namespace epccl::comm {
 enum class Purpose : uint32_t { kCreation, kMemAlloc, kGetNccl };
 
 // One rank's connection to a hub. All ranks make the same calls on it. Once it has broken, every call throws.
-class Rendezvous {
+class Bootstrap {
  public:
-  Rendezvous(const Invitation& hub, int rank, int ranks, const Status& status);
+  Bootstrap(const Invitation& hub, int rank, int ranks, const Status& status);
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int ranks() const { return ranks_; }

@@ -47,7 +47,7 @@ struct Envelope {
 
 }  // namespace
 
-Mailbox::Mailbox()
+IpcSocket::IpcSocket()
     : address_(randomValue<Address>()),
       socket_(socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)) {
   if (!socket_) failErrno("cannot open a Unix socket (the limit is `ulimit -n`)");
@@ -57,7 +57,7 @@ Mailbox::Mailbox()
   }
 }
 
-Mailbox::Delivery Mailbox::trySend(const Address& to, int sender, uint64_t value, int descriptor) const {
+IpcSocket::Delivery IpcSocket::trySend(const Address& to, int sender, uint64_t value, int descriptor) const {
   AbstractName name(to.name);
   Envelope envelope;
   envelope.datagram = {to.token, sender, value};
@@ -77,7 +77,7 @@ Mailbox::Delivery Mailbox::trySend(const Address& to, int sender, uint64_t value
   failErrno("cannot pass a descriptor to a peer");
 }
 
-std::optional<Mailbox::Letter> Mailbox::tryReceive() const {
+std::optional<IpcSocket::Letter> IpcSocket::tryReceive() const {
   Envelope envelope;
   const ssize_t bytes = recvmsg(socket_.get(), &envelope.message, MSG_CMSG_CLOEXEC);
   if (bytes < 0 && errno != EAGAIN && errno != EINTR) failErrno("cannot receive a peer's descriptor");
@@ -96,9 +96,9 @@ std::optional<Mailbox::Letter> Mailbox::tryReceive() const {
   return letter;
 }
 
-std::vector<int> Mailbox::exchange(Rendezvous& rendezvous, std::span<const Address> addresses,
-                                   std::span<const uint64_t> values, int descriptor,
-                                   const std::function<void(Letter)>& receive) const try {
+std::vector<int> IpcSocket::exchange(Bootstrap& rendezvous, std::span<const Address> addresses,
+                                     std::span<const uint64_t> values, int descriptor,
+                                     const std::function<void(Letter)>& receive) const try {
   const int rank = rendezvous.rank();
   const int ranks = rendezvous.ranks();
   const Deadline deadline = rendezvous.deadline();

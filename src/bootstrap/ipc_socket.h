@@ -8,11 +8,11 @@
 
 namespace epccl::comm {
 
-class Rendezvous;
+class Bootstrap;
 
 // Passes descriptors between the ranks of one machine. It is a single datagram socket with an abstract name,
 // so it needs no descriptor for each peer and leaves nothing in the file system.
-class Mailbox {
+class IpcSocket {
  public:
   struct Address {
     Token name;   // visible to the whole machine
@@ -24,13 +24,13 @@ class Mailbox {
     Descriptor descriptor;
   };
 
-  Mailbox();
+  IpcSocket();
   [[nodiscard]] const Address& address() const { return address_; }
 
   // Collective: sends each peer its entry of `values`, with `descriptor` unless that is -1, and hands each
   // peer's letter to `receive`. Returns the peers that are out of reach. A round of the rendezvous must lie
   // between two exchanges; a failure here breaks it.
-  std::vector<int> exchange(Rendezvous& rendezvous, std::span<const Address> addresses,
+  std::vector<int> exchange(Bootstrap& rendezvous, std::span<const Address> addresses,
                             std::span<const uint64_t> values, int descriptor,
                             const std::function<void(Letter)>& receive) const;
 

@@ -219,7 +219,7 @@ class Meeting {
 
 }  // namespace
 
-Hub::Hub(const SocketAddress& address) : wake_(eventfd(0, EFD_CLOEXEC)) {
+BootstrapRoot::BootstrapRoot(const SocketAddress& address) : wake_(eventfd(0, EFD_CLOEXEC)) {
   if (!wake_) failErrno("cannot create an eventfd (the limit is `ulimit -n`)");
   Listener listener(address);
   invitation_ = listener.invitation();
@@ -229,7 +229,7 @@ Hub::Hub(const SocketAddress& address) : wake_(eventfd(0, EFD_CLOEXEC)) {
   });
 }
 
-Hub::~Hub() {
+BootstrapRoot::~BootstrapRoot() {
   stop_ = true;
   eventfd_write(wake_.get(), 1);
   thread_.join();

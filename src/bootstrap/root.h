@@ -10,10 +10,10 @@ namespace epccl::comm {
 // The centre of a rendezvous: a thread that seats ranks and then, round after round, gives each of them the
 // parts that all have sent. The first thing to go wrong is told to every rank, latecomers included. It ends
 // by itself once its ranks have come and gone.
-class Hub {
+class BootstrapRoot {
  public:
-  explicit Hub(const SocketAddress& address);
-  ~Hub();
+  explicit BootstrapRoot(const SocketAddress& address);
+  ~BootstrapRoot();
 
   [[nodiscard]] const Invitation& invitation() const { return invitation_; }
   [[nodiscard]] bool ended() const { return ended_; }

@@ -23,17 +23,17 @@ static_assert(sizeof(IdContent) <= sizeof(epcclUniqueId));
 class OpenHubs {
  public:
   ~OpenHubs() {
-    endWhere([](const Hub&) { return true; });
+    endWhere([](const BootstrapRoot&) { return true; });
   }
 
   Invitation open(const SocketAddress& address) {
-    endWhere([](const Hub& hub) { return hub.ended(); });
-    auto hub = std::make_unique<Hub>(address);
+    endWhere([](const BootstrapRoot& hub) { return hub.ended(); });
+    auto hub = std::make_unique<BootstrapRoot>(address);
     const std::lock_guard lock(mutex_);
     return hubs_.emplace_back(Entry{getpid(), std::move(hub)}).hub->invitation();
   }
 
-  void endWhere(const std::function<bool(const Hub&)>& condition) {
+  void endWhere(const std::function<bool(const BootstrapRoot&)>& condition) {
     const std::lock_guard lock(mutex_);
     for (Entry& entry : hubs_) {
       if (entry.process != getpid()) {
@@ -48,7 +48,7 @@ class OpenHubs {
  private:
   struct Entry {
     pid_t process;
-    std::unique_ptr<Hub> hub;
+    std::unique_ptr<BootstrapRoot> hub;
   };
   std::mutex mutex_;
   std::vector<Entry> hubs_;
@@ -78,7 +78,7 @@ Invitation invitationOf(const epcclUniqueId& id) {
 }
 
 void retireUniqueId(const Invitation& invitation) {
-  openHubs().endWhere([&](const Hub& hub) { return hub.invitation().token == invitation.token; });
+  openHubs().endWhere([&](const BootstrapRoot& hub) { return hub.invitation().token == invitation.token; });
 }
 
 }  // namespace epccl::comm

@@ -18,20 +18,20 @@
 namespace epccl::comm {
 namespace {
 
-SocketAddress hubAddress(const Seat& seat) {
+SocketAddress hubAddress(const InitArgs& seat) {
   const SocketAddress loopback = SocketAddress::loopback();
   return seat.id.address.host() == loopback.host() ? loopback : socketInterfaces().front().address;
 }
 
-bool decideReuse(std::span<const Profile> profiles, int rank) {
+bool decideReuse(std::span<const PeerInfo> profiles, int rank) {
   std::vector<Ballot> ballots;
-  for (const Profile& profile : profiles) ballots.push_back(profile.ballot);
+  for (const PeerInfo& profile : profiles) ballots.push_back(profile.ballot);
   const Verdict verdict = countVotes(ballots);
   if (!verdict.reuse) logInfo("rank {}: not reusing the NCCL communicator ({})", rank, verdict.objections);
   return verdict.reuse;
 }
 
-WorkspaceMap agreeOnMap(Rendezvous& rendezvous, const Engine& engine, std::span<const Profile> profiles,
+WorkspaceMap agreeOnMap(Bootstrap& rendezvous, const Engine& engine, std::span<const PeerInfo> profiles,
                         const Topology& topology) {
   const Options& options = profiles.front().options;
   uint64_t ringBytes = options.ringBytes;
@@ -55,19 +55,20 @@ std::unique_ptr<Memory> makeWorkspace(Engine& engine, const WorkspaceMap& map, u
 }
 
 // Each node's first rank makes it, in host memory whatever the engine.
-std::unique_ptr<Memory> shareRoll(Rendezvous& rendezvous, const Mailbox& mailbox,
-                                  std::span<const Mailbox::Address> mailboxes, const Topology& topology) {
+std::unique_ptr<Memory> shareRoll(Bootstrap& rendezvous, const IpcSocket& mailbox,
+                                  std::span<const IpcSocket::Address> mailboxes, const Topology& topology) {
   const std::unique_ptr<Engine> host = makeEngine(epcclDeviceHost, -1);
   int first = 0;
   while (topology.nodeOf(first) != topology.nodeOf(rendezvous.rank())) ++first;
-  std::unique_ptr<Memory> made =
-      rendezvous.rank() == first ? host->allocateShared(Roll::bytesFor(rendezvous.ranks())) : nullptr;
+  std::unique_ptr<Memory> made = rendezvous.rank() == first
+                                     ? host->allocateShared(LivenessTable::bytesFor(rendezvous.ranks()))
+                                     : nullptr;
   return std::move(shareBlocks(rendezvous, mailbox, mailboxes, topology, *host, std::move(made))[first]);
 }
 
 }  // namespace
 
-Communicator::Communicator(const Seat& seat, const Options& options)
+Communicator::Communicator(const InitArgs& seat, const Options& options)
     : rank_(seat.rank),
       ranks_(seat.ranks),
       status_(seat.rank, options.timeoutSeconds),
@@ -77,7 +78,7 @@ Communicator::Communicator(const Seat& seat, const Options& options)
   std::call_once(introduced, logVersion);
   allowDescriptorsFor(ranks_);
   {
-    Rendezvous rendezvous(seat.id, rank_, ranks_, status_);
+    Bootstrap rendezvous(seat.id, rank_, ranks_, status_);
     try {
       join(seat, options, rendezvous);
     } catch (const std::exception& error) {
@@ -93,28 +94,28 @@ Communicator::Communicator(const Seat& seat, const Options& options)
 
 Communicator::~Communicator() = default;
 
-void Communicator::join(const Seat& seat, Options options, Rendezvous& rendezvous) {
+void Communicator::join(const InitArgs& seat, Options options, Bootstrap& rendezvous) {
   // Not before the hub knows of this rank: starting CUDA takes seconds, and may be the end of the process.
   options.device = settleDevice(options.device);
   engine_ = makeEngine(options.device, seat.cudaDevice);
-  link_ = engine_->allocateHost(sizeof(HostLink));
-  auto* link = reinterpret_cast<HostLink*>(link_->data());
+  link_ = engine_->allocateHost(sizeof(StatusBlock));
+  auto* link = reinterpret_cast<StatusBlock*>(link_->data());
   status_.attach(link);
   if (family_) family_->setDevice(rank_, engine_->cudaDevice());
-  if (rank_ == 0) hub_ = std::make_unique<Hub>(hubAddress(seat));
+  if (rank_ == 0) hub_ = std::make_unique<BootstrapRoot>(hubAddress(seat));
 
   // Half the time, so that a communicator which never becomes ready costs a vote and not the peers' patience.
   const Deadline ballotDeadline = Deadline::after(options.timeoutSeconds / 2);
-  const std::vector<Profile> profiles = rendezvous.gather(
-      Profile{options, kLinkDelayNs, engine_->uuid(),
-              fillBallot(seat.ncclComm, options.reuseNccl, engine_->cudaDevice(), ballotDeadline),
-              hub_ ? hub_->invitation() : Invitation{}});
+  const std::vector<PeerInfo> profiles = rendezvous.gather(
+      PeerInfo{options, kLinkDelayNs, engine_->uuid(),
+               fillBallot(seat.ncclComm, options.reuseNccl, engine_->cudaDevice(), ballotDeadline),
+               hub_ ? hub_->invitation() : Invitation{}});
   checkAgreement(profiles);
   hubInvitation_ = profiles.front().hub;
   if (decideReuse(profiles, rank_)) borrowed_ = seat.ncclComm;
 
-  const Mailbox mailbox;
-  const std::vector<Mailbox::Address> mailboxes =
+  const IpcSocket mailbox;
+  const std::vector<IpcSocket::Address> mailboxes =
       reusesNccl() ? gatherOverNccl(borrowed_, rendezvous, *engine_, seat.id.token, mailbox.address())
                    : rendezvous.gather(mailbox.address());
   nodes_ = findNodes(rendezvous, mailbox, mailboxes, *engine_, hostIdOf(rank_, ranks_));
@@ -129,7 +130,7 @@ void Communicator::join(const Seat& seat, Options options, Rendezvous& rendezvou
 
   for (const auto& block : workspaces_) workspaceAddresses_.push_back(block ? block->data() : nullptr);
   engine_->attach({rank_, map_, workspaceAddresses_, link, ranksOnDevice(profiles, rank_), options.sms,
-                   network_ ? network_->port() : Port{}});
+                   network_ ? network_->port() : ProxyChannel{}});
   watchdog_ =
       std::make_unique<Watchdog>(shareRoll(rendezvous, mailbox, mailboxes, topology()), rank_, *engine_, map_,
                                  workspaceAddresses_, status_, network_ ? &network_->proxy() : nullptr);
@@ -184,11 +185,11 @@ void Communicator::abort() {
       {ncclRemoteError, fmt::format("rank {} aborted the communicator (epcclCommAbort)", rank_)});
 }
 
-Rendezvous& Communicator::meet(Purpose purpose) {
+Bootstrap& Communicator::meet(Purpose purpose) {
   checkProcess();
   status_.check();
   if (const std::optional<int> gone = status_.departedPeer()) fail(ncclRemoteError, "rank {} is gone", *gone);
-  if (!rendezvous_) rendezvous_ = std::make_unique<Rendezvous>(hubInvitation_, rank_, ranks_, status_);
+  if (!rendezvous_) rendezvous_ = std::make_unique<Bootstrap>(hubInvitation_, rank_, ranks_, status_);
   rendezvous_->setPurpose(purpose);
   return *rendezvous_;
 }
@@ -220,7 +221,7 @@ void withdraw(const epcclUniqueId& id, int rank, int ranks, std::string_view rea
   if (rank == 0 && ranks == 1) return;
   try {
     const Status status(rank, kPatienceSeconds);
-    Rendezvous(invitationOf(id), rank, ranks, status).quit(reason);
+    Bootstrap(invitationOf(id), rank, ranks, status).quit(reason);
   } catch (const std::exception& error) {
     logInfo("rank {} could not tell the others that it failed: {}", rank, error.what());
   }

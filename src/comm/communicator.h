@@ -13,7 +13,7 @@
 
 namespace epccl::comm {
 
-class Hub;
+class BootstrapRoot;
 class NcclFamily;
 class Network;
 class OwnedNccl;
@@ -21,7 +21,7 @@ class Watchdog;
 enum class Purpose : uint32_t;
 
 // One rank's place in the communicator that is being created.
-struct Seat {
+struct InitArgs {
   Invitation id;
   int rank;
   int ranks;
@@ -34,7 +34,7 @@ struct Seat {
 class Communicator {
  public:
   // Collective. A failure here is told to the other ranks.
-  Communicator(const Seat& seat, const Options& options);
+  Communicator(const InitArgs& seat, const Options& options);
   ~Communicator();
 
   // Waits for eager calls, and frees all but what plans need in order to be destroyed.
@@ -54,8 +54,8 @@ class Communicator {
 
   Status& status() { return status_; }
   HostCounts& hostCounts() { return *hostCounts_; }
-  SplitWindow& splits() { return splits_; }
-  Windows& windows() { return windows_; }
+  InFlightCalls& splits() { return splits_; }
+  BufferRegistry& windows() { return windows_; }
 
   void abort();
   void* allocateWindow(size_t bytes);  // collective
@@ -64,8 +64,8 @@ class Communicator {
   void refuseMeeting(Purpose purpose, std::string_view reason) noexcept;
 
  private:
-  void join(const Seat& seat, Options options, Rendezvous& rendezvous);
-  Rendezvous& meet(Purpose purpose);
+  void join(const InitArgs& seat, Options options, Bootstrap& rendezvous);
+  Bootstrap& meet(Purpose purpose);
 
   int rank_;
   int ranks_;
@@ -73,21 +73,21 @@ class Communicator {
   std::optional<Nodes> nodes_;
   WorkspaceMap map_{};
   Status status_;
-  SplitWindow splits_;
+  InFlightCalls splits_;
 
   std::unique_ptr<Engine> engine_;
   std::unique_ptr<Memory> link_;
   std::optional<HostCounts> hostCounts_;
   Blocks workspaces_;
   std::vector<std::byte*> workspaceAddresses_;
-  Windows windows_;
+  BufferRegistry windows_;
   std::unique_ptr<Network> network_;  // null on one node
   std::unique_ptr<Watchdog> watchdog_;
 
   // The process that made the id may end after creation, so later meetings are at rank 0's own hub.
-  std::unique_ptr<Hub> hub_;
+  std::unique_ptr<BootstrapRoot> hub_;
   Invitation hubInvitation_;
-  std::unique_ptr<Rendezvous> rendezvous_;  // connected when first needed
+  std::unique_ptr<Bootstrap> rendezvous_;  // connected when first needed
 
   ncclComm_t borrowed_ = nullptr;
   std::shared_ptr<NcclFamily> family_;

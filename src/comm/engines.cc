@@ -11,7 +11,7 @@ epcclDevice_t settleDevice(epcclDevice_t device) {
 }
 
 std::unique_ptr<Engine> makeEngine(epcclDevice_t device, int cudaDevice) {
-  return device == epcclDeviceCuda ? makeCudaEngine(cudaDevice) : makeHostEngine();
+  return device == epcclDeviceCuda ? makeGpuEngine(cudaDevice) : makeCpuEngine();
 }
 
 }  // namespace epccl::comm

@@ -11,7 +11,7 @@ namespace epccl::comm {
 
 // Keeps the rule on which the reuse of banks rests: step n starts only once step n - EPCCL_SPLIT_DEPTH is
 // over.
-class SplitWindow {
+class InFlightCalls {
  public:
   // Runs what remains of a split call. It may be called again, and then does nothing.
   using Finish = std::function<void(cudaStream_t)>;

@@ -31,7 +31,7 @@ Nic chooseNic(int rank, const Nodes& nodes, const std::vector<std::string>& gpuO
   if (devices.size() == 1 && gpuOfRank[rank].empty()) return {devices.front()};
   std::vector<int> order = nodes.machine;
   std::ranges::stable_sort(order, {},
-                           [&](int peer) { return nodes.topology.memberIndex(peer, Routing::kRelay); });
+                           [&](int peer) { return nodes.topology.memberIndex(peer, NetPath::kRelay); });
   std::vector<std::string> gpus;
   std::vector<std::string> nics;
   for (const int peer : order) gpus.push_back(gpuOfRank[peer]);
@@ -51,7 +51,7 @@ bool mayReachGpu(const Nic& nic) {
 }
 
 // A launcher may have given each rank its own cores, or all the same.
-int coresOfOwn(const Nodes& nodes, Rendezvous& rendezvous) {
+int coresOfOwn(const Nodes& nodes, Bootstrap& rendezvous) {
   const std::vector<int> cpus = net::allowedCpus();
   const std::vector<int> firstCpus = rendezvous.gather(cpus.front());
   return static_cast<int>(std::ssize(cpus) / std::ranges::count(nodes.machine, cpus.front(),
@@ -65,22 +65,22 @@ int coresOfOwn(const Nodes& nodes, Rendezvous& rendezvous) {
 uint64_t defaultLinkRingBytes(const Topology& topology, bool onGpu) {
   constexpr uint64_t kLinkBytes = 4 << 20;
   constexpr int kMostLinks = 4;  // more share them
-  return kLinkBytes * (onGpu ? std::min(topology.shares(Routing::kRelay), kMostLinks) : 1);
+  return kLinkBytes * (onGpu ? std::min(topology.shares(NetPath::kRelay), kMostLinks) : 1);
 }
 
-Network::Network(Rendezvous& rendezvous, const Nodes& nodes, const WorkspaceMap& map, uint32_t firstStep,
+Network::Network(Bootstrap& rendezvous, const Nodes& nodes, const WorkspaceMap& map, uint32_t firstStep,
                  Engine& engine, Status& status)
     : topology_(nodes.topology) {
   const int rank = rendezvous.rank();
-  const PortMap layout{map};
-  net::MeshShape shape{.rank = rank, .ranks = map.ranks, .windowOffset = layout.inbound(0)};
+  const ProxyMap layout{map};
+  net::RmaConfig shape{.rank = rank, .ranks = map.ranks, .windowOffset = layout.inbound(0)};
   for (int peer = 0; peer < map.ranks; ++peer) {
     if (topology_.nodeOf(peer) != topology_.nodeOf(rank)) shape.peers.push_back(peer);
   }
   allowDescriptorsFor(map.ranks, static_cast<int>(nodes.machine.size()) * (map.ranks + kOwnDescriptors));
 
   const int cores = coresOfOwn(nodes, rendezvous);
-  shape.cores = net::coresForMesh(cores, engine.cudaDevice() >= 0);
+  shape.cores = net::coresForRma(cores, engine.cudaDevice() >= 0);
   const bool crowded = cores < 2;  // the caller's thread and the proxy
   const std::vector<std::string> gpus = rendezvous.gatherBytes(engine.pciBusId());
   Nic nic;
@@ -91,7 +91,7 @@ Network::Network(Rendezvous& rendezvous, const Nodes& nodes, const WorkspaceMap&
     if (mayReachGpu(nic) && tryRingsOnGpu(*nic.device, shape, engine)) return;
     rings_ = engine.allocateHost(shape.memory.bytes);
     shape.memory.data = rings_->data();
-    mesh_ = nic.device->makeMesh(shape);
+    mesh_ = nic.device->makeRmaEndpoint(shape);
   });
 
   const std::vector<Invitation> invitations = rendezvous.gather(mesh_->invitation());
@@ -116,13 +116,13 @@ Network::Network(Rendezvous& rendezvous, const Nodes& nodes, const WorkspaceMap&
           ringsOnGpu() ? "GPU" : "host");
 }
 
-bool Network::tryRingsOnGpu(net::Device& device, net::MeshShape shape, Engine& engine) try {
+bool Network::tryRingsOnGpu(net::Device& device, net::RmaConfig shape, Engine& engine) try {
   NicMemory memory = engine.allocateForNic(shape.memory.bytes);
   if (!memory.block) return false;
   shape.memory = {memory.block->data(), shape.memory.bytes, true, memory.block->descriptor()};
   shape.flushes = memory.needsFlush;
-  std::unique_ptr<net::Mesh> mesh =
-      device.makeMesh(shape);  // first, so that the proof shares its registration
+  std::unique_ptr<net::RmaEndpoint> mesh =
+      device.makeRmaEndpoint(shape);  // first, so that the proof shares its registration
   net::proveAccess(device, shape.memory, std::bind_front(&Engine::copy, &engine));
   rings_ = std::move(memory.block);
   mesh_ = std::move(mesh);
@@ -135,7 +135,7 @@ bool Network::tryRingsOnGpu(net::Device& device, net::MeshShape shape, Engine& e
   return false;
 }
 
-Port Network::port() const {
+ProxyChannel Network::port() const {
   return {&topology_, mailboxes_->data(), rings_->data(), [proxy = proxy_.get()] { proxy->wake(); }};
 }
 

@@ -13,21 +13,21 @@ class Network {
  public:
   // Collective; a barrier must lie between this and the first call. The arguments but for the rendezvous must
   // outlive it.
-  Network(Rendezvous& rendezvous, const Nodes& nodes, const WorkspaceMap& map, uint32_t firstStep,
+  Network(Bootstrap& rendezvous, const Nodes& nodes, const WorkspaceMap& map, uint32_t firstStep,
           Engine& engine, Status& status);
 
-  [[nodiscard]] Port port() const;
+  [[nodiscard]] ProxyChannel port() const;
   [[nodiscard]] proxy::Proxy& proxy() const { return *proxy_; }
-  [[nodiscard]] const net::Mesh& mesh() const { return *mesh_; }
+  [[nodiscard]] const net::RmaEndpoint& mesh() const { return *mesh_; }
   [[nodiscard]] bool ringsOnGpu() const { return mesh_->shape().memory.onGpu; }
 
  private:
-  bool tryRingsOnGpu(net::Device& device, net::MeshShape shape, Engine& engine);
+  bool tryRingsOnGpu(net::Device& device, net::RmaConfig shape, Engine& engine);
 
   const Topology& topology_;
   std::unique_ptr<Memory> mailboxes_;
   std::unique_ptr<Memory> rings_;
-  std::unique_ptr<net::Mesh> mesh_;
+  std::unique_ptr<net::RmaEndpoint> mesh_;
   std::unique_ptr<proxy::Proxy> proxy_;
 };
 

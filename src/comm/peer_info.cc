@@ -6,7 +6,7 @@
 
 namespace epccl::comm {
 
-void checkAgreement(std::span<const Profile> profiles) {
+void checkAgreement(std::span<const PeerInfo> profiles) {
   const auto agree = [&](const char* name, auto field) {
     for (size_t rank = 1; rank < profiles.size(); ++rank) {
       if (field(profiles[rank]) == field(profiles[0])) continue;
@@ -14,23 +14,23 @@ void checkAgreement(std::span<const Profile> profiles) {
            rank, field(profiles[rank]));
     }
   };
-  agree("the engine (config->device, EPCCL_DEVICE)", [](const Profile& p) {
+  agree("the engine (config->device, EPCCL_DEVICE)", [](const PeerInfo& p) {
     return std::string_view(p.options.device == epcclDeviceCuda ? "cuda" : "host");
   });
-  agree("EPCCL_RING_BYTES", [](const Profile& p) { return p.options.ringBytes; });
-  agree("EPCCL_LINK_RING_BYTES", [](const Profile& p) { return p.options.linkRingBytes; });
-  agree("EPCCL_FIRST_STEP", [](const Profile& p) { return p.options.firstStep; });
-  agree("config->splitTokens", [](const Profile& p) { return p.options.splitTokens; });
-  agree("config->splitRowBytes", [](const Profile& p) { return p.options.splitRowBytes; });
-  agree("config->masking", [](const Profile& p) { return p.options.masking; });
-  agree("the build option EPCCL_LINK_DELAY_NS", [](const Profile& p) { return p.linkDelayNs; });
+  agree("EPCCL_RING_BYTES", [](const PeerInfo& p) { return p.options.ringBytes; });
+  agree("EPCCL_LINK_RING_BYTES", [](const PeerInfo& p) { return p.options.linkRingBytes; });
+  agree("EPCCL_FIRST_STEP", [](const PeerInfo& p) { return p.options.firstStep; });
+  agree("config->splitTokens", [](const PeerInfo& p) { return p.options.splitTokens; });
+  agree("config->splitRowBytes", [](const PeerInfo& p) { return p.options.splitRowBytes; });
+  agree("config->masking", [](const PeerInfo& p) { return p.options.masking; });
+  agree("the build option EPCCL_LINK_DELAY_NS", [](const PeerInfo& p) { return p.linkDelayNs; });
 }
 
-int ranksOnDevice(std::span<const Profile> profiles, int rank) {
-  return static_cast<int>(std::ranges::count(profiles, profiles[rank].gpu, &Profile::gpu));
+int ranksOnDevice(std::span<const PeerInfo> profiles, int rank) {
+  return static_cast<int>(std::ranges::count(profiles, profiles[rank].gpu, &PeerInfo::gpu));
 }
 
-int fewestRanksOnDevice(std::span<const Profile> profiles) {
+int fewestRanksOnDevice(std::span<const PeerInfo> profiles) {
   const int ranks = static_cast<int>(profiles.size());
   int fewest = ranks;
   for (int rank = 0; rank < ranks; ++rank) fewest = std::min(fewest, ranksOnDevice(profiles, rank));

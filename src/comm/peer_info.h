@@ -10,7 +10,7 @@
 
 namespace epccl::comm {
 
-struct Profile {
+struct PeerInfo {
   Options options;
   uint32_t linkDelayNs;
   DeviceUuid gpu;
@@ -19,9 +19,9 @@ struct Profile {
 };
 
 // Throws, naming the field and two ranks, unless all agree on what shapes the protocol.
-void checkAgreement(std::span<const Profile> profiles);
+void checkAgreement(std::span<const PeerInfo> profiles);
 
-int ranksOnDevice(std::span<const Profile> profiles, int rank);
-int fewestRanksOnDevice(std::span<const Profile> profiles);
+int ranksOnDevice(std::span<const PeerInfo> profiles, int rank);
+int fewestRanksOnDevice(std::span<const PeerInfo> profiles);
 
 }  // namespace epccl::comm

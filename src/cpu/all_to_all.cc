@@ -6,7 +6,7 @@
 #include "cpu/row_kernels.h"
 #include "cpu/stream.h"
 
-namespace epccl::host {
+namespace epccl::cpu {
 namespace {
 
 // [R + 1] where each rank's part starts, in bytes; all zero if the counts are bad.
@@ -15,7 +15,7 @@ std::vector<int64_t> sendOffsets(Step& step, const AllToAllCall& call) {
   int64_t total = 0;
   for (int peer = 0; peer < step.ranks() && total >= 0; ++peer) {
     const int64_t count = call.sendCounts[peer];
-    total = count < 0 ? count : total + lesser(count, std::numeric_limits<int64_t>::max() - total);
+    total = count < 0 ? count : total + min(count, std::numeric_limits<int64_t>::max() - total);
   }
   if (total < 0 || total > call.sendCapacity) {
     step.report(FaultKind::kBadSendCounts, total, call.sendCapacity);
@@ -87,8 +87,7 @@ void runAllToAll(Step& step, const AllToAllCall& call) {
   awaitHeaders(step);
 
   const Parts received(recvOffsets(step, call), tiling);
-  const int64_t keptBytes =
-      lesser(received.total() / call.elementBytes, call.recvCapacity) * call.elementBytes;
+  const int64_t keptBytes = min(received.total() / call.elementBytes, call.recvCapacity) * call.elementBytes;
   const OutputStores stores(1, keptBytes);
   const auto pull = [&](const RingStream& source) {
     const int peer = source.peer;
@@ -98,8 +97,7 @@ void runAllToAll(Step& step, const AllToAllCall& call) {
     if (const int64_t offset = received.offset(peer, item); offset < keptBytes) {
       const std::byte* data =
           own ? call.send + sent.offset(peer, item) : source.ring.record(item) + tiling.dataOffset;
-      copyBytes(call.recv + offset, data, lesser(received.bytes(peer, item), keptBytes - offset),
-                stores.kind());
+      copyBytes(call.recv + offset, data, min(received.bytes(peer, item), keptBytes - offset), stores.kind());
     }
     if (!own) source.ring.release(item);
     return Round::kNobody;
@@ -116,4 +114,4 @@ void runAllToAll(Step& step, const AllToAllCall& call) {
   });
 }
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

@@ -3,7 +3,7 @@
 #include "cpu/relay_sums.h"
 #include "cpu/token_sums.h"
 
-namespace epccl::host {
+namespace epccl::cpu {
 namespace {
 
 // Tells `reader` where it finds its rows, if it can read them where they lie.
@@ -18,8 +18,8 @@ HeaderTail headerFor(const Step& step, const CombineCall& call, int reader) {
     rows = call.windowAddresses[reader] + call.windowOffset;
   }
   if (rows == 0) return header;
-  const int32_t first = lesser(plan.rankOffsets[reader], plan.state->keptTokens);
-  header.count = lesser(plan.rankOffsets[reader + 1], plan.state->keptTokens) - first;
+  const int32_t first = min(plan.rankOffsets[reader], plan.state->keptTokens);
+  header.count = min(plan.rankOffsets[reader + 1], plan.state->keptTokens) - first;
   header.wide = rows + first * call.rowBytes;
   return header;
 }
@@ -87,4 +87,4 @@ void runCombine(Step& step, const CombineCall& call) {
   awaitReaders(step, std::move(readersInPlace));
 }
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-namespace epccl::host {
+namespace epccl::cpu {
 
 Delivery::Delivery(int rank, const DispatchCall& call, const OutputLayout& layout)
     : rank_(rank),
@@ -11,7 +11,7 @@ Delivery::Delivery(int rank, const DispatchCall& call, const OutputLayout& layou
       layout_(layout),
       kernels_(rowKernels(call.in.type)),
       tileBytes_(call.common.tiling.tileBytes / (call.in.quantize == epcclQuantizeNone ? 1 : 2)),
-      scaleStride_(greater<int64_t>(call.out.scalePitch, 1)),
+      scaleStride_(max<int64_t>(call.out.scalePitch, 1)),
       stores_(layout.keptRows(), call.outRowBytes) {}
 
 void Delivery::deliver(int source, uint32_t item, const std::byte* record, const std::byte* data) const {
@@ -20,7 +20,7 @@ void Delivery::deliver(int source, uint32_t item, const std::byte* record, const
   const int64_t firstPair = movesRows(call_) ? layout_.firstPair(source) : call_.plan.rankOffsets[source];
   const int64_t pair = firstPair + item / tiling.tiles;
   const uint32_t index = item % tiling.tiles;
-  const Tile tile{index, lesser(int64_t{index} * tileBytes_, call_.outRowBytes),
+  const Tile tile{index, min(int64_t{index} * tileBytes_, call_.outRowBytes),
                   Tiling::share(call_.outRowBytes, tileBytes_, index), data, record + tiling.scalesOffset};
   const auto* slots = reinterpret_cast<const RecordSlot*>(record);
   if (index == 0 && pair < call_.plan.maxRecvTokens) noteInPlan(source, pair, slots);
@@ -158,4 +158,4 @@ void Delivery::fillUnused() const {
   }
 }
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

@@ -4,7 +4,7 @@
 #include "cpu/output_layout.h"
 #include "cpu/row_kernels.h"
 
-namespace epccl::host {
+namespace epccl::cpu {
 
 inline bool movesRows(const DispatchCall& call) { return (call.in.flags & kWeightsOnly) == 0; }
 inline bool startsRow(const DispatchCall& call, uint32_t item) {
@@ -56,4 +56,4 @@ class Delivery {
   const OutputStores stores_;
 };
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

@@ -9,7 +9,7 @@
 #include "cpu/staging.h"
 #include "cpu/stream.h"
 
-namespace epccl::host {
+namespace epccl::cpu {
 namespace {
 
 void prepareRouting(Step& step, const DispatchCall& call) {
@@ -78,7 +78,7 @@ class Puller {
     const uint32_t item = source.next;
     const uint64_t ready = step_.peek(step_.map().ready(step_.number(), source.peer, item));
     if (!isReady(ready, step_.number(), item)) return source.peer;
-    const std::byte* record = step_.ring(source.peer) + uint64_t{slotOf(ready)} * tiling_.recordBytes;
+    const std::byte* record = step_.ring(source.peer) + uint64_t{cellOf(ready)} * tiling_.recordBytes;
     delivery.deliver(source.peer, item, trustedPrefix(record), record + tiling_.dataOffset);
     step_.post(source.peer, step_.map().credit(step_.number(), step_.rank(), item), item);
     if (startsRow(call_, item)) step_.countPeerRow();
@@ -139,4 +139,4 @@ void runDispatch(Step& step, const DispatchCall& call) {
   markDispatched(step, call, layout);
 }
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

@@ -5,7 +5,7 @@
 #include "cpu/headers.h"
 #include "cpu/routing.h"
 
-namespace epccl::host {
+namespace epccl::cpu {
 namespace {
 
 uint32_t linkItemsFrom(const Step& step, int source) {
@@ -107,4 +107,4 @@ void LinkPuller::deliver(const RingStream& source, const Delivery& delivery) {
   if (step_.isAlone()) step_.countNetRow();
 }
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

@@ -7,7 +7,7 @@
 #include "cpu/records.h"
 #include "cpu/stream.h"
 
-namespace epccl::host {
+namespace epccl::cpu {
 
 // Stages each token once for every link that wants it. Each link goes at its own pace.
 class LinkStaging {
@@ -58,4 +58,4 @@ class LinkPuller {
   std::vector<RingStream> sources_;
 };
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

@@ -10,7 +10,7 @@
 #include "cpu/formats.h"
 #include "cpu/row_kernels.h"
 
-namespace epccl::host {
+namespace epccl::cpu {
 
 template <class Format>
 struct ElementLoops {
@@ -92,4 +92,4 @@ const RowKernels& kernelsOf(ncclDataType_t type) {
   return type == ncclFloat16 ? table(Float16{}) : table(Float32{});
 }
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

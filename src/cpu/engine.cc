@@ -8,10 +8,10 @@
 #include "cpu/operations.h"
 
 namespace epccl {
-namespace host {
+namespace cpu {
 namespace {
 
-class HostEngine final : public Engine {
+class CpuEngine final : public Engine {
  public:
   int cudaDevice() const override { return -1; }
   DeviceUuid uuid() const override { return {}; }
@@ -25,7 +25,7 @@ class HostEngine final : public Engine {
 
   std::unique_ptr<Memory> allocate(size_t bytes) override { return allocatePrivate(bytes); }
   std::unique_ptr<Memory> allocateHost(size_t bytes) override { return allocatePrivate(bytes); }
-  std::unique_ptr<Memory> allocateShared(size_t bytes) override { return host::allocateShared(bytes); }
+  std::unique_ptr<Memory> allocateShared(size_t bytes) override { return cpu::allocateShared(bytes); }
   std::unique_ptr<Memory> map(int descriptor, size_t bytes) override { return mapShared(descriptor, bytes); }
   void copy(void* to, const void* from, size_t bytes) override {
     if (bytes == sizeof(uint64_t) && reinterpret_cast<uintptr_t>(from) % sizeof(uint64_t) == 0) {
@@ -44,16 +44,16 @@ class HostEngine final : public Engine {
     node_ = {.rank = wiring.rank,
              .map = wiring.map,
              .workspaces = {wiring.workspaces.begin(), wiring.workspaces.end()},
-             .link = wiring.link,
+             .status = wiring.status,
              .crowded = wiring.map.spansNodes() ||
                         wiring.map.ranks > static_cast<int>(std::thread::hardware_concurrency()),
              .port = wiring.port};
     const Topology* topology = wiring.port.topology;
-    for (const Routing routing : {Routing::kRelay, Routing::kDirect}) {
+    for (const NetPath path : {NetPath::kRelay, NetPath::kDirect}) {
       for (int peer = 0; peer < wiring.map.ranks; ++peer) {
-        node_.links[static_cast<int>(routing)].push_back(topology != nullptr
-                                                             ? topology->link(wiring.rank, peer, routing)
-                                                             : Link{Link::kLocal, 0, Link::kLocal, 0});
+        node_.links[static_cast<int>(path)].push_back(topology != nullptr
+                                                          ? topology->link(wiring.rank, peer, path)
+                                                          : Link{Link::kLocal, 0, Link::kLocal, 0});
       }
     }
   }
@@ -85,8 +85,8 @@ class HostEngine final : public Engine {
 };
 
 }  // namespace
-}  // namespace host
+}  // namespace cpu
 
-std::unique_ptr<Engine> makeHostEngine() { return std::make_unique<host::HostEngine>(); }
+std::unique_ptr<Engine> makeCpuEngine() { return std::make_unique<cpu::CpuEngine>(); }
 
 }  // namespace epccl

@@ -8,6 +8,6 @@
 
 namespace epccl {
 
-std::unique_ptr<Engine> makeHostEngine();
+std::unique_ptr<Engine> makeCpuEngine();
 
 }  // namespace epccl

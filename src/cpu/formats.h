@@ -6,7 +6,7 @@
 #include <bit>
 #include <cstdint>
 
-namespace epccl::host {
+namespace epccl::cpu {
 
 inline constexpr uint32_t kFloatSign = 0x80000000;
 inline constexpr uint32_t kFloatInfinity = 0x7f800000;  // also the mask of the exponent
@@ -83,4 +83,4 @@ struct Fp8 {
   }
 };
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-namespace epccl::host {
+namespace epccl::cpu {
 namespace {
 
 Signals headerAt(const Step& step, int owner, int peer) {
@@ -31,30 +31,30 @@ void postGreeting(const Step& step, const Greeting& greeting, const Signals& hea
 }
 
 void postToOutbox(const Step& step, int peer, const Greeting& greeting) {
-  const Signals header = step.portSignals(step.map().header(step.number(), peer, 0));
+  const Signals header = step.proxySignals(step.map().header(step.number(), peer, 0));
   header.post(kStreamItems, greeting.streamItems);
   header.post(kStreamLastBytes,
               greeting.lastRecordBytes != 0 ? greeting.lastRecordBytes : step.tiling().recordBytes);
-  postGreeting(step, greeting, header, step.portSignals(step.map().count(step.number(), peer, 0)));
+  postGreeting(step, greeting, header, step.proxySignals(step.map().count(step.number(), peer, 0)));
 }
 
 void postCallWords(const Step& step) {
   const CallCommon& common = step.common();
-  const Signals words = step.portSignals(step.portMap().call(step.number(), 0));
+  const Signals words = step.proxySignals(step.proxyMap().call(step.number(), 0));
   words.post(kCallRecordBytes, common.tiling.recordBytes);
   words.post(kCallDepth, common.tiling.linkDepth);
-  words.post(kCallRouting, static_cast<uint32_t>(common.tiling.routing));
+  words.post(kCallPath, static_cast<uint32_t>(common.tiling.path));
   words.post(kCallCounts, countsInHeader(common.fields[kFieldOperation], common.fields[kFieldExperts]));
   words.post(kCallFromRelays, common.operation() == Operation::kCombine);
 }
 
 Signals inbox(const Step& step, int box) {
-  return step.portSignals(step.portMap().header(step.number(), box, 0));
+  return step.proxySignals(step.proxyMap().header(step.number(), box, 0));
 }
 
 void copyBox(const Step& step, const Signals& box, int source, int member) {
   const uint32_t experts =
-      lesser(countsInHeader(box.value(kFieldOperation), box.value(kFieldExperts)), step.map().countsStride);
+      min(countsInHeader(box.value(kFieldOperation), box.value(kFieldExperts)), step.map().countsStride);
   const Signals counts = countsAt(step, member, source);
   for (uint32_t expert = 0; expert < experts; ++expert)
     counts.post(expert, box.value(kHeaderStride + expert));
@@ -68,11 +68,11 @@ void passOn(const Step& step, int source) {
   if (!own.arrived(kFieldHigh)) return;  // the proxy fills this box last
   const bool direct = own.value(kFieldOperation) == static_cast<uint32_t>(Operation::kAllToAllv) ||
                       own.value(kFieldLayout) >> 8 != 0;
-  const Routing routing = direct ? Routing::kDirect : Routing::kRelay;
-  const std::span group = step.node().port.topology->groupOf(step.rank(), routing);
+  const NetPath path = direct ? NetPath::kDirect : NetPath::kRelay;
+  const std::span group = step.node().port.topology->groupOf(step.rank(), path);
   const auto members = static_cast<int>(group.size());
   for (int member = 0; member < members; ++member) {
-    const int pair = relayPair(step.node().linkTo(source, routing), members, member);
+    const int pair = relayPair(step.node().linkTo(source, path), members, member);
     copyBox(step, group[member] == step.rank() ? own : inbox(step, step.ranks() + pair), source,
             group[member]);
   }
@@ -85,8 +85,8 @@ bool hasJoined(const Step& step, int peer) {
 
 // Other ranks of this node may get the peer's header only from this one.
 bool mayRelayFor(const Step& step, int peer) {
-  return step.node().linkTo(peer, Routing::kRelay).relay == step.rank() &&
-         step.node().port.topology->groupOf(step.rank(), Routing::kRelay).size() > 1;
+  return step.node().linkTo(peer, NetPath::kRelay).relay == step.rank() &&
+         step.node().port.topology->groupOf(step.rank(), NetPath::kRelay).size() > 1;
 }
 
 void compareHeader(Step& step, int peer) {
@@ -193,4 +193,4 @@ uint32_t countOf(const Step& step, int peer, int localExpert) {
   return step.isAbsent(peer) ? 0 : countsAt(step, step.rank(), peer).value(localExpert);
 }
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

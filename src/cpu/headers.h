@@ -6,7 +6,7 @@
 
 #include "cpu/step.h"
 
-namespace epccl::host {
+namespace epccl::cpu {
 
 // The header's fields beyond those that the host knows.
 struct HeaderTail {
@@ -35,4 +35,4 @@ void awaitHeaders(Step& step);
 HeaderTail headerOf(const Step& step, int peer);
 uint32_t countOf(const Step& step, int peer, int localExpert);
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

@@ -13,7 +13,7 @@
 #include "base/descriptor.h"
 #include "base/error.h"
 
-namespace epccl::host {
+namespace epccl::cpu {
 namespace {
 
 class Mapping final : public Memory {
@@ -95,4 +95,4 @@ std::unique_ptr<Memory> mapShared(int descriptor, size_t bytes) {
   return std::make_unique<Mapping>(descriptor, bytes);
 }
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

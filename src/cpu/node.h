@@ -8,22 +8,22 @@
 #include "protocol/proxy_channel.h"
 #include "protocol/workspace.h"
 
-namespace epccl::host {
+namespace epccl::cpu {
 
 struct Node {
   int rank = 0;
   WorkspaceMap map{};
   std::vector<std::byte*> workspaces;  // null on other nodes
-  HostLink* link = nullptr;
+  StatusBlock* status = nullptr;
   bool crowded = false;  // threads may outnumber cores
-  Port port;
-  std::vector<Link> links[kRoutings];  // [R]
+  ProxyChannel port;
+  std::vector<Link> links[kNetPaths];  // [R]
 
-  const Link& linkTo(int peer, Routing routing) const { return links[static_cast<int>(routing)][peer]; }
+  const Link& linkTo(int peer, NetPath path) const { return links[static_cast<int>(path)][peer]; }
   RankState& stateOf(int owner) const { return *reinterpret_cast<RankState*>(workspaces[owner]); }
   std::atomic_ref<Mask> maskOf(int peer) const {
     return std::atomic_ref(reinterpret_cast<Mask*>(workspaces[rank] + map.maskOffset)[peer]);
   }
 };
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

@@ -4,10 +4,10 @@
 #include "cpu/step.h"
 #include "protocol/calls.h"
 
-namespace epccl::host {
+namespace epccl::cpu {
 
 void runDispatch(Step& step, const DispatchCall& call);  // and route
 void runCombine(Step& step, const CombineCall& call);
 void runAllToAll(Step& step, const AllToAllCall& call);
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

@@ -6,11 +6,11 @@
 
 #include "cpu/headers.h"
 
-namespace epccl::host {
+namespace epccl::cpu {
 namespace {
 
 int32_t saturate(int64_t count) {
-  return static_cast<int32_t>(lesser<int64_t>(count, std::numeric_limits<int32_t>::max()));
+  return static_cast<int32_t>(min<int64_t>(count, std::numeric_limits<int32_t>::max()));
 }
 
 }  // namespace
@@ -46,8 +46,8 @@ OutputLayout::OutputLayout(const Step& step, const DispatchCall& call)
 }
 
 int64_t OutputLayout::keptRows() const {
-  if (call_.plan.layout != epcclMasked) return lesser(demand_, room_);
-  return lesser(std::accumulate(slots_.begin(), slots_.end(), int64_t{0}), starts_.back());
+  if (call_.plan.layout != epcclMasked) return min(demand_, room_);
+  return min(std::accumulate(slots_.begin(), slots_.end(), int64_t{0}), starts_.back());
 }
 
 int32_t OutputLayout::rowOf(int source, int64_t pair, const RecordSlot& slot) const {
@@ -77,7 +77,7 @@ void OutputLayout::writeExpertCounts() const {
   for (int expert = 0; out.expertCounts != nullptr && expert < experts_; ++expert) {
     int64_t count = slots_[expert];
     if (layout == epcclExpertMajor) count = end(expert) - start(expert);
-    if (layout == epcclMasked) count = lesser(count, room_);
+    if (layout == epcclMasked) count = min(count, room_);
     out.expertCounts[expert] = saturate(count);
   }
   for (int expert = 0; out.expertOffsets != nullptr && expert <= experts_; ++expert) {
@@ -96,4 +96,4 @@ void OutputLayout::answerHost() const {
   for (int expert = 0; expert < experts_; ++expert) answer(kCountsExperts + expert, saturate(slots_[expert]));
 }
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

@@ -5,7 +5,7 @@
 
 #include "cpu/step.h"
 
-namespace epccl::host {
+namespace epccl::cpu {
 
 class OutputLayout {
  public:
@@ -23,8 +23,8 @@ class OutputLayout {
   int32_t rowOf(int source, int64_t pair, const RecordSlot& slot) const;
 
   // Expert-major: each expert's rows and the alignment gap that follows them, as far as they fit.
-  int64_t start(int expert) const { return lesser(starts_[expert], room_); }
-  int64_t end(int expert) const { return lesser(starts_[expert] + slots_[expert], room_); }
+  int64_t start(int expert) const { return min(starts_[expert], room_); }
+  int64_t end(int expert) const { return min(starts_[expert] + slots_[expert], room_); }
 
   // To the call's output, and to the host if it asked.
   void writeCounts() const;
@@ -43,4 +43,4 @@ class OutputLayout {
   std::vector<int64_t> starts_;       // [L + 1] if everything fitted
 };
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

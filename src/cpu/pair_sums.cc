@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace epccl::host {
+namespace epccl::cpu {
 
 void PairSums::fill(int reader, uint32_t item, std::byte* record) const {
   const CombineTile tile(call_, item);
@@ -29,8 +29,8 @@ void PairSums::fill(int reader, uint32_t item, std::byte* record) const {
 bool PairSums::fillForRelay(int source, uint32_t linkItem, std::byte* record) const {
   const uint32_t tiles = call_.common.tiling.tiles;
   const auto linkIndex = static_cast<int32_t>(linkItem / tiles);
-  const int32_t* first = plan_.recvLinkIndices + lesser(plan_.rankOffsets[source], plan_.maxRecvTokens);
-  const int32_t* end = plan_.recvLinkIndices + lesser(plan_.rankOffsets[source + 1], plan_.maxRecvTokens);
+  const int32_t* first = plan_.recvLinkIndices + min(plan_.rankOffsets[source], plan_.maxRecvTokens);
+  const int32_t* end = plan_.recvLinkIndices + min(plan_.rankOffsets[source + 1], plan_.maxRecvTokens);
   const int32_t* found = std::lower_bound(first, end, linkIndex);
   if (found == end || *found != linkIndex) return false;
   fill(source, static_cast<uint32_t>(found - first) * tiles + linkItem % tiles, record);
@@ -59,4 +59,4 @@ void PairSums::addSlotRows(int64_t pair, const CombineTile& tile, Terms& terms) 
   }
 }
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

@@ -3,7 +3,7 @@
 
 #include "cpu/terms.h"
 
-namespace epccl::host {
+namespace epccl::cpu {
 
 class PairSums {
  public:
@@ -35,4 +35,4 @@ class PairSums {
   const RowKernels& kernels_;
 };
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

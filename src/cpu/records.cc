@@ -5,7 +5,7 @@
 #include "cpu/routing.h"
 #include "protocol/quantize.h"
 
-namespace epccl::host {
+namespace epccl::cpu {
 namespace {
 
 constexpr uint32_t kQuantizedFromBytes = 2;  // an element of BF16 or FP16
@@ -49,7 +49,7 @@ const std::byte* RecordWriter::dataOf(int64_t token, uint32_t tile, const std::b
 }
 
 const std::byte* RecordWriter::inputOf(int64_t token, uint32_t tile) const {
-  const int64_t offset = lesser(int64_t{tile} * tiling_.tileBytes, call_.inRowBytes);
+  const int64_t offset = min(int64_t{tile} * tiling_.tileBytes, call_.inRowBytes);
   return static_cast<const std::byte*>(call_.in.rows) + token * call_.inRowBytes + offset;
 }
 
@@ -93,7 +93,7 @@ void RecordWriter::quantize(int64_t token, uint32_t tile, std::byte* record) {
     return;
   }
   for (uint32_t first = 0; first < channels; first += kQuantizeGroup) {
-    const uint32_t count = lesser(kQuantizeGroup, channels - first);
+    const uint32_t count = min(kQuantizeGroup, channels - first);
     const std::byte* group = input + size_t{first} * kQuantizedFromBytes;
     const Fp8Scale scale = fp8Scale(kernels_.largestMagnitude(group, count), format);
     writeScale(scales, first / kQuantizeGroup, scale, format);
@@ -109,4 +109,4 @@ int32_t pairIndexOf(const std::byte* record, int topk, int rank) {
   return -1;
 }
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

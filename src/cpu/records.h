@@ -4,7 +4,7 @@
 #include "cpu/row_kernels.h"
 #include "cpu/step.h"
 
-namespace epccl::host {
+namespace epccl::cpu {
 
 class RecordWriter {
  public:
@@ -37,4 +37,4 @@ class RecordWriter {
 // Across nodes: the token's number among those that its source sends to `rank`; -1 if it is not one of them.
 int32_t pairIndexOf(const std::byte* record, int topk, int rank);
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

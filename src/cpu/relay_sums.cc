@@ -4,7 +4,7 @@
 
 #include "cpu/terms.h"
 
-namespace epccl::host {
+namespace epccl::cpu {
 
 RelaySums::RelaySums(Step& step, const CombineCall& call)
     : step_(step), call_(call), kernels_(rowKernels(call.in.type)) {
@@ -58,4 +58,4 @@ void RelaySums::sum(const Source& source) {
   }
 }
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

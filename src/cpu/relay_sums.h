@@ -4,7 +4,7 @@
 #include "cpu/row_kernels.h"
 #include "cpu/stream.h"
 
-namespace epccl::host {
+namespace epccl::cpu {
 
 class RelaySums {
  public:
@@ -27,4 +27,4 @@ class RelaySums {
   std::vector<Term> terms_;
 };
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

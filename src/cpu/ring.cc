@@ -1,6 +1,6 @@
 #include "cpu/ring.h"
 
-namespace epccl::host {
+namespace epccl::cpu {
 namespace {
 
 Signals relayedSignals(const Step& step, int source, int member) {
@@ -15,7 +15,7 @@ Ring Ring::ofPair(const Step& step, int writer, int reader) {
   return {step,
           Kind::kPair,
           {writer, reader},
-          step.ring(writer) + step.tiling().pairSlot(reader, 0),
+          step.ring(writer) + step.tiling().pairCell(reader, 0),
           step.tiling().depth,
           step.signals(reader, step.map().ready(step.number(), writer, 0)),
           step.signals(writer, step.map().credit(step.number(), reader, 0))};
@@ -28,7 +28,7 @@ Ring Ring::fromRelay(const Step& step, int source, int member) {
   return {step,
           Kind::kRelayed,
           {link.relay, reader},
-          bank + step.tiling().linkSlot(link.relayShare, 0),
+          bank + step.tiling().linkCell(link.relayShare, 0),
           step.tiling().linkDepth,
           step.signals(reader, step.map().ready(step.number(), source, 0)),
           relayedSignals(step, source, member)};
@@ -39,34 +39,34 @@ Ring Ring::toRelay(const Step& step, int source, int member) {
   return {step,
           Kind::kRelayed,
           {writer, step.link(source).relay},
-          step.ring(writer) + step.tiling().pairSlot(source, 0),
+          step.ring(writer) + step.tiling().pairCell(source, 0),
           step.tiling().depth,
           relayedSignals(step, source, member),
           step.signals(writer, step.map().credit(step.number(), source, 0))};
 }
 
 Ring Ring::outbound(const Step& step, int peer, int share) {
-  const PortMap port = step.portMap();
+  const ProxyMap port = step.proxyMap();
   std::byte* bank = step.node().port.rings + port.outbound(step.number());
   return {step,
           Kind::kLink,
           {step.rank(), peer},
-          bank + step.tiling().linkSlot(share, 0),
+          bank + step.tiling().linkCell(share, 0),
           step.tiling().linkDepth,
-          step.portSignals(step.map().ready(step.number(), peer, 0)),
-          step.portSignals(port.credited(step.number(), peer))};
+          step.proxySignals(step.map().ready(step.number(), peer, 0)),
+          step.proxySignals(port.credited(step.number(), peer))};
 }
 
 Ring Ring::inbound(const Step& step, int peer, int share) {
-  const PortMap port = step.portMap();
+  const ProxyMap port = step.proxyMap();
   std::byte* bank = step.node().port.rings + port.inbound(step.number());
   return {step,
           Kind::kLink,
           {peer, step.rank()},
-          bank + step.tiling().linkSlot(share, 0),
+          bank + step.tiling().linkCell(share, 0),
           step.tiling().linkDepth,
-          step.portSignals(port.arrived(step.number(), peer)),
-          step.portSignals(step.map().credit(step.number(), peer, 0))};
+          step.proxySignals(port.arrived(step.number(), peer)),
+          step.proxySignals(step.map().credit(step.number(), peer, 0))};
 }
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

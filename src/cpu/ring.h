@@ -3,7 +3,7 @@
 
 #include "cpu/step.h"
 
-namespace epccl::host {
+namespace epccl::cpu {
 
 class Ring {
  public:
@@ -40,7 +40,7 @@ class Ring {
     return kind_ == Kind::kLink ? ready_.reaches(0, item + 1) : ready_.announces(item % depth_, item);
   }
   bool isFilled(uint32_t item) const {
-    return kind_ != Kind::kRelayed || slotOf(ready_.peek(item % depth_)) != 0;
+    return kind_ != Kind::kRelayed || cellOf(ready_.peek(item % depth_)) != 0;
   }
   void release(uint32_t item) const {
     credits_.post(item % depth_, item);
@@ -74,4 +74,4 @@ class Ring {
   Signals credits_;
 };
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

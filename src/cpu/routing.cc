@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-namespace epccl::host {
+namespace epccl::cpu {
 namespace {
 
 class Router {
@@ -103,4 +103,4 @@ class Router {
 
 void route(Step& step, const PlanView& plan, const epcclDispatchIn_t& in) { Router(step, plan, in).run(); }
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

@@ -5,7 +5,7 @@
 
 #include "cpu/step.h"
 
-namespace epccl::host {
+namespace epccl::cpu {
 
 // Fills the plan's routes and counts from the call's ids, and leaves the plan routed but undispatched.
 void route(Step& step, const PlanView& plan, const epcclDispatchIn_t& in);
@@ -23,4 +23,4 @@ inline int32_t* tokensSent(const PlanView& plan, int ranks) {
   return plan.sentCounts + static_cast<ptrdiff_t>(ranks) * plan.localExperts;
 }
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

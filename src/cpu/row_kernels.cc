@@ -6,7 +6,7 @@
 
 #include "cpu/element_loops.h"
 
-namespace epccl::host {
+namespace epccl::cpu {
 namespace {
 
 // A smaller output is likely to be in cache still when the caller reads it.
@@ -76,4 +76,4 @@ const RowKernels& rowKernels(ncclDataType_t type) {
   return vectorised != nullptr ? *vectorised : portableKernels(type);
 }
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <span>
 
-namespace epccl::host {
+namespace epccl::cpu {
 
 // Streaming stores neither read their target first nor push the rings out of the cache.
 enum class Store { kCached, kStreaming };
@@ -55,4 +55,4 @@ const RowKernels& rowKernels(ncclDataType_t type);  // the fastest that this CPU
 const RowKernels& portableKernels(ncclDataType_t type);
 const RowKernels* avx2Kernels(ncclDataType_t type);  // null if this CPU cannot run them
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

@@ -10,7 +10,7 @@
 
 #define EPCCL_AVX2 __attribute__((target("avx2,fma,f16c"), flatten))
 
-namespace epccl::host {
+namespace epccl::cpu {
 namespace {
 
 constexpr size_t kLanes = 8;
@@ -175,10 +175,10 @@ const RowKernels* avx2Kernels(ncclDataType_t type) {
   return supported ? &kernelsOf<Avx2Loops>(type) : nullptr;
 }
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu
 
 #else
 
-const epccl::host::RowKernels* epccl::host::avx2Kernels(ncclDataType_t /*type*/) { return nullptr; }
+const epccl::cpu::RowKernels* epccl::cpu::avx2Kernels(ncclDataType_t /*type*/) { return nullptr; }
 
 #endif

@@ -6,7 +6,7 @@
 
 #include "protocol/signal.h"
 
-namespace epccl::host {
+namespace epccl::cpu {
 
 // A signal releases all that its writer has written or read before, and peeking acquires that.
 class Signals {
@@ -30,4 +30,4 @@ class Signals {
   uint32_t step_;
 };
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

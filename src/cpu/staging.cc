@@ -2,7 +2,7 @@
 
 #include "cpu/routing.h"
 
-namespace epccl::host {
+namespace epccl::cpu {
 namespace {
 
 // A token's items are numbered for each destination too.
@@ -29,7 +29,7 @@ bool Staging::isPulled(const SlotRoute& route) const {
 }
 
 void Staging::fillRing() {
-  staged_ = lesser<int64_t>(items_, tiling_.depth);
+  staged_ = min<int64_t>(items_, tiling_.depth);
   if (call_.common.half == Half::kSecond) return;
   for (int64_t item = 0; item < staged_; ++item) stage(item);
 }
@@ -96,4 +96,4 @@ void Staging::deliverOwn(int64_t item, const Delivery& delivery) const {
   }
 }
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

@@ -4,7 +4,7 @@
 #include "cpu/delivery.h"
 #include "cpu/records.h"
 
-namespace epccl::host {
+namespace epccl::cpu {
 
 class Staging {
  public:
@@ -32,4 +32,4 @@ class Staging {
   int64_t delivered_ = 0;
 };
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

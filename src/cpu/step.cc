@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <thread>
 
-namespace epccl::host {
+namespace epccl::cpu {
 namespace {
 
 using namespace std::chrono_literals;
@@ -35,7 +35,7 @@ void Step::run(const Node& node, const CallCommon& common, PlanState* plan,
     if (node.map.spansNodes() && common.half != Half::kFirst) step.awaitFlush();
     step.requireMembership();
   } catch (const GaveUp&) {
-    // The reason is in the HostLink, or the host's own.
+    // The reason is in the StatusBlock, or the host's own.
     std::atomic_ref(step.state_.failed).store(1);
   }
   if (common.incomplete != nullptr) {
@@ -85,7 +85,7 @@ void Step::scrub() const {
 
 // The process may end as soon as the call has, so what it staged for other nodes must have left.
 void Step::awaitFlush() {
-  const Signals flushed = portSignals(portMap().flushed(number_));
+  const Signals flushed = proxySignals(proxyMap().flushed(number_));
   pump([&](Round& round) {
     if (flushed.arrived(0)) return;
     round.await(kProxyPeer);
@@ -106,7 +106,7 @@ void Step::idle(Wait& wait, int timeOuts) {
   if (failed()) throw GaveUp{};
   requireMembership();
   wait.isOver =
-      static_cast<uint64_t>(wait.lasted.count()) > timeOuts * std::atomic_ref(node_.link->timeoutNs).load();
+      static_cast<uint64_t>(wait.lasted.count()) > timeOuts * std::atomic_ref(node_.status->timeoutNs).load();
   if (wait.isOver) return;
   std::this_thread::sleep_for(
       std::min<std::chrono::nanoseconds>(wait.lasted / kSleepsPerWait, kLongestSleep));
@@ -131,7 +131,7 @@ void Step::evict(int peer) {
   requireMembership();
   node_.maskOf(peer).store(kMaskEvicted);
   if (isRemote(peer)) {
-    portSignals(portMap().evict(peer)).post(0, 1);
+    proxySignals(proxyMap().evict(peer)).post(0, 1);
     wakeProxy();
   } else {
     // An exchange, unlike a store, keeps later writes to the rings after it.
@@ -146,7 +146,7 @@ void Step::requireMembership() {
 }
 
 bool Step::failed() const {
-  return std::atomic_ref(state_.failed).load() != 0 || std::atomic_ref(node_.link->aborted).load() != 0;
+  return std::atomic_ref(state_.failed).load() != 0 || std::atomic_ref(node_.status->aborted).load() != 0;
 }
 
 void Step::requireAlive(int peer) {
@@ -167,13 +167,13 @@ void Step::write(Fault& fault, FaultKind kind, int peer, int64_t a, int64_t b) c
 void Step::report(FaultKind kind, int64_t a, int64_t b) {
   if (reported_) return;
   reported_ = true;
-  Fault& fault = node_.link->recoverable;
+  Fault& fault = node_.status->recoverable;
   if (std::atomic_ref(fault.kind).load() == FaultKind::kNone) write(fault, kind, rank(), a, b);
 }
 
 void Step::giveUp(FaultKind kind, int peer, int64_t a, int64_t b) {
-  if (std::atomic_ref(state_.failed).exchange(1) == 0) write(node_.link->final, kind, peer, a, b);
+  if (std::atomic_ref(state_.failed).exchange(1) == 0) write(node_.status->final, kind, peer, a, b);
   throw GaveUp{};
 }
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

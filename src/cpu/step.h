@@ -12,7 +12,7 @@
 #include "cpu/signals.h"
 #include "protocol/calls.h"
 
-namespace epccl::host {
+namespace epccl::cpu {
 
 // What one round of an operation's work achieved.
 struct Round {
@@ -54,13 +54,13 @@ class Step {
   uint64_t peek(uint64_t offset) const { return signals(rank(), offset).peek(0); }
 
   // ---- Other nodes, by this call's routing.
-  const Link& link(int peer) const { return node_.linkTo(peer, tiling().routing); }
+  const Link& link(int peer) const { return node_.linkTo(peer, tiling().path); }
   bool isRemote(int peer) const { return link(peer).isRemote(); }
-  std::span<const int> group() const { return node_.port.topology->groupOf(rank(), tiling().routing); }
-  int member() const { return node_.port.topology->memberIndex(rank(), tiling().routing); }
+  std::span<const int> group() const { return node_.port.topology->groupOf(rank(), tiling().path); }
+  int member() const { return node_.port.topology->memberIndex(rank(), tiling().path); }
   bool isAlone() const { return group().size() == 1; }
-  PortMap portMap() const { return {map()}; }
-  Signals portSignals(uint64_t offset) const { return {node_.port.mailboxes + offset, number_}; }
+  ProxyMap proxyMap() const { return {map()}; }
+  Signals proxySignals(uint64_t offset) const { return {node_.port.mailboxes + offset, number_}; }
   void wakeProxy() const { node_.port.wake(); }
 
   // ---- Waiting. Both call `work(Round&)`, which must not block, until it awaits nobody.
@@ -143,4 +143,4 @@ class Step {
   uint64_t netRows_ = 0;
 };
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

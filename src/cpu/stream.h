@@ -5,7 +5,7 @@
 
 #include "cpu/ring.h"
 
-namespace epccl::host {
+namespace epccl::cpu {
 
 struct Stream {
   int peer;
@@ -44,7 +44,7 @@ class StreamWriter {
   // Stages the items that need no credit, unless the call's first half has.
   void open(int peer, const Ring& ring, uint32_t items) {
     if (step_.isEvicted(peer)) return;
-    const uint32_t free = lesser(items, ring.depth());
+    const uint32_t free = min(items, ring.depth());
     for (uint32_t item = 0; step_.common().half != Half::kSecond && item < free; ++item)
       stage(peer, ring, item);
     if (free < items) streams_.push_back({{peer, free, items}, ring});
@@ -68,4 +68,4 @@ class StreamWriter {
   std::vector<RingStream> streams_;
 };
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

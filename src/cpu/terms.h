@@ -6,7 +6,7 @@
 #include "cpu/row_kernels.h"
 #include "protocol/calls.h"
 
-namespace epccl::host {
+namespace epccl::cpu {
 
 // One tile of a row.
 struct CombineTile {
@@ -15,7 +15,7 @@ struct CombineTile {
         index(static_cast<uint32_t>(item % call.common.tiling.tiles)),
         bytes(Tiling::share(call.rowBytes, call.common.tiling.tileBytes, index)),
         rowBytes_(call.rowBytes),
-        offset_(lesser(int64_t{index} * call.common.tiling.tileBytes, call.rowBytes)) {}
+        offset_(min(int64_t{index} * call.common.tiling.tileBytes, call.rowBytes)) {}
 
   int64_t offsetIn(int64_t someRow) const { return someRow * rowBytes_ + offset_; }
   const std::byte* in(const void* rows, int64_t someRow) const {
@@ -55,4 +55,4 @@ class Terms {
   float start_ = -0.0F;
 };
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

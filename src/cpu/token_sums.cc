@@ -4,7 +4,7 @@
 
 #include "cpu/routing.h"
 
-namespace epccl::host {
+namespace epccl::cpu {
 
 TokenSums::TokenSums(Step& step, const CombineCall& call, const PairSums& own)
     : step_(step),
@@ -124,4 +124,4 @@ void TokenSums::finishReading() const {
   }
 }
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

@@ -5,7 +5,7 @@
 #include "cpu/pair_sums.h"
 #include "cpu/ring.h"
 
-namespace epccl::host {
+namespace epccl::cpu {
 
 class TokenSums {
  public:
@@ -52,4 +52,4 @@ class TokenSums {
   alignas(64) std::byte ownRecord_[EPCCL_MAX_TOPK * sizeof(float) + kMaxTileBytes];  // bypasses the ring
 };
 
-}  // namespace epccl::host
+}  // namespace epccl::cpu

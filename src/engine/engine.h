@@ -44,10 +44,10 @@ struct Wiring {
   int rank;
   WorkspaceMap map;
   std::span<std::byte* const> workspaces;  // [R], this rank's view of each; null on other nodes
-  HostLink* link;                          // in allocateHost() memory
+  StatusBlock* status;                     // in allocateHost() memory
   int ranksOnDevice;                       // that share this rank's GPU, itself included
   int sms;                                 // the configured default; 0: automatic
-  Port port;
+  ProxyChannel port;
 };
 
 class Engine {
@@ -76,7 +76,7 @@ class Engine {
   virtual void attach(const Wiring& wiring) = 0;  // once, before any call
   virtual int defaultSms() const = 0;
 
-  // Faults found while a call runs go to the HostLink.
+  // Faults found while a call runs go to the StatusBlock.
   virtual void run(const DispatchCall& call, cudaStream_t stream) = 0;
   virtual void run(const CombineCall& call, cudaStream_t stream) = 0;
   virtual void run(const AllToAllCall& call, cudaStream_t stream) = 0;

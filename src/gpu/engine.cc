@@ -23,9 +23,9 @@ constexpr uint64_t kLinkRingBytes = 14 << 20;    // covers NVLink's bandwidth x 
 constexpr uint64_t kCachedRingBytes = 35 << 20;  // of all the ranks on one GPU, so that they stay in its L2
 constexpr uint64_t kRingGranule = 4096;
 
-class CudaEngine final : public Engine {
+class GpuEngine final : public Engine {
  public:
-  explicit CudaEngine(std::shared_ptr<Device> device) : device_(std::move(device)) {
+  explicit GpuEngine(std::shared_ptr<Device> device) : device_(std::move(device)) {
     comm_.bulkCopy =
         settings::flag("EPCCL_BULK_COPY") && device_->traits().hasBulkCopy && kernelsHaveBulkCopy();
     comm_.phases = settings::flag("EPCCL_PHASED_KERNELS");
@@ -33,7 +33,7 @@ class CudaEngine final : public Engine {
     chain_.emplace();
   }
 
-  ~CudaEngine() override {
+  ~GpuEngine() override {
     const SetupScope scope(device_->context());
     chain_.reset();
   }
@@ -87,7 +87,7 @@ class CudaEngine final : public Engine {
     comm_.rank = wiring.rank;
     comm_.own = wiring.workspaces[wiring.rank];
     comm_.workspaces = upload(workspaces);
-    comm_.link = wiring.link;
+    comm_.status = wiring.status;
     if (wiring.port.topology != nullptr) attachPort(wiring.port);
   }
 
@@ -121,20 +121,20 @@ class CudaEngine final : public Engine {
     return reinterpret_cast<const T*>(data);
   }
 
-  void attachPort(const Port& port) {
+  void attachPort(const ProxyChannel& port) {
     const Topology& topology = *port.topology;
     std::vector<Link> links;
-    for (const Routing routing : {Routing::kRelay, Routing::kDirect}) {
+    for (const NetPath path : {NetPath::kRelay, NetPath::kDirect}) {
       for (int peer = 0; peer < topology.ranks(); ++peer)
-        links.push_back(topology.link(comm_.rank, peer, routing));
+        links.push_back(topology.link(comm_.rank, peer, path));
     }
-    const std::span group = topology.groupOf(comm_.rank, Routing::kRelay);
+    const std::span group = topology.groupOf(comm_.rank, NetPath::kRelay);
     comm_.mailboxes = port.mailboxes;
     comm_.linkRings = port.rings;
     comm_.links = upload(links);
     comm_.group = upload(std::vector<int32_t>(group.begin(), group.end()));
     comm_.groupRanks = static_cast<int32_t>(group.size());
-    comm_.member = topology.memberIndex(comm_.rank, Routing::kRelay);
+    comm_.member = topology.memberIndex(comm_.rank, NetPath::kRelay);
     wakeProxy_ = port.wake;
   }
 
@@ -173,7 +173,7 @@ bool hasCudaDevice() {
   return result == cudaSuccess && count > 0;
 }
 
-std::unique_ptr<Engine> makeCudaEngine(int device) {
+std::unique_ptr<Engine> makeGpuEngine(int device) {
   int count = 0;
   if (const cudaError_t result = cudaGetDeviceCount(&count)) {
     fail(ncclUnhandledCudaError, "no usable GPU ({}); EPCCL_DEVICE=host selects the CPU engine",
@@ -183,7 +183,7 @@ std::unique_ptr<Engine> makeCudaEngine(int device) {
   if (device < 0 || device >= count) {
     fail(ncclInvalidArgument, "device {} does not exist: this process sees {} GPU(s)", device, count);
   }
-  return std::make_unique<gpu::CudaEngine>(gpu::Device::open(device));
+  return std::make_unique<gpu::GpuEngine>(gpu::Device::open(device));
 }
 
 }  // namespace epccl

@@ -11,6 +11,6 @@ namespace epccl {
 bool hasCudaDevice();
 
 // `device` is a CUDA ordinal, or -1 for the current one.
-std::unique_ptr<Engine> makeCudaEngine(int device);
+std::unique_ptr<Engine> makeGpuEngine(int device);
 
 }  // namespace epccl

@@ -53,7 +53,7 @@ Params begin(const DeviceComm& comm, const Call& call, SharedArena& arena) {
   BlockParams& block = params.block;
   params.call = call;
   block.comm = comm;
-  if (comm.map.spansNodes() && call.common.tiling.routing == Routing::kDirect) {
+  if (comm.map.spansNodes() && call.common.tiling.path == NetPath::kDirect) {
     block.comm.links += comm.map.ranks;
     block.comm.groupRanks = 1;
     block.comm.member = 0;

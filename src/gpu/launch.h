@@ -20,12 +20,12 @@ struct DeviceComm {
 
   std::byte* own;                // this rank's workspace
   std::byte* const* workspaces;  // [R], in device memory; the port's outbox for a rank on another node
-  HostLink* link;
+  StatusBlock* status;
 
   // Across nodes. The tables are in device memory, and a launch picks those of its call's routing.
   std::byte* mailboxes;
   std::byte* linkRings;
-  const Link* links;     // [kRoutings, R]
+  const Link* links;     // [kNetPaths, R]
   const int32_t* group;  // [groupRanks]
   int32_t groupRanks;
   int32_t member;

@@ -47,7 +47,7 @@ inline bool suitsPhases(const DeviceComm& comm, const DispatchCall& call) {
 }
 
 inline int64_t tokensOf(const CombineCall& call) {
-  return lesser<int64_t>(call.out.tokens, call.plan.maxTokens);
+  return min<int64_t>(call.out.tokens, call.plan.maxTokens);
 }
 
 inline bool suitsPhases(const DeviceComm& comm, const CombineCall& call) {

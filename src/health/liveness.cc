@@ -10,17 +10,19 @@
 
 namespace epccl::comm {
 
-struct Roll::Entry {
+struct LivenessTable::Entry {
   pthread_mutex_t life;
-  std::atomic<Presence> presence;
+  std::atomic<PeerState> presence;
   std::array<char, 400> reason;
 };
 
-size_t Roll::bytesFor(int ranks) { return ranks * sizeof(Entry); }
+size_t LivenessTable::bytesFor(int ranks) { return ranks * sizeof(Entry); }
 
-Roll::Entry& Roll::entry(int rank) const { return reinterpret_cast<Entry*>(memory_->data())[rank]; }
+LivenessTable::Entry& LivenessTable::entry(int rank) const {
+  return reinterpret_cast<Entry*>(memory_->data())[rank];
+}
 
-void Roll::signIn() {
+void LivenessTable::signIn() {
   pthread_mutexattr_t attributes;
   pthread_mutexattr_init(&attributes);
   pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
@@ -31,25 +33,25 @@ void Roll::signIn() {
   if (error != 0) fail(ncclSystemError, "cannot take a robust mutex: {}", errnoText(error));
 }
 
-void Roll::signOut() { pthread_mutex_unlock(&entry(rank_).life); }
+void LivenessTable::signOut() { pthread_mutex_unlock(&entry(rank_).life); }
 
-void Roll::announce(Presence presence, std::string_view reason) {
+void LivenessTable::announce(PeerState presence, std::string_view reason) {
   Entry& own = entry(rank_);
-  if (own.presence == Presence::kPresent) reason.copy(own.reason.data(), own.reason.size());
+  if (own.presence == PeerState::kPresent) reason.copy(own.reason.data(), own.reason.size());
   own.presence = presence;
 }
 
-Presence Roll::presenceOf(int peer) {
+PeerState LivenessTable::presenceOf(int peer) {
   Entry& theirs = entry(peer);
-  if (Presence seen = theirs.presence; seen == Presence::kPresent || seen == Presence::kFailed) {
+  if (PeerState seen = theirs.presence; seen == PeerState::kPresent || seen == PeerState::kFailed) {
     const int result = pthread_mutex_trylock(&theirs.life);
-    if (result == EOWNERDEAD) theirs.presence.compare_exchange_strong(seen, Presence::kDied);
+    if (result == EOWNERDEAD) theirs.presence.compare_exchange_strong(seen, PeerState::kDied);
     if (result == 0 || result == EOWNERDEAD) pthread_mutex_unlock(&theirs.life);
   }
   return theirs.presence;
 }
 
-std::string Roll::reasonOf(int peer) const {
+std::string LivenessTable::reasonOf(int peer) const {
   const auto& reason = entry(peer).reason;
   return {reason.data(), strnlen(reason.data(), reason.size())};
 }

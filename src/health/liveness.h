@@ -8,17 +8,17 @@
 
 namespace epccl::comm {
 
-enum class Presence : uint32_t { kPresent, kFailed, kAborted, kDestroyed, kDied };
+enum class PeerState : uint32_t { kPresent, kFailed, kAborted, kDestroyed, kDied };
 
 // Who is still there, in host memory that the ranks of a machine share. Each rank holds a robust mutex, which
 // the kernel marks when its holder ends. Unlike a socket, it is not kept open by a forked child; unlike a
 // heartbeat, it never takes a slow or stopped rank for a dead one.
-class Roll {
+class LivenessTable {
  public:
   static size_t bytesFor(int ranks);
 
   // `memory` starts zeroed.
-  Roll(std::unique_ptr<Memory> memory, int rank) : memory_(std::move(memory)), rank_(rank) {}
+  LivenessTable(std::unique_ptr<Memory> memory, int rank) : memory_(std::move(memory)), rank_(rank) {}
 
   // On one thread, which lives as long as the rank. All ranks sign in before any calls presenceOf().
   void signIn();
@@ -26,9 +26,9 @@ class Roll {
 
   // Before signOut(), and once at most but for an earlier kFailed, whose reason then stays. `reason` is how
   // the rank had failed, if it had.
-  void announce(Presence presence, std::string_view reason);
+  void announce(PeerState presence, std::string_view reason);
 
-  Presence presenceOf(int peer);
+  PeerState presenceOf(int peer);
   [[nodiscard]] std::string reasonOf(int peer) const;  // once it is no longer present
 
  private:

@@ -17,22 +17,22 @@ struct Standing {
 
 }  // namespace
 
-void RemoteRoll::announce(Presence presence, const RankState& state, std::string_view reason) {
+void RemoteLiveness::announce(PeerState presence, const RankState& state, std::string_view reason) {
   const Standing standing{state.finished, state.completions, state.failed != 0,
                           static_cast<uint16_t>(presence)};
   proxy_.leave(toBytes(standing).append(reason.substr(0, kLongestRemoteReason)));
 }
 
-std::optional<RemoteRoll::Farewell> RemoteRoll::readFarewell(int peer, std::string_view words) {
+std::optional<RemoteLiveness::Farewell> RemoteLiveness::readFarewell(int peer, std::string_view words) {
   const Standing standing = words.size() >= sizeof(Standing) ? take<Standing>(words) : Standing{};
-  const auto presence = static_cast<Presence>(standing.presence);
-  if (presence == Presence::kPresent || presence >= Presence::kDied) return std::nullopt;
+  const auto presence = static_cast<PeerState>(standing.presence);
+  if (presence == PeerState::kPresent || presence >= PeerState::kDied) return std::nullopt;
   const RankState state{
       .finished = standing.finished, .completions = standing.completions, .failed = standing.failed};
   return Farewell{peer, presence, state, std::string(words)};
 }
 
-void RemoteRoll::collect(std::vector<Farewell>& farewells, std::vector<Loss>& losses) {
+void RemoteLiveness::collect(std::vector<Farewell>& farewells, std::vector<Loss>& losses) {
   for (const proxy::Parting& parting : proxy_.takePartings()) {
     if (std::optional<Farewell> farewell = readFarewell(parting.peer, parting.farewell.value_or(""))) {
       farewells.push_back(std::move(*farewell));
@@ -42,7 +42,7 @@ void RemoteRoll::collect(std::vector<Farewell>& farewells, std::vector<Loss>& lo
   }
 }
 
-std::optional<uint32_t> RemoteRoll::missedStep(int peer) const { return proxy_.missedStep(peer); }
-bool RemoteRoll::isAwaited() const { return proxy_.isAwaited(); }
+std::optional<uint32_t> RemoteLiveness::missedStep(int peer) const { return proxy_.missedStep(peer); }
+bool RemoteLiveness::isAwaited() const { return proxy_.isAwaited(); }
 
 }  // namespace epccl::comm

@@ -13,11 +13,11 @@ namespace epccl::comm {
 // What the roll is to a node's ranks, for those of other nodes. A rank's farewell holds what its own node
 // would read from its memory. One that dies says nothing, and only those that it leaves waiting know how far
 // it came.
-class RemoteRoll {
+class RemoteLiveness {
  public:
   struct Farewell {
     int peer;
-    Presence presence;
+    PeerState presence;
     RankState state;
     std::string reason;
   };
@@ -29,10 +29,10 @@ class RemoteRoll {
   // Empty unless the words are what announce() says.
   static std::optional<Farewell> readFarewell(int peer, std::string_view words);
 
-  explicit RemoteRoll(proxy::Proxy& proxy) : proxy_(proxy) {}
+  explicit RemoteLiveness(proxy::Proxy& proxy) : proxy_(proxy) {}
 
   // From any thread; only the first counts. The rank's connections end with it.
-  void announce(Presence presence, const RankState& state, std::string_view reason);
+  void announce(PeerState presence, const RankState& state, std::string_view reason);
 
   // Adds the peers that have gone since the last call.
   void collect(std::vector<Farewell>& farewells, std::vector<Loss>& losses);

@@ -26,7 +26,7 @@ Watchdog::Watchdog(std::unique_ptr<Memory> roll, int rank, Engine& engine, const
       workspaces_(workspaces),
       status_(status),
       probe_(engine, status.link(), rank, map, workspaces),
-      presences_(workspaces.size(), Presence::kPresent),
+      presences_(workspaces.size(), PeerState::kPresent),
       retrySeconds_(settings::seconds("EPCCL_RETRY_TIMEOUT")),
       firstLaunch_(readRankState(engine, workspaces[rank]).started) {
   if (proxy != nullptr) remoteRoll_.emplace(*proxy);
@@ -42,7 +42,7 @@ Watchdog::Watchdog(std::unique_ptr<Memory> roll, int rank, Engine& engine, const
 }
 
 Watchdog::~Watchdog() {
-  announce(Presence::kDestroyed, true);
+  announce(PeerState::kDestroyed, true);
   {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
@@ -56,9 +56,9 @@ void Watchdog::start() {
   started_ = true;
 }
 
-void Watchdog::announce(Presence presence, bool withReason) noexcept {
+void Watchdog::announce(PeerState presence, bool withReason) noexcept {
   const std::lock_guard lock(announcing_);
-  if (announced_ != Presence::kPresent && announced_ != Presence::kFailed) return;
+  if (announced_ != PeerState::kPresent && announced_ != PeerState::kFailed) return;
   if (std::exchange(announced_, presence) == presence) return;
   try {
     const std::optional<Error> failure = withReason ? status_.finalError() : std::nullopt;
@@ -73,7 +73,7 @@ void Watchdog::announce(Presence presence, bool withReason) noexcept {
 void Watchdog::abort(const Error& reason) {
   aborting_ = true;  // other nodes hear only the first announcement, which must not be of a mere failure
   status_.end(reason);
-  announce(Presence::kAborted);
+  announce(PeerState::kAborted);
 }
 
 void Watchdog::run(std::promise<void> signedIn) {
@@ -95,19 +95,19 @@ void Watchdog::run(std::promise<void> signedIn) {
 }
 
 void Watchdog::lookAround() {
-  if (status_.failed()) return aborting_ ? void() : announce(Presence::kFailed, true);
+  if (status_.failed()) return aborting_ ? void() : announce(PeerState::kFailed, true);
   noteDepartures();
   if (remoteRoll_) noteRemoteDepartures();
   inspectDepartures();
   inspectRefusal();
 }
 
-Watchdog::Departure Watchdog::describeDeparture(int peer, Presence presence, const RankState& state,
+Watchdog::Departure Watchdog::describeDeparture(int peer, PeerState presence, const RankState& state,
                                                 const std::string& reason) {
-  const char* what = presence == Presence::kFailed      ? "stopped"
-                     : presence == Presence::kAborted   ? "aborted the communicator"
-                     : presence == Presence::kDestroyed ? "is gone: it destroyed its communicator"
-                                                        : "is gone: its process ended";
+  const char* what = presence == PeerState::kFailed      ? "stopped"
+                     : presence == PeerState::kAborted   ? "aborted the communicator"
+                     : presence == PeerState::kDestroyed ? "is gone: it destroyed its communicator"
+                                                         : "is gone: its process ended";
   // A failed rank counts the launches that it abandons too.
   return {presence, !reason.empty(), state.failed != 0 ? 0 : state.finished >> kLaunchShift << kLaunchShift,
           fmt::format("rank {} {} after step {}{}{}", peer, what, nextStep(state) - 1,
@@ -117,7 +117,7 @@ Watchdog::Departure Watchdog::describeDeparture(int peer, Presence presence, con
 void Watchdog::noteDepartures() {
   for (int peer = 0; peer < std::ssize(presences_); ++peer) {
     if (peer == rank_ || workspaces_[peer] == nullptr) continue;
-    const Presence presence = roll_.presenceOf(peer);
+    const PeerState presence = roll_.presenceOf(peer);
     if (presence == presences_[peer]) continue;
     departures_[peer] = describeDeparture(peer, presence, probe_.stateOf(peer), roll_.reasonOf(peer));
     presences_[peer] = presence;
@@ -126,9 +126,9 @@ void Watchdog::noteDepartures() {
 }
 
 void Watchdog::noteRemoteDepartures() {
-  std::vector<RemoteRoll::Farewell> farewells;
+  std::vector<RemoteLiveness::Farewell> farewells;
   remoteRoll_->collect(farewells, losses_);
-  for (const RemoteRoll::Loss& loss : losses_) status_.noteDeparture(loss.peer);
+  for (const RemoteLiveness::Loss& loss : losses_) status_.noteDeparture(loss.peer);
   for (const auto& [peer, presence, state, reason] : farewells) {
     departures_[peer] = describeDeparture(peer, presence, state, reason);
     status_.noteDeparture(peer);
@@ -137,11 +137,11 @@ void Watchdog::noteRemoteDepartures() {
   const bool echoed = !map_.masking && std::ranges::any_of(departures_, [](const auto& entry) {
     return entry.second.hadFailed;
   });
-  std::erase_if(losses_, [&](const RemoteRoll::Loss& loss) {
+  std::erase_if(losses_, [&](const RemoteLiveness::Loss& loss) {
     const std::optional<uint32_t> missed = remoteRoll_->missedStep(loss.peer);
     if (!missed && !echoed) return false;
     departures_[loss.peer] = {
-        Presence::kDied, false, 0,
+        PeerState::kDied, false, 0,
         fmt::format("rank {} is gone: its process ended{}, or the connection to it broke ({})", loss.peer,
                     missed ? fmt::format(" after step {}", *missed - 1) : "", loss.reason)};
     return true;
@@ -164,9 +164,9 @@ void Watchdog::inspectDepartures() {
         probe_.evict(peer);
         logWarn("rank {}: {}; it is masked", rank_, departure.message);
         departures_.erase(entry);
-      } else if (departure.presence == Presence::kAborted ||  // which also fails a rank that is idle
+      } else if (departure.presence == PeerState::kAborted ||  // which also fails a rank that is idle
                  busyLooks_ >=
-                     (departure.presence == Presence::kFailed ? kLooksAfterAFailure : kLooksAtAWait)) {
+                     (departure.presence == PeerState::kFailed ? kLooksAfterAFailure : kLooksAtAWait)) {
         return end(departure.message, own);
       }
     }
@@ -185,7 +185,7 @@ void Watchdog::end(const std::string& message, const RankState& own) {
 }
 
 void Watchdog::inspectRefusal() {
-  const std::optional<Refusals::Refusal> refusal = status_.refusals().unanswered();
+  const std::optional<RejectedCalls::Refusal> refusal = status_.refusals().unanswered();
   if (!refusal) return;
   const RankState own = probe_.stateOf(rank_);
   if (!awaitedRetry_ || awaitedRetry_->refusal != refusal->number) {
@@ -209,7 +209,7 @@ void Watchdog::inspectRefusal() {
       {ncclInvalidUsage,
        fmt::format("rank {} did not repeat its refused call of step {} within {} s (EPCCL_RETRY_TIMEOUT): {}",
                    rank_, step, retrySeconds_, refusal->message)});
-  announce(Presence::kAborted, true);
+  announce(PeerState::kAborted, true);
 }
 
 }  // namespace epccl::comm

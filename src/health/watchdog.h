@@ -31,7 +31,7 @@ class Watchdog {
 
  private:
   struct Departure {
-    Presence presence;
+    PeerState presence;
     bool hadFailed;
     uint64_t finished;  // as in RankState: the launches in which it has done all its part
     std::string message;
@@ -44,9 +44,9 @@ class Watchdog {
   };
 
   // From any thread; only the first counts, unless that was kFailed. The reason is this rank's final error.
-  void announce(Presence presence, bool withReason = false) noexcept;
+  void announce(PeerState presence, bool withReason = false) noexcept;
   void run(std::promise<void> signedIn);
-  static Departure describeDeparture(int peer, Presence presence, const RankState& state,
+  static Departure describeDeparture(int peer, PeerState presence, const RankState& state,
                                      const std::string& reason);
   void lookAround();
   void noteDepartures();
@@ -55,8 +55,8 @@ class Watchdog {
   void inspectRefusal();
   void end(const std::string& message, const RankState& own);
 
-  Roll roll_;
-  std::optional<RemoteRoll> remoteRoll_;
+  LivenessTable roll_;
+  std::optional<RemoteLiveness> remoteRoll_;
   int rank_;
   Engine& engine_;
   const WorkspaceMap& map_;
@@ -64,19 +64,19 @@ class Watchdog {
   Status& status_;
 
   // The thread's own.
-  Probe probe_;
-  std::vector<Presence> presences_;       // [R], at the last look
-  std::map<int, Departure> departures_;   // by rank, until it is masked
-  std::vector<RemoteRoll::Loss> losses_;  // until they are known to matter
-  uint64_t busyAfter_ = 0;                // RankState::finished at the last look
-  int busyLooks_ = 0;                     // that have found the same call running
+  WorkspaceReader probe_;
+  std::vector<PeerState> presences_;          // [R], at the last look
+  std::map<int, Departure> departures_;       // by rank, until it is masked
+  std::vector<RemoteLiveness::Loss> losses_;  // until they are known to matter
+  uint64_t busyAfter_ = 0;                    // RankState::finished at the last look
+  int busyLooks_ = 0;                         // that have found the same call running
   const double retrySeconds_;
   const uint64_t firstLaunch_;  // as in RankState
   std::optional<AwaitedRetry> awaitedRetry_;
 
   std::atomic<bool> aborting_ = false;
   std::mutex announcing_;
-  Presence announced_ = Presence::kPresent;
+  PeerState announced_ = PeerState::kPresent;
   std::mutex mutex_;
   std::condition_variable wake_;
   bool started_ = false;

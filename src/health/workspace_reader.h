@@ -10,12 +10,12 @@ namespace epccl::comm {
 
 // The watchdog's way into the workspaces of its node. On a GPU that takes a copy, which CUDA holds up while
 // another thread loads code, and loading waits for the very kernel that the watchdog may have to end. That
-// kernel then does the work instead (HostLink::errand). For one thread.
-class Probe {
+// kernel then does the work instead (StatusBlock::request). For one thread.
+class WorkspaceReader {
  public:
   // The arguments must outlive the probe.
-  Probe(Engine& engine, HostLink& link, int rank, const WorkspaceMap& map,
-        std::span<std::byte* const> workspaces)
+  WorkspaceReader(Engine& engine, StatusBlock& link, int rank, const WorkspaceMap& map,
+                  std::span<std::byte* const> workspaces)
       : engine_(engine), link_(link), rank_(rank), map_(map), workspaces_(workspaces) {}
 
   RankState stateOf(int rank);
@@ -27,13 +27,13 @@ class Probe {
 
   template <class T>
   T read(int rank, uint32_t offset);
-  Words run(Errand errand, size_t words);
-  [[nodiscard]] Words copy(const Errand& errand, size_t words) const;
+  Words run(HostRequest request, size_t words);
+  [[nodiscard]] Words copy(const HostRequest& request, size_t words) const;
   [[nodiscard]] bool copyEnds(std::chrono::milliseconds within) const;
-  bool askKernel(Errand errand, Words& answers);
+  bool askKernel(HostRequest request, Words& answers);
 
   Engine& engine_;
-  HostLink& link_;
+  StatusBlock& link_;
   int rank_;
   const WorkspaceMap& map_;
   std::span<std::byte* const> workspaces_;

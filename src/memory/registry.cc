@@ -6,7 +6,7 @@
 
 namespace epccl::comm {
 
-void Windows::unmapFreedBlocks(Rendezvous& rendezvous) {
+void BufferRegistry::unmapFreedBlocks(Bootstrap& rendezvous) {
   std::string held;
   {
     const std::lock_guard lock(mutex_);
@@ -28,12 +28,13 @@ void Windows::unmapFreedBlocks(Rendezvous& rendezvous) {
   }
 }
 
-void* Windows::allocate(Rendezvous& rendezvous, const Topology& topology, Engine& engine, size_t bytes) {
+void* BufferRegistry::allocate(Bootstrap& rendezvous, const Topology& topology, Engine& engine,
+                               size_t bytes) {
   unmapFreedBlocks(rendezvous);
 
   const size_t ranks = rendezvous.ranks();
   Window window;
-  std::optional<Mailbox> mailbox;
+  std::optional<IpcSocket> mailbox;
   std::unique_ptr<Memory> own;
   rendezvous.together([&] {
     mailbox.emplace();
@@ -42,7 +43,7 @@ void* Windows::allocate(Rendezvous& rendezvous, const Topology& topology, Engine
     window.addresses = engine.allocate(ranks * sizeof(uint64_t));
   });
   void* pointer = own ? own->data() : nullptr;
-  const std::vector<Mailbox::Address> mailboxes = rendezvous.gather(mailbox->address());
+  const std::vector<IpcSocket::Address> mailboxes = rendezvous.gather(mailbox->address());
   window.blocks = shareBlocks(rendezvous, *mailbox, mailboxes, topology, engine, std::move(own));
 
   std::vector<uint64_t> theirsHere;
@@ -52,7 +53,7 @@ void* Windows::allocate(Rendezvous& rendezvous, const Topology& topology, Engine
   std::vector<uint64_t> oursThere(ranks);
   oursThere[rank_] = theirsHere[rank_];
   mailbox->exchange(rendezvous, mailboxes, theirsHere, -1,
-                    [&](const Mailbox::Letter& letter) { oursThere[letter.sender] = letter.value; });
+                    [&](const IpcSocket::Letter& letter) { oursThere[letter.sender] = letter.value; });
   rendezvous.together([&] {
     if (bytes != 0) engine.copy(window.addresses->data(), oursThere.data(), ranks * sizeof(uint64_t));
   });
@@ -62,7 +63,7 @@ void* Windows::allocate(Rendezvous& rendezvous, const Topology& topology, Engine
   return pointer;
 }
 
-void Windows::free(const void* pointer) {
+void BufferRegistry::free(const void* pointer) {
   const std::lock_guard lock(mutex_);
   const auto window = std::ranges::find_if(windows_, [&](const Window& candidate) {
     return candidate.blocks[rank_] && candidate.blocks[rank_]->data() == pointer;
@@ -75,12 +76,12 @@ void Windows::free(const void* pointer) {
   window->addresses.reset();
 }
 
-void Windows::clear() {
+void BufferRegistry::clear() {
   const std::lock_guard lock(mutex_);
   windows_.clear();
 }
 
-Windows::Place Windows::find(const void* pointer) const {
+BufferRegistry::Place BufferRegistry::find(const void* pointer) const {
   const std::lock_guard lock(mutex_);
   for (const Window& window : windows_) {
     const Memory* block = window.blocks[rank_].get();

@@ -9,16 +9,16 @@ namespace epccl::comm {
 
 // The memory from epcclMemAlloc. A rank cannot know when a peer will next ask it to read a block in place, so
 // it keeps each peer's block mapped until that peer says, at a later allocation, that it has freed it.
-class Windows {
+class BufferRegistry {
  public:
   struct Place {
     const uint64_t* addresses;  // [R] in the engine's memory: where each rank has mapped the block, or 0
     uint64_t offset;
   };
 
-  explicit Windows(int rank) : rank_(rank) {}
+  explicit BufferRegistry(int rank) : rank_(rank) {}
 
-  void* allocate(Rendezvous& rendezvous, const Topology& topology, Engine& engine,
+  void* allocate(Bootstrap& rendezvous, const Topology& topology, Engine& engine,
                  size_t bytes);  // collective
   void free(const void* pointer);
   void clear();
@@ -31,7 +31,7 @@ class Windows {
     Blocks blocks;
     std::unique_ptr<Memory> addresses;
   };
-  void unmapFreedBlocks(Rendezvous& rendezvous);
+  void unmapFreedBlocks(Bootstrap& rendezvous);
 
   int rank_;
   mutable std::mutex mutex_;

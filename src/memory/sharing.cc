@@ -21,14 +21,14 @@ void requireAllMapped(const std::vector<std::string>& complaints) {
 
 }  // namespace
 
-Blocks shareBlocks(Rendezvous& rendezvous, const Mailbox& mailbox,
-                   std::span<const Mailbox::Address> addresses, const Topology& topology, Engine& engine,
+Blocks shareBlocks(Bootstrap& rendezvous, const IpcSocket& mailbox,
+                   std::span<const IpcSocket::Address> addresses, const Topology& topology, Engine& engine,
                    std::unique_ptr<Memory> own) {
   Blocks blocks(rendezvous.ranks());
   std::vector<int> unmapped;
   std::string reason = "another machine or network namespace";
   const auto isLocal = [&](int peer) { return topology.nodeOf(peer) == topology.nodeOf(rendezvous.rank()); };
-  const auto map = [&](const Mailbox::Letter& letter) {
+  const auto map = [&](const IpcSocket::Letter& letter) {
     try {
       if (!letter.descriptor || !isLocal(letter.sender)) return;
       blocks[letter.sender] = engine.map(letter.descriptor.get(), letter.value);

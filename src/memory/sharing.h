@@ -14,8 +14,8 @@ using Blocks = std::vector<std::unique_ptr<Memory>>;
 
 // Collective: gives the ranks of this node `own`, which may be null, and maps theirs. Unless every rank can
 // map every block of its node, it throws on all ranks, listing the pairs that cannot.
-Blocks shareBlocks(Rendezvous& rendezvous, const Mailbox& mailbox,
-                   std::span<const Mailbox::Address> addresses, const Topology& topology, Engine& engine,
+Blocks shareBlocks(Bootstrap& rendezvous, const IpcSocket& mailbox,
+                   std::span<const IpcSocket::Address> addresses, const Topology& topology, Engine& engine,
                    std::unique_ptr<Memory> own);
 
 }  // namespace epccl::comm

@@ -11,7 +11,7 @@ namespace {
 
 struct Entry {
   Token id;
-  Mailbox::Address mailbox;
+  IpcSocket::Address mailbox;
 };
 
 // Shared with the thread that runs it: an all-gather that hangs cannot be cancelled without aborting `comm`.
@@ -51,8 +51,8 @@ Ballot fillBallot(ncclComm_t comm, bool reuseAllowed, int engineDevice, const De
   return result == ncclSuccess ? ballot : Ballot{Ballot::State::kUnhealthy, result};
 }
 
-std::vector<Mailbox::Address> gatherOverNccl(ncclComm_t comm, Rendezvous& rendezvous, Engine& engine,
-                                             const Token& id, const Mailbox::Address& mailbox) {
+std::vector<IpcSocket::Address> gatherOverNccl(ncclComm_t comm, Bootstrap& rendezvous, Engine& engine,
+                                               const Token& id, const IpcSocket::Address& mailbox) {
   const NcclLibrary nccl = NcclLibrary::load();
   const int rank = rendezvous.rank();
   const auto gather = std::make_shared<AllGather>();
@@ -74,7 +74,7 @@ std::vector<Mailbox::Address> gatherOverNccl(ncclComm_t comm, Rendezvous& rendez
     throw;
   }
 
-  std::vector<Mailbox::Address> mailboxes;
+  std::vector<IpcSocket::Address> mailboxes;
   for (const Entry& entry : std::span(gather->entries(), rendezvous.ranks())) {
     if (entry.id != id) {
       fail(ncclInvalidUsage,

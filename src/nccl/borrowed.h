@@ -16,7 +16,7 @@ Ballot fillBallot(ncclComm_t comm, bool reuseAllowed, int engineDevice, const De
 
 // Collective: gathers the mailboxes over `comm`, each with the token of its rank's unique id, which proves
 // that the ranks of `comm` are the ranks of this rendezvous.
-std::vector<Mailbox::Address> gatherOverNccl(ncclComm_t comm, Rendezvous& rendezvous, Engine& engine,
-                                             const Token& id, const Mailbox::Address& mailbox);
+std::vector<IpcSocket::Address> gatherOverNccl(ncclComm_t comm, Bootstrap& rendezvous, Engine& engine,
+                                               const Token& id, const IpcSocket::Address& mailbox);
 
 }  // namespace epccl::comm

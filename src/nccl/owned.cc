@@ -20,7 +20,7 @@ void OwnedNccl::init(int ranks, const ncclUniqueId& id, int rank, double timeout
   nccl_.check(nccl_.settle(issued, comm_, Deadline::after(timeoutSeconds)), "ncclCommInitRank");
 }
 
-std::shared_ptr<OwnedNccl> OwnedNccl::create(Rendezvous& rendezvous, int cudaDevice) {
+std::shared_ptr<OwnedNccl> OwnedNccl::create(Bootstrap& rendezvous, int cudaDevice) {
   std::shared_ptr<OwnedNccl> owned;
   ncclUniqueId id{};
   rendezvous.together([&] {

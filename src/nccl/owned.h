@@ -11,13 +11,13 @@
 
 namespace epccl::comm {
 
-class Rendezvous;
+class Bootstrap;
 
 // An NCCL communicator that epccl created.
 class OwnedNccl {
  public:
   // Collective.
-  static std::shared_ptr<OwnedNccl> create(Rendezvous& rendezvous, int cudaDevice);
+  static std::shared_ptr<OwnedNccl> create(Bootstrap& rendezvous, int cudaDevice);
 
   OwnedNccl(const NcclLibrary& nccl, int cudaDevice) : nccl_(nccl), cudaDevice_(cudaDevice) {}
   OwnedNccl(const OwnedNccl&) = delete;

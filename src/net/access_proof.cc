@@ -13,7 +13,7 @@ namespace {
 constexpr double kProofSeconds = 10;
 constexpr size_t kHalf = kProofBytes / 2;
 
-struct Echo final : Mesh::Handler {
+struct Echo final : RmaEndpoint::Handler {
   void onNote(int /*peer*/, std::string_view /*note*/) override { heard = true; }
   void onClosed(int /*peer*/, const std::optional<std::string>& /*lastWords*/,
                 const std::string& reason) override {
@@ -35,8 +35,8 @@ void proveAccess(Device& device, const Memory& memory,
   std::ranges::generate(host->sent, [word = randomValue<uint64_t>()]() mutable { return ++word; });
   Memory start = memory;
   start.bytes = kProofBytes;
-  const std::array meshes{device.makeMesh({0, 2, {1}, {host.get(), kProofBytes}, kHalf}),
-                          device.makeMesh({1, 2, {0}, start, kHalf, true})};
+  const std::array meshes{device.makeRmaEndpoint({0, 2, {1}, {host.get(), kProofBytes}, kHalf}),
+                          device.makeRmaEndpoint({1, 2, {0}, start, kHalf, true})};
 
   const Deadline deadline = Deadline::after(kProofSeconds);
   const std::array invitations{meshes[0]->invitation(), meshes[1]->invitation()};

@@ -12,7 +12,7 @@ namespace {
 
 constexpr double kSliceSeconds = 0.05;
 
-void awaitEvent(int fd, short events, const Mesh::Patience& patience, const std::string& doing) {
+void awaitEvent(int fd, short events, const RmaEndpoint::Patience& patience, const std::string& doing) {
   while (!Deadline::after(kSliceSeconds).waitFor(fd, events)) patience(doing);
 }
 
@@ -28,7 +28,7 @@ void say(const Socket& socket, const T& value) {
 }
 
 template <class T>
-T listen(const Socket& socket, const Mesh::Patience& patience) {
+T listen(const Socket& socket, const RmaEndpoint::Patience& patience) {
   T value{};
   auto* bytes = reinterpret_cast<char*>(&value);
   for (size_t got = 0; (got += socket.receiveSome(bytes + got, sizeof value - got)) < sizeof value;) {
@@ -39,7 +39,7 @@ T listen(const Socket& socket, const Mesh::Patience& patience) {
 
 }  // namespace
 
-struct Mesh::Hello {
+struct RmaEndpoint::Hello {
   int32_t rank;
   uint32_t transport;
   uint64_t windowOffset;
@@ -47,15 +47,15 @@ struct Mesh::Hello {
   Details details;
 };
 
-Mesh::Mesh(std::shared_ptr<Device> device, MeshShape shape)
+RmaEndpoint::RmaEndpoint(std::shared_ptr<Device> device, RmaConfig shape)
     : device_(std::move(device)), shape_(std::move(shape)), listener_(device_->listenAddress()) {}
 
-Mesh::Hello Mesh::helloFor(int peer) {
+RmaEndpoint::Hello RmaEndpoint::helloFor(int peer) {
   return {shape_.rank, static_cast<uint32_t>(deviceInfo().transport), shape_.windowOffset,
           shape_.memory.bytes, describe(peer)};
 }
 
-Mesh::Hello Mesh::hear(const Socket& socket, const Patience& patience) const {
+RmaEndpoint::Hello RmaEndpoint::hear(const Socket& socket, const Patience& patience) const {
   const auto hello = listen<Hello>(socket, patience);
   if (hello.transport != static_cast<uint32_t>(deviceInfo().transport)) {
     fail(
@@ -74,7 +74,7 @@ Mesh::Hello Mesh::hear(const Socket& socket, const Patience& patience) const {
 
 // The lower rank of a pair calls and says hello, the higher answers, and the lower says that it is ready. The
 // kernel takes calls for a rank that is still making its own, and the highest makes none, so this cannot jam.
-void Mesh::connect(std::span<const Invitation> invitations, const Patience& patience) {
+void RmaEndpoint::connect(std::span<const Invitation> invitations, const Patience& patience) {
   constexpr char kReady = 'R';
   const auto firstHigher = std::ranges::upper_bound(shape_.peers, shape_.rank);
   const std::span<const int> lower(shape_.peers.begin(), firstHigher);
@@ -125,17 +125,17 @@ void Mesh::connect(std::span<const Invitation> invitations, const Patience& pati
   prove(patience);
 }
 
-bool Mesh::isInWindow(uint64_t offset, uint64_t bytes) const {
+bool RmaEndpoint::isInWindow(uint64_t offset, uint64_t bytes) const {
   return offset >= shape_.windowOffset && offset <= shape_.memory.bytes &&
          bytes <= shape_.memory.bytes - offset;
 }
 
-void Mesh::count(size_t bytes) {
+void RmaEndpoint::count(size_t bytes) {
   bytesSent_.store(bytesSent() + bytes, std::memory_order_relaxed);
   messagesSent_.store(messagesSent() + 1, std::memory_order_relaxed);
 }
 
-void Mesh::put(int peer, size_t from, size_t to, size_t bytes) {
+void RmaEndpoint::put(int peer, size_t from, size_t to, size_t bytes) {
   if (bytes > kLargestMessage || !isInWindow(to, bytes) || from > shape_.memory.bytes - bytes) {
     fail(ncclInternalError, "a put of {} bytes from offset {} to offset {} is out of bounds", bytes, from,
          to);
@@ -143,8 +143,8 @@ void Mesh::put(int peer, size_t from, size_t to, size_t bytes) {
   if (bytes != 0) queuePut(peer, from, to, bytes);
 }
 
-void Mesh::note(int peer, std::string_view note) { queueNote(peer, checkedNote(note)); }
+void RmaEndpoint::note(int peer, std::string_view note) { queueNote(peer, checkedNote(note)); }
 
-void Mesh::urgentNote(int peer, std::string_view note) { queueUrgentNote(peer, checkedNote(note)); }
+void RmaEndpoint::urgentNote(int peer, std::string_view note) { queueUrgentNote(peer, checkedNote(note)); }
 
 }  // namespace epccl::net

@@ -18,7 +18,7 @@ namespace epccl::net {
 
 constexpr size_t kLargestNote = 64 << 10;
 
-struct MeshShape {
+struct RmaConfig {
   int rank = 0;
   int ranks = 0;
   std::vector<int> peers;  // In rising order. Each must name this rank too.
@@ -26,14 +26,14 @@ struct MeshShape {
   // Peers put from here to the end of the memory, on all ranks alike. Connecting overwrites the first 4 KiB.
   size_t windowOffset = 0;
   bool flushes = false;  // Whether a put is safe for the GPU to read only after a read through the NIC.
-  int cores = 1;         // That it may keep busy: see coresForMesh().
+  int cores = 1;         // That it may keep busy: see coresForRma().
 };
 
 // Of the cores that a rank has to itself. Beside a GPU the caller needs one; without, its experts need them
 // all.
-constexpr int coresForMesh(int ownCores, bool onGpu) { return onGpu ? ownCores - 1 : 1; }
+constexpr int coresForRma(int ownCores, bool onGpu) { return onGpu ? ownCores - 1 : 1; }
 
-class Mesh {
+class RmaEndpoint {
  public:
   class Handler {
    public:
@@ -49,10 +49,10 @@ class Mesh {
   // Called while waiting, with what for. It throws to end the wait.
   using Patience = std::function<void(const std::string& doing)>;
 
-  Mesh(std::shared_ptr<Device> device, MeshShape shape);
-  Mesh(const Mesh&) = delete;
-  Mesh& operator=(const Mesh&) = delete;
-  virtual ~Mesh() = default;
+  RmaEndpoint(std::shared_ptr<Device> device, RmaConfig shape);
+  RmaEndpoint(const RmaEndpoint&) = delete;
+  RmaEndpoint& operator=(const RmaEndpoint&) = delete;
+  virtual ~RmaEndpoint() = default;
 
   [[nodiscard]] Invitation invitation() const { return listener_->invitation(); }
   // Once, on all ranks, with every rank's invitation. None may put until all have returned.
@@ -79,7 +79,7 @@ class Mesh {
   [[nodiscard]] virtual bool closing() const = 0;
 
   [[nodiscard]] const DeviceInfo& deviceInfo() const { return device_->info(); }
-  [[nodiscard]] const MeshShape& shape() const { return shape_; }
+  [[nodiscard]] const RmaConfig& shape() const { return shape_; }
   [[nodiscard]] bool isInWindow(uint64_t offset, uint64_t bytes) const;
 
   // What has been queued, with the mesh's own framing but not the network's. For any thread.
@@ -106,7 +106,7 @@ class Mesh {
   Hello hear(const Socket& socket, const Patience& patience) const;
 
   std::shared_ptr<Device> device_;
-  MeshShape shape_;
+  RmaConfig shape_;
   std::optional<Listener> listener_;  // Until connected.
   std::atomic<uint64_t> bytesSent_ = 0;
   std::atomic<uint64_t> messagesSent_ = 0;

@@ -71,8 +71,8 @@ using Details = std::array<std::byte, 640>;
 
 class Connection;
 class Device;
-class Mesh;
-struct MeshShape;
+class RmaEndpoint;
+struct RmaConfig;
 
 // A posted operation. It belongs to its connection.
 struct Request {
@@ -163,7 +163,7 @@ class Device : public std::enable_shared_from_this<Device> {
   // Registering memory that a live region covers is cheap, and shares that region.
   virtual std::shared_ptr<const Region> registerMemory(const Memory& memory) = 0;
 
-  virtual std::unique_ptr<Mesh> makeMesh(const MeshShape& shape) = 0;
+  virtual std::unique_ptr<RmaEndpoint> makeRmaEndpoint(const RmaConfig& shape) = 0;
 
   // For the handshake.
   virtual std::unique_ptr<Sender> makeSender(const SocketAddress& peer, const Options& options) = 0;

@@ -43,7 +43,7 @@ struct Fault {
 
 // An access to one 32-bit word of a workspace, which a waiting kernel makes for the host
 // (health/workspace_reader.h).
-struct Errand {
+struct HostRequest {
   static constexpr uint32_t kTickets = 255;
 
   uint32_t offset;
@@ -53,12 +53,12 @@ struct Errand {
 };
 
 // One a communicator, in host memory that a GPU can reach. Waits read it only once they have lasted.
-struct HostLink {
+struct StatusBlock {
   Fault final;        // written once, by the engine
   Fault recoverable;  // written by the engine while its kind is kNone; cleared by the host
   uint64_t timeoutNs;
   uint32_t aborted;  // set by the host, which then knows the reason itself
-  uint64_t errand;   // an Errand as one word, or 0
+  uint64_t request;  // an HostRequest as one word, or 0
   uint64_t answer;   // a signalWord() of its ticket and the word's value
 };
 

@@ -61,7 +61,7 @@ struct PlanView {
   int32_t localExperts;
   int32_t alignment;
   epcclLayout_t layout;
-  Routing routing;
+  NetPath path;
   int32_t maxTokens;
   int32_t maxRecvTokens;
   uint64_t cookie;  // random, never 0

@@ -21,12 +21,12 @@ EPCCL_HD constexpr T roundUp(T value, T multiple) {
 
 // std::min and std::max take references, which device code cannot bind to host constants.
 template <class T>
-EPCCL_HD constexpr T lesser(T a, T b) {
+EPCCL_HD constexpr T min(T a, T b) {
   return b < a ? b : a;
 }
 
 template <class T>
-EPCCL_HD constexpr T greater(T a, T b) {
+EPCCL_HD constexpr T max(T a, T b) {
   return a < b ? b : a;
 }
 

@@ -18,7 +18,7 @@ namespace epccl {
 enum CallWord : int {
   kCallRecordBytes,
   kCallDepth,
-  kCallRouting,     // a Routing. Headers travel to `via`, for its whole group.
+  kCallPath,        // a Routing. Headers travel to `via`, for its whole group.
   kCallCounts,      // words that travel with each header: L, or 0
   kCallFromRelays,  // 1 in combine: streams go from a relayShare to a viaShare. Else the other way.
   kCallWords
@@ -32,7 +32,7 @@ enum StreamWord : int {
 static_assert(int{kStreamLastBytes} < int{kHeaderStride});
 
 // Byte offsets of signals in a port's mailboxes, which lie in host memory.
-struct PortMap {
+struct ProxyMap {
   WorkspaceMap map;
 
   // ---- Written by the engine. The outbox is laid out as a workspace's signals, with `peer` the rank that
@@ -64,7 +64,7 @@ struct PortMap {
 
   EPCCL_HD uint32_t bytes() const { return evict(map.ranks); }
 
-  // Offsets into the link rings. Add Tiling::linkSlot().
+  // Offsets into the link rings. Add Tiling::linkCell().
   EPCCL_HD uint64_t outbound(uint32_t step) const { return step % kBanks * map.linkBankBytes; }
   EPCCL_HD uint64_t inbound(uint32_t step) const { return (kBanks + step % kBanks) * map.linkBankBytes; }
   EPCCL_HD uint64_t ringBytes() const { return 2 * kBanks * map.linkBankBytes; }
@@ -84,7 +84,7 @@ struct PortMap {
 
 // What an engine is given. The proxy starts every signal as expiredWord(), and keeps them from growing
 // ancient. The memory outlives the engine's calls.
-struct Port {
+struct ProxyChannel {
   const Topology* topology = nullptr;  // null on one node
   std::byte* mailboxes = nullptr;      // Engine::allocateHost()
   std::byte* rings = nullptr;          // the same, or memory of the GPU that the NIC can reach

@@ -19,7 +19,7 @@ struct Fp8Scale {
 // `largest` is the group's largest magnitude that is not NaN.
 EPCCL_HD Fp8Scale fp8Scale(float largest, epcclScaleFormat_t format) {
   constexpr float kLargestFp8 = 448.0F;
-  const float clamped = lesser(greater(largest, 1e-4F), FLT_MAX);
+  const float clamped = min(max(largest, 1e-4F), FLT_MAX);
   Fp8Scale result{0.0F, clamped / kLargestFp8, 0};
   if (format == epcclScaleFloat32) {
     result.multiplier = kLargestFp8 / clamped;

@@ -37,11 +37,11 @@ EPCCL_HD constexpr bool isAncient(uint64_t word, uint32_t step) {
 
 // A ready signal says in which ring slot a pair's item lies. The item's low bits tell apart the items
 // that share a mailbox entry.
-inline constexpr uint32_t kSlotBits = 12;
-EPCCL_HD constexpr uint32_t readyValue(uint32_t item, uint32_t slot) { return item << kSlotBits | slot; }
-EPCCL_HD constexpr uint32_t slotOf(uint64_t ready) { return valueOf(ready) & ((1U << kSlotBits) - 1); }
+inline constexpr uint32_t kCellBits = 12;
+EPCCL_HD constexpr uint32_t readyValue(uint32_t item, uint32_t slot) { return item << kCellBits | slot; }
+EPCCL_HD constexpr uint32_t cellOf(uint64_t ready) { return valueOf(ready) & ((1U << kCellBits) - 1); }
 EPCCL_HD constexpr bool isReady(uint64_t word, uint32_t step, uint32_t item) {
-  return word >> kSlotBits == signalWord(step, readyValue(item, 0)) >> kSlotBits;
+  return word >> kCellBits == signalWord(step, readyValue(item, 0)) >> kCellBits;
 }
 
 // A credit holds the latest item that was read through its mailbox entry.

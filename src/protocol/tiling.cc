@@ -22,13 +22,13 @@ Tiling cut(int64_t rowBytes, int64_t minTiles, int64_t maxTileBytes, int64_t gra
 }
 
 void finish(Tiling& tiling, const WorkspaceMap& map, uint32_t dataBytes, uint32_t rings, uint32_t sharers,
-            bool split, Routing routing) {
+            bool split, NetPath path) {
   tiling.recordBytes = std::max(kTileGranule, roundUp(tiling.dataOffset + dataBytes, kTileGranule));
   const uint64_t slots = (split ? map.bankBytes : map.ringBytes / sharers) / rings / tiling.recordBytes;
   tiling.depth = std::clamp<uint64_t>(slots, 1, map.mailboxDepth);
-  tiling.routing = routing;
+  tiling.path = path;
   if (!map.spansNodes()) return;
-  const uint64_t shareBytes = map.linkBankBytes / map.linkShares[static_cast<int>(routing)];
+  const uint64_t shareBytes = map.linkBankBytes / map.linkShares[static_cast<int>(path)];
   tiling.linkDepth = std::min<uint64_t>(shareBytes / tiling.recordBytes, map.mailboxDepth);
 }
 
@@ -40,7 +40,7 @@ int64_t maxPairTileBytes(const WorkspaceMap& map) {
 
 }  // namespace
 
-Tiling tileDispatch(const WorkspaceMap& map, const DispatchRow& row, bool split, Routing routing) {
+Tiling tileDispatch(const WorkspaceMap& map, const DispatchRow& row, bool split, NetPath path) {
   const int64_t tilesForScales =
       row.quantized ? 1 : ceilDiv(row.scaleCount * row.scaleBytes, kMaxTileScaleBytes);
   Tiling tiling =
@@ -52,19 +52,19 @@ Tiling tileDispatch(const WorkspaceMap& map, const DispatchRow& row, bool split,
       roundUp<uint32_t>(tiling.scalesOffset + tiling.tileScales * row.scaleBytes, kTileGranule);
   // A slot serves several readers, so less of the ring keeps as many rows in flight, and stays in cache.
   const uint32_t sharers = std::clamp(std::min(row.topk, map.ranks) / 2, 1, kMaxSharers);
-  finish(tiling, map, row.quantized ? tiling.tileBytes / 2 : tiling.tileBytes, 1, sharers, split, routing);
+  finish(tiling, map, row.quantized ? tiling.tileBytes / 2 : tiling.tileBytes, 1, sharers, split, path);
   return tiling;
 }
 
-Tiling tileCombine(const WorkspaceMap& map, int64_t rowBytes, int weightGrads, bool split, Routing routing) {
+Tiling tileCombine(const WorkspaceMap& map, int64_t rowBytes, int weightGrads, bool split, NetPath path) {
   Tiling tiling = cut(rowBytes, 1, maxPairTileBytes(map), kTileGranule);
   tiling.dataOffset = roundUp<uint32_t>(weightGrads * sizeof(float), kTileGranule);
-  finish(tiling, map, tiling.tileBytes, map.ranks, 1, split, routing);
+  finish(tiling, map, tiling.tileBytes, map.ranks, 1, split, path);
   return tiling;
 }
 
 Tiling tileAllToAll(const WorkspaceMap& map) {
-  return tileCombine(map, maxPairTileBytes(map), 0, false, Routing::kDirect);
+  return tileCombine(map, maxPairTileBytes(map), 0, false, NetPath::kDirect);
 }
 
 uint64_t stagedRowBound(int64_t rowBytes) {

@@ -36,18 +36,18 @@ struct Tiling {
   uint32_t recordBytes;  // a slot
   uint32_t depth;        // slots of the dispatch ring, or of each reader's ring
   uint32_t linkDepth;    // slots of each link ring and relay ring; 0 on one node
-  Routing routing;
+  NetPath path;
 
   // What `tile` holds of `total`, when each holds `each`. Later tiles may hold nothing.
   EPCCL_HD static uint32_t share(int64_t total, uint32_t each, uint32_t tile) {
-    return static_cast<uint32_t>(greater<int64_t>(0, lesser<int64_t>(each, total - int64_t{tile} * each)));
+    return static_cast<uint32_t>(max<int64_t>(0, min<int64_t>(each, total - int64_t{tile} * each)));
   }
 
   // Offset of a slot within the bank, in operations that give each reader its own ring.
-  EPCCL_HD uint64_t pairSlot(int reader, uint32_t slot) const {
+  EPCCL_HD uint64_t pairCell(int reader, uint32_t slot) const {
     return (static_cast<uint64_t>(reader) * depth + slot) * recordBytes;
   }
-  EPCCL_HD uint64_t linkSlot(int share, uint32_t slot) const {
+  EPCCL_HD uint64_t linkCell(int share, uint32_t slot) const {
     return (static_cast<uint64_t>(share) * linkDepth + slot) * recordBytes;
   }
 };
@@ -62,9 +62,9 @@ struct DispatchRow {
 };
 
 Tiling tileDispatch(const WorkspaceMap& map, const DispatchRow& row, bool split,
-                    Routing routing = Routing::kRelay);
+                    NetPath path = NetPath::kRelay);
 Tiling tileCombine(const WorkspaceMap& map, int64_t rowBytes, int weightGrads, bool split,
-                   Routing routing = Routing::kRelay);
+                   NetPath path = NetPath::kRelay);
 Tiling tileAllToAll(const WorkspaceMap& map);  // always direct
 
 // Ring bytes that a row takes at most in combine, whatever its prefix.

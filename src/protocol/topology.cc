@@ -22,29 +22,29 @@ Topology::Topology(std::vector<int> nodeOfRank)
   }
 }
 
-std::span<const int> Topology::groupOf(int rank, Routing routing) const {
-  const Group group = routing == Routing::kDirect ? Group{position_[rank], 1} : groups_[groupOfRank_[rank]];
+std::span<const int> Topology::groupOf(int rank, NetPath path) const {
+  const Group group = path == NetPath::kDirect ? Group{position_[rank], 1} : groups_[groupOfRank_[rank]];
   return std::span(order_).subspan(group.first, group.size);
 }
 
-int Topology::memberIndex(int rank, Routing routing) const {
-  return routing == Routing::kDirect ? 0 : position_[rank] - groups_[groupOfRank_[rank]].first;
+int Topology::memberIndex(int rank, NetPath path) const {
+  return path == NetPath::kDirect ? 0 : position_[rank] - groups_[groupOfRank_[rank]].first;
 }
 
 // Positions deal all ranks evenly to a group's members. Among nodes of one size that pairs the ranks of a
 // rail, which have the same place in their nodes.
-Link Topology::link(int rank, int peer, Routing routing) const {
+Link Topology::link(int rank, int peer, NetPath path) const {
   if (nodeOf(rank) == nodeOf(peer)) return {Link::kLocal, 0, Link::kLocal, 0};
-  const std::span theirs = groupOf(peer, routing);
-  const std::span ours = groupOf(rank, routing);
+  const std::span theirs = groupOf(peer, path);
+  const std::span ours = groupOf(rank, path);
   return {static_cast<int16_t>(theirs[position_[rank] % theirs.size()]),
-          static_cast<int16_t>(routing == Routing::kDirect ? position_[peer] : groupOfRank_[peer]),
+          static_cast<int16_t>(path == NetPath::kDirect ? position_[peer] : groupOfRank_[peer]),
           static_cast<int16_t>(ours[position_[peer] % ours.size()]),
           static_cast<int16_t>(position_[peer] / ours.size())};
 }
 
-int Topology::shares(Routing routing) const {
-  if (routing == Routing::kDirect) return ranks();
+int Topology::shares(NetPath path) const {
+  if (path == NetPath::kDirect) return ranks();
   return ceilDiv(ranks(), std::ranges::min(groups_, {}, &Group::size).size);
 }
 

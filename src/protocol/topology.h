@@ -13,8 +13,8 @@
 
 namespace epccl {
 
-enum class Routing : uint32_t { kRelay, kDirect };
-inline constexpr int kRoutings = 2;
+enum class NetPath : uint32_t { kRelay, kDirect };
+inline constexpr int kNetPaths = 2;
 
 // A relay sums one row from each rank of its group. Larger nodes are always reached directly.
 inline constexpr int kMaxGroupRanks = 96;
@@ -45,10 +45,10 @@ class Topology {
   int nodes() const { return nodes_; }
   int nodeOf(int rank) const { return nodeOfRank_[rank]; }
 
-  std::span<const int> groupOf(int rank, Routing routing) const;  // in rank order
-  int memberIndex(int rank, Routing routing) const;               // its place there
-  Link link(int rank, int peer, Routing routing) const;
-  int shares(Routing routing) const;  // above every share of every rank
+  std::span<const int> groupOf(int rank, NetPath path) const;  // in rank order
+  int memberIndex(int rank, NetPath path) const;               // its place there
+  Link link(int rank, int peer, NetPath path) const;
+  int shares(NetPath path) const;  // above every share of every rank
 
  private:
   struct Group {

@@ -13,7 +13,7 @@ namespace {
 constexpr uint64_t kMinBankBytes = 8 << 20;
 constexpr uint64_t kPageBytes = 4096;
 constexpr uint32_t kMailboxEntries = 1 << 16;  // over all peers
-constexpr uint32_t kMaxMailboxDepth = 1U << kSlotBits;
+constexpr uint32_t kMaxMailboxDepth = 1U << kCellBits;
 
 }  // namespace
 
@@ -31,11 +31,11 @@ WorkspaceMap WorkspaceMap::make(const WorkspaceNeeds& needs) {
   map.ringBytes = needs.ringBytes;
 
   if (const Topology* topology = needs.topology) {
-    for (const Routing routing : {Routing::kRelay, Routing::kDirect}) {
-      map.linkShares[static_cast<int>(routing)] = topology->shares(routing);
+    for (const NetPath path : {NetPath::kRelay, NetPath::kDirect}) {
+      map.linkShares[static_cast<int>(path)] = topology->shares(path);
     }
     for (int rank = 0; rank < needs.ranks; ++rank) {
-      const auto members = static_cast<uint32_t>(topology->groupOf(rank, Routing::kRelay).size());
+      const auto members = static_cast<uint32_t>(topology->groupOf(rank, NetPath::kRelay).size());
       if (members > 1) map.relayPairs = std::max(map.relayPairs, roundUp(peers, members));
     }
     map.linkBankBytes =

@@ -50,7 +50,7 @@ struct WorkspaceNeeds {
   bool masking = false;
 };
 
-// Byte offsets into a workspace. Mailboxes lie with whoever polls them, indexed by the peer that writes.
+// Byte offsets into a workspace. ProxySignals lie with whoever polls them, indexed by the peer that writes.
 struct WorkspaceMap {
   int32_t ranks;
   uint32_t mailboxDepth;  // entries a peer, a power of two; no ring is deeper
@@ -108,7 +108,7 @@ struct WorkspaceMap {
   EPCCL_HD uint32_t linkCopy(uint32_t step, int peer, int word) const {
     return signal(bankStart(step) + bankSignals - 1 - (peer * kLinkCopyWords + word));
   }
-  // Where a relay stages again, for its group, what dispatch brings over each link. Add Tiling::linkSlot().
+  // Where a relay stages again, for its group, what dispatch brings over each link. Add Tiling::linkCell().
   EPCCL_HD uint64_t relayRing(uint32_t step) const {
     return relayRingsOffset + step % kBanks * linkBankBytes;
   }

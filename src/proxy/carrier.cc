@@ -27,8 +27,8 @@ uint32_t runItems(const StreamShape& shape) {
                   std::min(shape.depth / kRunsInARing, kLongestRunBytes / std::max(shape.recordBytes, 1U)));
 }
 
-Carrier::Carrier(int rank, const Topology& topology, const WorkspaceMap& map, std::byte* mailboxes,
-                 uint32_t firstStep, net::Mesh& mesh)
+ProxyProgress::ProxyProgress(int rank, const Topology& topology, const WorkspaceMap& map,
+                             std::byte* mailboxes, uint32_t firstStep, net::RmaEndpoint& mesh)
     : rank_(rank),
       topology_(topology),
       port_{map},
@@ -36,18 +36,18 @@ Carrier::Carrier(int rank, const Topology& topology, const WorkspaceMap& map, st
       mesh_(mesh),
       nextStep_(firstStep),
       peers_(map.ranks) {
-  for (const Routing routing : {Routing::kRelay, Routing::kDirect}) {
-    parties_[static_cast<int>(routing)] = {findParties(routing, false), findParties(routing, true)};
+  for (const NetPath path : {NetPath::kRelay, NetPath::kDirect}) {
+    parties_[static_cast<int>(path)] = {findParties(path, false), findParties(path, true)};
   }
   for (Step& step : steps_) step.number = firstStep - kBanks;
 }
 
 // Each rank starts with its neighbour, so that no rank is everyone's first.
-Carrier::Parties Carrier::findParties(Routing routing, bool fromRelays) const {
+ProxyProgress::Parties ProxyProgress::findParties(NetPath path, bool fromRelays) const {
   Parties parties;
   for (int distance = 1; distance < topology_.ranks(); ++distance) {
     const int peer = (rank_ + distance) % topology_.ranks();
-    const Link link = topology_.link(rank_, peer, routing);
+    const Link link = topology_.link(rank_, peer, path);
     if (!link.isRemote()) continue;
     const bool isOurVia = link.via == peer;
     const bool isRelayedHere = link.relay == rank_;
@@ -57,23 +57,23 @@ Carrier::Parties Carrier::findParties(Routing routing, bool fromRelays) const {
   return parties;
 }
 
-const Carrier::Parties& Carrier::partiesOf(const StreamShape& shape) const {
-  return parties_.at(static_cast<uint32_t>(shape.routing)).at(shape.fromRelays);
+const ProxyProgress::Parties& ProxyProgress::partiesOf(const StreamShape& shape) const {
+  return parties_.at(static_cast<uint32_t>(shape.path)).at(shape.fromRelays);
 }
 
-bool Carrier::fitsBank(const StreamShape& shape, int share) const {
+bool ProxyProgress::fitsBank(const StreamShape& shape, int share) const {
   const uint64_t shareBytes = uint64_t{shape.depth} * shape.recordBytes;
   return shareBytes != 0 && shape.depth <= port_.map.mailboxDepth &&
          (share + 1) * shareBytes <= port_.map.linkBankBytes;
 }
 
-Carrier::Exchange& Carrier::exchange(int peer, uint32_t step) {
+ProxyProgress::Exchange& ProxyProgress::exchange(int peer, uint32_t step) {
   Exchange& found = peers_[peer].exchanges[step % kBanks];
   if (found.step != step) found = {.step = step};
   return found;
 }
 
-void Carrier::send(int peer, const Note& note) {
+void ProxyProgress::send(int peer, const Note& note) {
   writeNote(note, noteBytes_);
   // Behind a full ring of our own records, a credit would come only once the peer had run dry.
   note.kind == Note::kCredit ? mesh_.urgentNote(peer, noteBytes_) : mesh_.note(peer, noteBytes_);
@@ -81,7 +81,7 @@ void Carrier::send(int peer, const Note& note) {
 
 // ---- From the engine
 
-bool Carrier::collect() {
+bool ProxyProgress::collect() {
   bool moved = beginStep();
   for (uint32_t number = nextStep_ - kBanks; number != nextStep_; ++number) {
     Step& step = steps_[number % kBanks];
@@ -102,7 +102,7 @@ bool Carrier::collect() {
   return moved;
 }
 
-bool Carrier::beginStep() {
+bool ProxyProgress::beginStep() {
   std::array<uint32_t, kCallWords> words{};
   for (int word = 0; word < kCallWords; ++word) {
     const std::optional<uint32_t> value = mailboxes_.valueAt(port_.call(nextStep_, word), nextStep_);
@@ -113,7 +113,7 @@ bool Carrier::beginStep() {
   awaited_[nextStep_ % kBanks] = false;
   step.running = true;
   step.number = nextStep_++;
-  step.shape = {static_cast<Routing>(words[kCallRouting]), words[kCallFromRelays], words[kCallRecordBytes],
+  step.shape = {static_cast<NetPath>(words[kCallPath]), words[kCallFromRelays], words[kCallRecordBytes],
                 words[kCallDepth]};
   step.counts = words[kCallCounts];
   const Parties& parties = partiesOf(step.shape);
@@ -132,7 +132,7 @@ bool Carrier::beginStep() {
   return true;
 }
 
-bool Carrier::readBoxes(const Step& step, std::span<const int> group) {
+bool ProxyProgress::readBoxes(const Step& step, std::span<const int> group) {
   boxWords_.clear();
   for (const int member : group) {
     for (int word = 0; word < kHeaderFields + static_cast<int>(step.counts); ++word) {
@@ -147,16 +147,16 @@ bool Carrier::readBoxes(const Step& step, std::span<const int> group) {
   return true;
 }
 
-bool Carrier::open(Step& step, int peer) {
+bool ProxyProgress::open(Step& step, int peer) {
   const auto streamWord = [&](int word) {
     return mailboxes_.valueAt(port_.map.header(step.number, peer, word), step.number);
   };
   const std::optional<uint32_t> items = streamWord(kStreamItems);
   const std::optional<uint32_t> lastBytes = streamWord(kStreamLastBytes);
-  const Routing routing = step.shape.routing;
-  const Link link = topology_.link(rank_, peer, routing);
+  const NetPath path = step.shape.path;
+  const Link link = topology_.link(rank_, peer, path);
   const std::span<const int> group =
-      topology_.groupOf(peer, routing).first(link.via == peer ? topology_.groupOf(peer, routing).size() : 0);
+      topology_.groupOf(peer, path).first(link.via == peer ? topology_.groupOf(peer, path).size() : 0);
   if (!items || !lastBytes || !readBoxes(step, group)) return false;
 
   if (*items != 0) {
@@ -174,7 +174,7 @@ bool Carrier::open(Step& step, int peer) {
   return true;
 }
 
-bool Carrier::sendRuns(const Step& step, int peer) {
+bool ProxyProgress::sendRuns(const Step& step, int peer) {
   const StreamShape& shape = step.shape;
   Outbound& out = exchange(peer, step.number).out;
   const uint32_t before = out.sent;
@@ -192,9 +192,8 @@ bool Carrier::sendRuns(const Step& step, int peer) {
     const auto slotIn = [&](int share) { return (uint64_t{shape.depth} * share + slot) * shape.recordBytes; };
     mesh_.put(
         peer,
-        port_.outbound(step.number) + slotIn(sendingShare(topology_.link(rank_, peer, shape.routing), shape)),
-        port_.inbound(step.number) +
-            slotIn(receivingShare(topology_.link(peer, rank_, shape.routing), shape)),
+        port_.outbound(step.number) + slotIn(sendingShare(topology_.link(rank_, peer, shape.path), shape)),
+        port_.inbound(step.number) + slotIn(receivingShare(topology_.link(peer, rank_, shape.path), shape)),
         size_t{run - 1} * shape.recordBytes + (out.sent == out.items ? out.lastBytes : shape.recordBytes));
     send(peer, {.kind = Note::kArrived, .step = step.number, .count = out.sent});
   }
@@ -202,7 +201,7 @@ bool Carrier::sendRuns(const Step& step, int peer) {
 }
 
 // A run is shorter than the ring, so holding credits back never keeps the oldest unread item from being sent.
-bool Carrier::sendCredit(const Debt& debt) {
+bool ProxyProgress::sendCredit(const Debt& debt) {
   Inbound& in = exchange(debt.peer, debt.step).in;
   const uint32_t needed = in.items - in.depth;
   const uint32_t before = in.read;
@@ -219,7 +218,7 @@ bool Carrier::sendCredit(const Debt& debt) {
 }
 
 // An opening may carry nothing that the engine waits for, so it is awaited here.
-bool Carrier::finishSteps() {
+bool ProxyProgress::finishSteps() {
   bool moved = false;
   for (Step& step : steps_) {
     if (!step.running || !step.unopened.empty() || !step.sending.empty()) continue;
@@ -237,7 +236,7 @@ bool Carrier::finishSteps() {
 
 // ---- From the peers
 
-void Carrier::deliver(int peer, const Note& note) {
+void ProxyProgress::deliver(int peer, const Note& note) {
   // The two latest steps may be unfinished here, and a peer that has finished them may begin two more.
   if (note.step - (nextStep_ - EPCCL_SPLIT_DEPTH) >= kBanks) {
     fail(ncclRemoteError, "it sent a note of step {} to a rank whose next step is {}", note.step,
@@ -258,10 +257,10 @@ void Carrier::deliver(int peer, const Note& note) {
 }
 
 // The sender's shape counts, not ours: ranks that disagree must still get the headers that tell them so.
-void Carrier::takeOpening(int peer, const Note& note) {
+void ProxyProgress::takeOpening(int peer, const Note& note) {
   const auto& [shape, items, boxes, counts] = note.opening;
-  const Link link = topology_.link(rank_, peer, shape.routing);
-  const auto members = static_cast<int>(topology_.groupOf(rank_, shape.routing).size());
+  const Link link = topology_.link(rank_, peer, shape.path);
+  const auto members = static_cast<int>(topology_.groupOf(rank_, shape.path).size());
   const bool mayStream = shape.fromRelays != 0 ? link.via == peer : link.relay == rank_;
   Inbound& in = exchange(peer, note.step).in;
   if (in.opened || static_cast<int>(boxes) != (link.relay == rank_ ? members : 0) ||
@@ -274,7 +273,7 @@ void Carrier::takeOpening(int peer, const Note& note) {
   if (note.step - nextStep_ < EPCCL_SPLIT_DEPTH) awaited_[note.step % kBanks] = true;
   if (items > shape.depth) debts_.push_back({peer, note.step});
 
-  const int self = topology_.memberIndex(rank_, shape.routing);
+  const int self = topology_.memberIndex(rank_, shape.path);
   for (uint32_t turn = 1; turn <= boxes; ++turn) {  // our own box comes last, and stands for all
     const auto member = static_cast<int>((self + turn) % boxes);
     const int box = member == self ? peer : topology_.ranks() + relayPair(link, members, member);
@@ -290,7 +289,7 @@ void Carrier::takeOpening(int peer, const Note& note) {
   }
 }
 
-void Carrier::drop(int peer) {
+void ProxyProgress::drop(int peer) {
   peers_[peer].dropped = true;
   for (uint32_t number = nextStep_ - EPCCL_SPLIT_DEPTH; number != nextStep_; ++number) {
     const Step& step = steps_[number % kBanks];
@@ -301,12 +300,12 @@ void Carrier::drop(int peer) {
   }
 }
 
-void Carrier::noteWhatIsMissed(int peer, uint32_t step) {
+void ProxyProgress::noteWhatIsMissed(int peer, uint32_t step) {
   const Inbound& in = exchange(peer, step).in;
   if (!missedStep(peer) && (!in.opened || in.arrived != in.items)) peers_[peer].missedStep = step;
 }
 
-std::optional<uint32_t> Carrier::missedStep(int peer) const {
+std::optional<uint32_t> ProxyProgress::missedStep(int peer) const {
   const int64_t step = peers_[peer].missedStep;
   return step < 0 ? std::nullopt : std::optional(static_cast<uint32_t>(step));
 }

@@ -15,11 +15,11 @@ uint32_t runItems(const StreamShape& shape);
 
 // Carries what an engine posts in its port to the peers, and what they send into the port. It never waits,
 // and serves one thread, except for the last two functions.
-class Carrier {
+class ProxyProgress {
  public:
   // The arguments must outlive it.
-  Carrier(int rank, const Topology& topology, const WorkspaceMap& map, std::byte* mailboxes,
-          uint32_t firstStep, net::Mesh& mesh);
+  ProxyProgress(int rank, const Topology& topology, const WorkspaceMap& map, std::byte* mailboxes,
+                uint32_t firstStep, net::RmaEndpoint& mesh);
 
   // Queues what the engine has posted, and says whether that was anything.
   bool collect();
@@ -84,7 +84,7 @@ class Carrier {
     uint32_t step;
   };
 
-  [[nodiscard]] Parties findParties(Routing routing, bool fromRelays) const;
+  [[nodiscard]] Parties findParties(NetPath path, bool fromRelays) const;
   [[nodiscard]] const Parties& partiesOf(const StreamShape& shape) const;
   [[nodiscard]] bool fitsBank(const StreamShape& shape, int share) const;
   Exchange& exchange(int peer, uint32_t step);
@@ -101,10 +101,10 @@ class Carrier {
 
   int rank_;
   const Topology& topology_;
-  PortMap port_;
-  Mailboxes mailboxes_;
-  net::Mesh& mesh_;
-  std::array<std::array<Parties, 2>, kRoutings> parties_;
+  ProxyMap port_;
+  ProxySignals mailboxes_;
+  net::RmaEndpoint& mesh_;
+  std::array<std::array<Parties, 2>, kNetPaths> parties_;
 
   std::atomic<uint32_t> nextStep_;
   std::array<std::atomic<bool>, kBanks> awaited_{};

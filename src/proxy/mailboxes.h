@@ -8,10 +8,10 @@
 namespace epccl::proxy {
 
 // The proxy's side of a port's signals.
-class Mailboxes {
+class ProxySignals {
  public:
   // Starts every signal as expired.
-  Mailboxes(const PortMap& port, std::byte* memory, uint32_t firstStep)
+  ProxySignals(const ProxyMap& port, std::byte* memory, uint32_t firstStep)
       : memory_(memory), signals_((port.bytes() - WorkspaceMap::kSignalsOffset) / sizeof(Signal)) {
     for (uint32_t index = 0; index < signals_; ++index) {
       signal(WorkspaceMap::signal(index)).word = expiredWord(firstStep);

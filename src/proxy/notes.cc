@@ -23,7 +23,7 @@ void takeValue(std::string_view& bytes, T& value) {
 
 bool isWellFormed(const Opening& opening) {
   const StreamShape& shape = opening.shape;
-  return static_cast<uint32_t>(shape.routing) < kRoutings && shape.fromRelays <= 1 &&
+  return static_cast<uint32_t>(shape.path) < kNetPaths && shape.fromRelays <= 1 &&
          shape.recordBytes <= kMaxRecordBytes && opening.boxes <= kMaxGroupRanks &&
          (opening.items == 0 || (shape.recordBytes != 0 && shape.depth != 0));
 }

@@ -12,7 +12,7 @@ namespace epccl::proxy {
 
 // How a step's streams lie in the link rings.
 struct StreamShape {
-  Routing routing;
+  NetPath path;
   uint32_t fromRelays;
   uint32_t recordBytes;
   uint32_t depth;

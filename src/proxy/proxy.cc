@@ -24,7 +24,7 @@ constexpr char kEviction = 'E';
 
 }  // namespace
 
-Proxy::Proxy(Setup setup, net::Mesh& mesh)
+Proxy::Proxy(Setup setup, net::RmaEndpoint& mesh)
     : setup_(std::move(setup)),
       mesh_(mesh),
       carrier_(setup_.rank, *setup_.topology, setup_.map, setup_.mailboxes, setup_.firstStep, mesh),

@@ -30,11 +30,11 @@ struct Parting {
   std::string reason;                   // without a farewell: how the connection ended
 };
 
-class Proxy final : private net::Mesh::Handler {
+class Proxy final : private net::RmaEndpoint::Handler {
  public:
   // `mesh` is connected, and its memory is the link rings. It and what `setup` points to must outlive the
   // proxy.
-  Proxy(Setup setup, net::Mesh& mesh);
+  Proxy(Setup setup, net::RmaEndpoint& mesh);
   ~Proxy();
 
   // All of these are for any thread.
@@ -67,8 +67,8 @@ class Proxy final : private net::Mesh::Handler {
   void onClosed(int peer, const std::optional<std::string>& lastWords, const std::string& reason) override;
 
   Setup setup_;
-  net::Mesh& mesh_;
-  Carrier carrier_;
+  net::RmaEndpoint& mesh_;
+  ProxyProgress carrier_;
   Clock::time_point lastWork_;
 
   Descriptor bell_;

@@ -2,7 +2,7 @@
 
 namespace epccl::comm {
 
-void Refusals::note(const char* message) noexcept {
+void RejectedCalls::note(const char* message) noexcept {
   const std::lock_guard lock(mutex_);
   try {
     latest_ = {latest_.number + 1, eagerLaunches_, message};
@@ -12,7 +12,7 @@ void Refusals::note(const char* message) noexcept {
   }
 }
 
-std::optional<Refusals::Refusal> Refusals::unanswered() const {
+std::optional<RejectedCalls::Refusal> RejectedCalls::unanswered() const {
   const std::lock_guard lock(mutex_);
   return unanswered_ != 0 ? std::optional(latest_) : std::nullopt;
 }

@@ -10,7 +10,7 @@ namespace epccl::comm {
 
 // Remembers a collective call that was refused on the host, until the caller makes one that is not. Peers may
 // be waiting for it, and the watchdog releases them if it never comes.
-class Refusals {
+class RejectedCalls {
  public:
   struct Refusal {
     uint64_t number;

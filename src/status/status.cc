@@ -11,7 +11,7 @@ bool isSet(Fault& fault) {
 
 }  // namespace
 
-void Status::attach(HostLink* link) {
+void Status::attach(StatusBlock* link) {
   link_ = link;
   setTimeout(timeoutSeconds_);
 }

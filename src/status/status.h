@@ -11,13 +11,13 @@
 
 namespace epccl::comm {
 
-// How long a rank waits and whether it has failed: the host's side of the HostLink. Safe on any thread.
+// How long a rank waits and whether it has failed: the host's side of the StatusBlock. Safe on any thread.
 class Status {
  public:
   Status(int rank, double timeoutSeconds) : rank_(rank), timeoutSeconds_(timeoutSeconds) {}
 
   // Once, before other threads use this. The link must stay valid from then on.
-  void attach(HostLink* link);
+  void attach(StatusBlock* link);
 
   void setTimeout(double seconds);
   [[nodiscard]] double timeoutSeconds() const { return timeoutSeconds_; }
@@ -47,18 +47,18 @@ class Status {
   }
   [[nodiscard]] std::optional<int> departedPeer() const;
 
-  [[nodiscard]] HostLink& link() const { return *link_; }  // once attached
-  Refusals& refusals() { return refusals_; }
+  [[nodiscard]] StatusBlock& link() const { return *link_; }  // once attached
+  RejectedCalls& refusals() { return refusals_; }
 
  private:
   std::optional<Error> takeFromLink();
 
   int rank_;
-  HostLink* link_ = nullptr;
+  StatusBlock* link_ = nullptr;
   std::atomic<double> timeoutSeconds_;
   std::atomic<bool> ended_ = false;
   std::atomic<int> departed_ = -1;
-  Refusals refusals_;
+  RejectedCalls refusals_;
 
   mutable std::mutex mutex_;
   std::optional<Error> reason_;

@@ -36,8 +36,8 @@ std::vector<int> partition(const std::vector<std::string>& canMap) {
   return nodeOfRank;
 }
 
-Nodes findNodes(Rendezvous& rendezvous, const Mailbox& mailbox, std::span<const Mailbox::Address> addresses,
-                Engine& engine, const std::string& hostId) {
+Nodes findNodes(Bootstrap& rendezvous, const IpcSocket& mailbox,
+                std::span<const IpcSocket::Address> addresses, Engine& engine, const std::string& hostId) {
   const int rank = rendezvous.rank();
   if (rendezvous.ranks() == 1) return {Topology({0}), {rank}};
   const std::unique_ptr<Memory> sample = engine.allocateShared(1);
@@ -48,7 +48,7 @@ Nodes findNodes(Rendezvous& rendezvous, const Mailbox& mailbox, std::span<const 
   std::vector<int> refused;
   std::string reason;
   const std::vector<uint64_t> sizes(rendezvous.ranks(), sample->bytes());
-  mailbox.exchange(rendezvous, addresses, sizes, sample->descriptor(), [&](const Mailbox::Letter& letter) {
+  mailbox.exchange(rendezvous, addresses, sizes, sample->descriptor(), [&](const IpcSocket::Letter& letter) {
     machine.push_back(letter.sender);
     try {
       if (hostIds[letter.sender] != hostId) return;

@@ -23,7 +23,7 @@ std::string hostIdOf(int rank, int ranks);
 std::vector<int> partition(const std::vector<std::string>& canMap);
 
 // Collective. Ranks with different host ids never share a node.
-Nodes findNodes(Rendezvous& rendezvous, const Mailbox& mailbox, std::span<const Mailbox::Address> addresses,
-                Engine& engine, const std::string& hostId);
+Nodes findNodes(Bootstrap& rendezvous, const IpcSocket& mailbox,
+                std::span<const IpcSocket::Address> addresses, Engine& engine, const std::string& hostId);
 
 }  // namespace epccl::comm

@@ -65,12 +65,12 @@ std::vector<std::string> createAll(const std::vector<Caller>& callers, const epc
 }
 
 // What each rank's `body` threw, or "".
-std::vector<std::string> meet(int ranks, const std::function<void(comm::Rendezvous&)>& body) {
-  const comm::Hub hub(SocketAddress::loopback());
+std::vector<std::string> meet(int ranks, const std::function<void(comm::Bootstrap&)>& body) {
+  const comm::BootstrapRoot hub(SocketAddress::loopback());
   return onThreads(ranks, [&](int rank) -> std::string {
     const comm::Status status(rank, kPatience);
     try {
-      comm::Rendezvous rendezvous(hub.invitation(), rank, ranks, status);
+      comm::Bootstrap rendezvous(hub.invitation(), rank, ranks, status);
       body(rendezvous);
     } catch (const Error& error) {
       return error.what();
@@ -120,7 +120,7 @@ TEST(Creation, AnyBadArgumentButTheIdReachesTheOthersWheneverTheyCome) {
     for (const bool late : {false, true}) {
       const epcclUniqueId id = freshId();
       const comm::Status status(0, kPatience);
-      std::optional<comm::Rendezvous> waiting;
+      std::optional<comm::Bootstrap> waiting;
       if (late) waiting.emplace(comm::invitationOf(id), 0, 3, status);
       epcclComm_t comm = nullptr;
       EXPECT_EQ(epcclCommInitRank(&bad == &cases[0].first ? nullptr : &comm, bad.ranks, id, bad.rank, nullptr,
@@ -137,7 +137,7 @@ TEST(Creation, AnyBadArgumentButTheIdReachesTheOthersWheneverTheyCome) {
 TEST(Creation, ARankThatVanishesFailsTheOthers) {
   const epcclUniqueId id = freshId();
   const comm::Status status(2, kPatience);
-  { const comm::Rendezvous leaves(comm::invitationOf(id), 2, 3, status); }
+  { const comm::Bootstrap leaves(comm::invitationOf(id), 2, 3, status); }
   EXPECT_THAT(createAll({{0, 3}, {1, 3}}, id), Each(HasSubstr("rank 2 is gone")));
 }
 
@@ -146,7 +146,7 @@ TEST(Creation, ACallerWithAnotherTokenDisturbsNobody) {
   Invitation stale = comm::invitationOf(id);
   stale.token = randomValue<Token>();
   const comm::Status status(0, kPatience);
-  EXPECT_THROW(comm::Rendezvous(stale, 0, 2, status).barrier(), Error);
+  EXPECT_THROW(comm::Bootstrap(stale, 0, 2, status).barrier(), Error);
   EXPECT_THAT(createAll({{0, 2}, {1, 2}}, id), Each(""));
 }
 
@@ -158,17 +158,17 @@ TEST(Creation, AnIdServesOnce) {
 }
 
 TEST(Agreement, NamesEachFieldThatShapesTheProtocol) {
-  const std::pair<const char*, void (*)(comm::Profile&)> changes[] = {
-      {"EPCCL_DEVICE", [](comm::Profile& p) { p.options.device = epcclDeviceCuda; }},
-      {"EPCCL_RING_BYTES", [](comm::Profile& p) { p.options.ringBytes = 4096; }},
-      {"EPCCL_FIRST_STEP", [](comm::Profile& p) { p.options.firstStep = 7; }},
-      {"splitTokens", [](comm::Profile& p) { p.options.splitTokens = 1; }},
-      {"splitRowBytes", [](comm::Profile& p) { p.options.splitRowBytes = 1; }},
-      {"masking", [](comm::Profile& p) { p.options.masking = true; }},
-      {"EPCCL_LINK_DELAY_NS", [](comm::Profile& p) { p.linkDelayNs = 1; }},
+  const std::pair<const char*, void (*)(comm::PeerInfo&)> changes[] = {
+      {"EPCCL_DEVICE", [](comm::PeerInfo& p) { p.options.device = epcclDeviceCuda; }},
+      {"EPCCL_RING_BYTES", [](comm::PeerInfo& p) { p.options.ringBytes = 4096; }},
+      {"EPCCL_FIRST_STEP", [](comm::PeerInfo& p) { p.options.firstStep = 7; }},
+      {"splitTokens", [](comm::PeerInfo& p) { p.options.splitTokens = 1; }},
+      {"splitRowBytes", [](comm::PeerInfo& p) { p.options.splitRowBytes = 1; }},
+      {"masking", [](comm::PeerInfo& p) { p.options.masking = true; }},
+      {"EPCCL_LINK_DELAY_NS", [](comm::PeerInfo& p) { p.linkDelayNs = 1; }},
   };
   for (const auto& [name, change] : changes) {
-    std::vector<comm::Profile> profiles(3);
+    std::vector<comm::PeerInfo> profiles(3);
     profiles[1].options.sms = 4;
     profiles[1].options.timeoutSeconds = 9;
     EXPECT_NO_THROW(comm::checkAgreement(profiles));
@@ -179,14 +179,14 @@ TEST(Agreement, NamesEachFieldThatShapesTheProtocol) {
 }
 
 TEST(Agreement, GpusAreToldApartByUuid) {
-  std::vector<comm::Profile> profiles(5);
+  std::vector<comm::PeerInfo> profiles(5);
   profiles[1].gpu.back() = profiles[3].gpu.back() = 1;
   EXPECT_EQ(comm::ranksOnDevice(profiles, 0), 3);
   EXPECT_EQ(comm::ranksOnDevice(profiles, 3), 2);
   EXPECT_EQ(comm::fewestRanksOnDevice(profiles), 2);
 }
 
-TEST(Rendezvous, SeatsTheMostRanksUnderTheUsualDescriptorLimit) {
+TEST(Bootstrap, SeatsTheMostRanksUnderTheUsualDescriptorLimit) {
   const int ranks = repeats(EPCCL_MAX_RANKS, 200);
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
@@ -194,7 +194,7 @@ TEST(Rendezvous, SeatsTheMostRanksUnderTheUsualDescriptorLimit) {
   limit.rlim_cur = 1024;
   setrlimit(RLIMIT_NOFILE, &limit);
   comm::allowDescriptorsFor(ranks);
-  const auto gather = [&](comm::Rendezvous& rendezvous) {
+  const auto gather = [&](comm::Bootstrap& rendezvous) {
     const std::vector<int> squares = rendezvous.gather(rendezvous.rank() * rendezvous.rank());
     for (int rank = 0; rank < ranks; ++rank) REQUIRE_EQ(squares[rank], rank * rank);
     rendezvous.barrier();
@@ -202,22 +202,22 @@ TEST(Rendezvous, SeatsTheMostRanksUnderTheUsualDescriptorLimit) {
   EXPECT_THAT(meet(ranks, gather), Each(""));
 }
 
-TEST(Mailbox, DeliversEachRanksDescriptorAndValueToEachPeer) {
+TEST(IpcSocket, DeliversEachRanksDescriptorAndValueToEachPeer) {
   constexpr int kRanks = 40;  // more than a socket's queue may hold
-  const auto exchange = [](comm::Rendezvous& rendezvous) {
+  const auto exchange = [](comm::Bootstrap& rendezvous) {
     const int rank = rendezvous.rank();
     const Descriptor file(memfd_create("letter", MFD_CLOEXEC));
     REQUIRE_EQ(ftruncate(file.get(), rank), 0);
     std::vector<uint64_t> values;
     for (int peer = 0; peer < kRanks; ++peer) values.push_back(rank * 100 + peer);
     int letters = 0;
-    const auto receive = [&](const comm::Mailbox::Letter& letter) {
+    const auto receive = [&](const comm::IpcSocket::Letter& letter) {
       REQUIRE_EQ(letter.value, letter.sender * 100 + rank);
       REQUIRE_EQ(lseek(letter.descriptor.get(), 0, SEEK_END), letter.sender);
       REQUIRE_EQ(fcntl(letter.descriptor.get(), F_GETFD), FD_CLOEXEC);
       ++letters;
     };
-    const comm::Mailbox mailbox;
+    const comm::IpcSocket mailbox;
     REQUIRE(mailbox.exchange(rendezvous, rendezvous.gather(mailbox.address()), values, file.get(), receive)
                 .empty());
     REQUIRE_EQ(letters, kRanks - 1);
@@ -227,21 +227,21 @@ TEST(Mailbox, DeliversEachRanksDescriptorAndValueToEachPeer) {
 }
 
 // Rank 0's letter has the wrong token, so rank 1 waits on until rank 0 has left.
-TEST(Mailbox, DropsLettersWithoutItsToken) {
-  const auto exchange = [](comm::Rendezvous& rendezvous) {
-    const comm::Mailbox mailbox;
+TEST(IpcSocket, DropsLettersWithoutItsToken) {
+  const auto exchange = [](comm::Bootstrap& rendezvous) {
+    const comm::IpcSocket mailbox;
     std::vector addresses = rendezvous.gather(mailbox.address());
     addresses[1].token = randomValue<Token>();
     mailbox.exchange(rendezvous, addresses, std::vector<uint64_t>(2), -1,
-                     [](const comm::Mailbox::Letter& letter) { REQUIRE_EQ(letter.sender, 1); });
+                     [](const comm::IpcSocket::Letter& letter) { REQUIRE_EQ(letter.sender, 1); });
   };
   EXPECT_THAT(meet(2, exchange), testing::ElementsAre("", HasSubstr("rank 0 is gone")));
 }
 
 TEST(Sharing, ListsThePairsThatCannotMapEachOther) {
-  const auto share = [](comm::Rendezvous& rendezvous) {
+  const auto share = [](comm::Bootstrap& rendezvous) {
     const std::unique_ptr<epccl::Engine> engine = comm::makeEngine(epcclDeviceHost, -1);
-    const comm::Mailbox mailbox;
+    const comm::IpcSocket mailbox;
     std::vector addresses = rendezvous.gather(mailbox.address());
     // To ranks 0 and 1, the names of ranks 2 and 3 mean nothing, as on two machines; and the other way round.
     for (int peer = 0; peer < 4; ++peer) {
@@ -329,8 +329,8 @@ TEST_P(MemAlloc, APeersBlockStaysMappedUntilThatPeerHasFreedIt) {
   });
 }
 
-TEST(Rendezvous, RanksThatMeetForDifferentCallsAreTold) {
-  const auto differ = [](comm::Rendezvous& rendezvous) {
+TEST(Bootstrap, RanksThatMeetForDifferentCallsAreTold) {
+  const auto differ = [](comm::Bootstrap& rendezvous) {
     rendezvous.setPurpose(rendezvous.rank() == 0 ? comm::Purpose::kMemAlloc : comm::Purpose::kGetNccl);
     rendezvous.barrier();
   };

@@ -8,7 +8,7 @@
 namespace epccl {
 namespace {
 
-TEST(HostEngine, MailboxesAndStepsWrapAround) {
+TEST(CpuEngine, MailboxesAndStepsWrapAround) {
   Ranks ranks(shallowMap(3), -5U);
   ranks.onEach([&](int rank) {
     Layer layer(ranks, rank, 300);
@@ -16,12 +16,12 @@ TEST(HostEngine, MailboxesAndStepsWrapAround) {
   });
 }
 
-TEST(HostEngine, ManyMoreRanksThanCoresMakeProgress) {
+TEST(CpuEngine, ManyMoreRanksThanCoresMakeProgress) {
   Ranks ranks(shallowMap(130));
   ranks.onEach([&](int rank) { Layer(ranks, rank, 8).checkRoundTrip(false); });
 }
 
-TEST(HostEngine, AnotherThreadMayWatchTheRowCount) {
+TEST(CpuEngine, AnotherThreadMayWatchTheRowCount) {
   constexpr int kTokens = 50;
   Ranks ranks(shallowMap(2));
   std::jthread watcher([&](const std::stop_token& stop) {
@@ -31,7 +31,7 @@ TEST(HostEngine, AnotherThreadMayWatchTheRowCount) {
   EXPECT_EQ(ranks.peerRows(0), 2U * kTokens);
 }
 
-TEST(HostEngine, OneSweepReplacesEveryAncientSignal) {
+TEST(CpuEngine, OneSweepReplacesEveryAncientSignal) {
   constexpr uint32_t kFirstStep = 1000;
   Ranks ranks(usualMap(1), kFirstStep);
   const WorkspaceMap& map = ranks.map();
@@ -45,7 +45,7 @@ TEST(HostEngine, OneSweepReplacesEveryAncientSignal) {
   }
 }
 
-TEST(HostEngine, EveryAgreedFieldIsCompared) {
+TEST(CpuEngine, EveryAgreedFieldIsCompared) {
   for (int field = 0; field < kHostFields; ++field) {
     Ranks ranks(shallowMap(2));
     ranks.onEach([&](int rank) { EXPECT_EQ(ranks.greet(rank, static_cast<HeaderField>(field), rank), 1); });
@@ -59,7 +59,7 @@ TEST(HostEngine, EveryAgreedFieldIsCompared) {
   }
 }
 
-TEST(HostEngine, OverlappingCallsFailBoth) {
+TEST(CpuEngine, OverlappingCallsFailBoth) {
   Ranks ranks(shallowMap(2));
   std::jthread waiting([&] { EXPECT_EQ(ranks.greet(0), 1); });
   ranks.awaitHeader(0, 1);
@@ -68,7 +68,7 @@ TEST(HostEngine, OverlappingCallsFailBoth) {
   EXPECT_EQ(ranks.link(0).final.kind, FaultKind::kOverlap);
 }
 
-TEST(HostEngine, ATimeoutSetDuringTheWaitNamesTheAbsentRankAndIsFinal) {
+TEST(CpuEngine, ATimeoutSetDuringTheWaitNamesTheAbsentRankAndIsFinal) {
   Ranks ranks(shallowMap(3));
   ranks.link(1).timeoutNs = 0;
   std::jthread waiting([&] { EXPECT_EQ(ranks.greet(0), 1); });
@@ -85,7 +85,7 @@ TEST(HostEngine, ATimeoutSetDuringTheWaitNamesTheAbsentRankAndIsFinal) {
   EXPECT_GT(static_cast<uint64_t>(fault.a), kSecondNs / 5);
 }
 
-TEST(HostEngine, AnAbortEndsTheWaitAndLeavesTheReasonToTheHost) {
+TEST(CpuEngine, AnAbortEndsTheWaitAndLeavesTheReasonToTheHost) {
   Ranks ranks(shallowMap(2));
   std::jthread waiting([&] { EXPECT_EQ(ranks.greet(0), 1); });
   ranks.awaitHeader(0, 1);
@@ -94,7 +94,7 @@ TEST(HostEngine, AnAbortEndsTheWaitAndLeavesTheReasonToTheHost) {
   EXPECT_EQ(ranks.link(0).final.kind, FaultKind::kNone);
 }
 
-TEST(HostEngine, RowsOfARankThatGaveUpAreNotTrustedInPlace) {
+TEST(CpuEngine, RowsOfARankThatGaveUpAreNotTrustedInPlace) {
   Ranks ranks(shallowMap(2));
   Layer layers[] = {{ranks, 0, 4}, {ranks, 1, 4}};
   ranks.onEach([&](int rank) { EXPECT_EQ(layers[rank].dispatch(), 0); });

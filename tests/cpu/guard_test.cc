@@ -55,26 +55,26 @@ class Guards {
 class Ports {
  public:
   Ports(const Topology& topology, const WorkspaceMap& map, Guards& guards) {
-    const PortMap layout{map};
+    const ProxyMap layout{map};
     const std::shared_ptr<net::Device> device = net::tcp::openDevices().front();
     std::vector<Invitation> invitations;
     for (int rank = 0; rank < map.ranks; ++rank) {
       const uint64_t ringsOffset = roundUp<uint64_t>(layout.bytes(), kTileGranule) + kGuardBytes;
       std::byte* mailboxes =
-          memory_.emplace_back(host::allocatePrivate(ringsOffset + layout.ringBytes()))->data();
+          memory_.emplace_back(cpu::allocatePrivate(ringsOffset + layout.ringBytes()))->data();
       std::byte* rings = mailboxes + ringsOffset;
       guards.add("the port's mailboxes", mailboxes + layout.bytes(), rings);
       guards.addBanks("a link ring", rings, 2 * kBanks, map.linkBankBytes, map.ranks * kShareBytes);
       ports_.push_back({&topology, mailboxes, rings, [this, rank] { proxies_[rank]->wake(); }});
 
-      net::MeshShape shape{.rank = rank,
+      net::RmaConfig shape{.rank = rank,
                            .ranks = map.ranks,
                            .memory = {rings, layout.ringBytes()},
                            .windowOffset = layout.inbound(0)};
       for (int peer = 0; peer < map.ranks; ++peer) {
         if (topology.nodeOf(peer) != topology.nodeOf(rank)) shape.peers.push_back(peer);
       }
-      invitations.push_back(meshes_.emplace_back(device->makeMesh(shape))->invitation());
+      invitations.push_back(meshes_.emplace_back(device->makeRmaEndpoint(shape))->invitation());
     }
     connect(invitations);
     for (int rank = 0; rank < map.ranks; ++rank) {
@@ -85,7 +85,7 @@ class Ports {
     }
   }
 
-  std::span<const Port> all() const { return ports_; }
+  std::span<const ProxyChannel> all() const { return ports_; }
 
  private:
   void connect(const std::vector<Invitation>& invitations) {
@@ -96,9 +96,9 @@ class Ports {
   }
 
   std::vector<std::unique_ptr<Memory>> memory_;
-  std::vector<std::unique_ptr<net::Mesh>> meshes_;
+  std::vector<std::unique_ptr<net::RmaEndpoint>> meshes_;
   std::vector<std::unique_ptr<proxy::Proxy>> proxies_;
-  std::vector<Port> ports_;
+  std::vector<ProxyChannel> ports_;
 };
 
 // Enough to each rank to go round its ring, ending in a partial record.
@@ -146,11 +146,11 @@ void checkGuardedNodes(int nodes, int ranksEach) {
     guards.add("the signals", workspace + map.scratchOffset, workspace + map.ringsOffset);
     guards.addBanks("a ring", workspace + map.ringsOffset, kBanks, map.bankBytes, map.ranks * kShareBytes);
     guards.addBanks("a relay ring", workspace + map.relayRingsOffset, kBanks, map.linkBankBytes,
-                    ranksEach > 1 ? topology.shares(Routing::kRelay) * kShareBytes : 0);
+                    ranksEach > 1 ? topology.shares(NetPath::kRelay) * kShareBytes : 0);
   }
   ranks.onEach([&](int rank) {
-    for (const Routing routing : {Routing::kRelay, Routing::kDirect}) {
-      Layer(ranks, rank, 3 * (map.ranks - 1), routing).checkRoundTrip(false);
+    for (const NetPath path : {NetPath::kRelay, NetPath::kDirect}) {
+      Layer(ranks, rank, 3 * (map.ranks - 1), path).checkRoundTrip(false);
     }
     checkAllToAll(ranks, rank);
   });

@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 
-namespace epccl::host {
+namespace epccl::cpu {
 namespace {
 
 using testing::HasSubstr;
@@ -48,4 +48,4 @@ TEST(HostMemory, AFileSizeLimitIsAnErrorAndNoSignal) {
 }
 
 }  // namespace
-}  // namespace epccl::host
+}  // namespace epccl::cpu

@@ -17,28 +17,28 @@ inline constexpr uint64_t kSecondNs = 1'000'000'000;
 // Ranks in one process, wired without a communicator.
 class Ranks {
  public:
-  explicit Ranks(const WorkspaceMap& map, uint32_t firstStep = 1, std::span<const Port> ports = {})
+  explicit Ranks(const WorkspaceMap& map, uint32_t firstStep = 1, std::span<const ProxyChannel> ports = {})
       : map_(map), links_(map.ranks) {
     for (int rank = 0; rank < map.ranks; ++rank) {
-      engines_.push_back(makeHostEngine());
+      engines_.push_back(makeCpuEngine());
       memory_.push_back(engines_.back()->allocate(map.bytes));
       workspaces_.push_back(memory_.back()->data());
       writeInitialImage(map, firstStep, workspaces_.back());
     }
     for (int rank = 0; rank < map.ranks; ++rank) {
       links_[rank].timeoutNs = 100 * kSecondNs;
-      const Port port = ports.empty() ? Port{} : ports[rank];
+      const ProxyChannel port = ports.empty() ? ProxyChannel{} : ports[rank];
       std::vector<std::byte*> mapped = workspaces_;
       for (int peer = 0; port.topology != nullptr && peer < map.ranks; ++peer) {
         if (port.topology->nodeOf(peer) != port.topology->nodeOf(rank)) mapped[peer] = nullptr;
       }
       engines_[rank]->attach(
-          {.rank = rank, .map = map, .workspaces = mapped, .link = &links_[rank], .port = port});
+          {.rank = rank, .map = map, .workspaces = mapped, .status = &links_[rank], .port = port});
     }
   }
 
   const WorkspaceMap& map() const { return map_; }
-  HostLink& link(int rank) { return links_[rank]; }
+  StatusBlock& link(int rank) { return links_[rank]; }
   Engine& engine(int rank) { return *engines_[rank]; }
   std::atomic_ref<uint64_t> word(int rank, uint64_t offset) {
     return std::atomic_ref(*reinterpret_cast<uint64_t*>(workspaces_[rank] + offset));
@@ -79,7 +79,7 @@ class Ranks {
 
  private:
   WorkspaceMap map_;
-  std::vector<HostLink> links_;
+  std::vector<StatusBlock> links_;
   std::vector<std::unique_ptr<Engine>> engines_;
   std::vector<std::unique_ptr<Memory>> memory_;
   std::vector<std::byte*> workspaces_;
@@ -87,7 +87,7 @@ class Ranks {
 
 inline WorkspaceMap usualMap(int ranks) { return WorkspaceMap::make({ranks, 1 << 20}); }
 
-// Mailboxes of two entries, so that they wrap at once and take little memory.
+// ProxySignals of two entries, so that they wrap at once and take little memory.
 inline WorkspaceMap shallowMap(int ranks, const Topology* topology = nullptr) {
   WorkspaceMap map = WorkspaceMap::make({.ranks = ranks, .ringBytes = 1 << 20, .topology = topology});
   map.mailboxDepth = 2;
@@ -104,7 +104,7 @@ class Layer {
   static constexpr int kHidden = 32;
   static constexpr int64_t kRowBytes = kHidden * sizeof(float);
 
-  Layer(Ranks& ranks, int rank, int tokens, Routing routing = Routing::kRelay)
+  Layer(Ranks& ranks, int rank, int tokens, NetPath path = NetPath::kRelay)
       : ranks_(ranks), rank_(rank), received_(kTopk * tokens * kHidden), sums_(tokens * kHidden) {
     const int size = ranks.map().ranks;
     plan_ = {.experts = size,
@@ -112,7 +112,7 @@ class Layer {
              .localExperts = 1,
              .alignment = 1,
              .layout = epcclRankMajor,
-             .routing = routing,
+             .path = path,
              .maxTokens = tokens,
              .maxRecvTokens = kTopk * tokens,
              .cookie = 1};
@@ -126,8 +126,7 @@ class Layer {
   }
 
   int32_t dispatch(Half half = Half::kWhole) {
-    const Tiling tiling =
-        tileDispatch(ranks_.map(), {.topk = kTopk, .bytes = kRowBytes}, false, plan_.routing);
+    const Tiling tiling = tileDispatch(ranks_.map(), {.topk = kTopk, .bytes = kRowBytes}, false, plan_.path);
     return run(DispatchCall{.common = common(Operation::kDispatch, tiling, half),
                             .plan = plan_,
                             .in = {.tokens = plan_.maxTokens,
@@ -143,15 +142,14 @@ class Layer {
 
   int32_t combine(bool inPlace, Half half = Half::kWhole) {
     const std::vector<uint64_t> addresses(ranks_.map().ranks, reinterpret_cast<uintptr_t>(received_.data()));
-    return run(CombineCall{
-        .common =
-            common(Operation::kCombine, tileCombine(ranks_.map(), kRowBytes, 0, false, plan_.routing), half),
-        .plan = plan_,
-        .in = {.rows = received_.data(), .type = ncclFloat32, .hidden = kHidden},
-        .out = {.rows = sums_.data(), .tokens = plan_.maxTokens},
-        .rowBytes = kRowBytes,
-        .readableInPlace = inPlace,
-        .windowAddresses = inPlace ? addresses.data() : nullptr});
+    return run(CombineCall{.common = common(Operation::kCombine,
+                                            tileCombine(ranks_.map(), kRowBytes, 0, false, plan_.path), half),
+                           .plan = plan_,
+                           .in = {.rows = received_.data(), .type = ncclFloat32, .hidden = kHidden},
+                           .out = {.rows = sums_.data(), .tokens = plan_.maxTokens},
+                           .rowBytes = kRowBytes,
+                           .readableInPlace = inPlace,
+                           .windowAddresses = inPlace ? addresses.data() : nullptr});
   }
 
   // Each token has come back once from each of its ranks, other than `missing`.
@@ -176,7 +174,7 @@ class Layer {
     CallCommon common{.half = half, .tiling = tiling, .incomplete = &incomplete_};
     common.fields[kFieldOperation] = static_cast<uint32_t>(operation);
     common.fields[kFieldExperts] = plan_.experts | plan_.localExperts << 16;
-    common.fields[kFieldLayout] = static_cast<uint32_t>(plan_.routing) << 8;
+    common.fields[kFieldLayout] = static_cast<uint32_t>(plan_.path) << 8;
     return common;
   }
   template <class Call>

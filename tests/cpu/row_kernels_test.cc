@@ -11,7 +11,7 @@
 #include "reference/numbers.h"
 #include "reference/workload.h"
 
-namespace epccl::host {
+namespace epccl::cpu {
 namespace {
 
 using reference::Random;
@@ -160,4 +160,4 @@ TEST(CopyBytes, StreamsAnyLengthAtAnyAlignment) {
 }
 
 }  // namespace
-}  // namespace epccl::host
+}  // namespace epccl::cpu

@@ -20,7 +20,7 @@ void readNote(std::string_view bytes) {
 Seeds noteSeeds() {
   const std::string boxes(2 * (kHeaderFields + 3) * sizeof(uint32_t), 1);
   Seeds seeds(2);
-  proxy::writeNote({proxy::Note::kOpen, 7, 0, {{Routing::kRelay, 0, 256, 4}, 5, 2, 3}, boxes}, seeds[0]);
+  proxy::writeNote({proxy::Note::kOpen, 7, 0, {{NetPath::kRelay, 0, 256, 4}, 5, 2, 3}, boxes}, seeds[0]);
   proxy::writeNote({proxy::Note::kCredit, 7, 3}, seeds[1]);
   return seeds;
 }
@@ -28,7 +28,7 @@ Seeds noteSeeds() {
 // A proxy's hello and frames, which may write nothing before the window.
 constexpr uint64_t kWindowOffset = 4096;
 void hearProxy(std::string_view bytes) {
-  struct Listening final : net::Mesh::Handler {
+  struct Listening final : net::RmaEndpoint::Handler {
     void onNote(int /*peer*/, std::string_view note) override { proxy::parseNote(note); }
     void onClosed(int /*peer*/, const std::optional<std::string>& words,
                   const std::string& /*reason*/) override {
@@ -37,7 +37,7 @@ void hearProxy(std::string_view bytes) {
     std::optional<bool> saidFarewell;
   } handler;
   std::string memory(2 * kWindowOffset, '\0');
-  const auto mesh = device().makeMesh({1, 2, {0}, {memory.data(), memory.size()}, kWindowOffset});
+  const auto mesh = device().makeRmaEndpoint({1, 2, {0}, {memory.data(), memory.size()}, kWindowOffset});
   const Socket peer = havingSaid(dial(mesh->invitation(), soon()), bytes);
   mesh->connect({}, [deadline = soon()](const std::string& /*doing*/) { EXPECT(!deadline.expired()); });
   until([&] {
@@ -64,12 +64,12 @@ Seeds proxySeeds() {
 constexpr uint32_t kNextStep = UINT32_MAX;
 void deliverNotes(std::string_view bytes) {
   static const Topology topology({0, 0, 1, 1, 2});
-  static const std::unique_ptr<net::Mesh> unused = device().makeMesh({0, 5});
-  PortMap port{WorkspaceMap::make({.ranks = 5, .topology = &topology})};
+  static const std::unique_ptr<net::RmaEndpoint> unused = device().makeRmaEndpoint({0, 5});
+  ProxyMap port{WorkspaceMap::make({.ranks = 5, .topology = &topology})};
   port.map.countsStride = 4;  // few signals, so that an input is quick
   port.map.bankSignals = 16;
   std::vector<std::byte> signals(port.bytes());
-  proxy::Carrier carrier(0, topology, port.map, signals.data(), kNextStep, *unused);
+  proxy::ProxyProgress carrier(0, topology, port.map, signals.data(), kNextStep, *unused);
   const std::vector<std::byte> before = signals;
   while (!bytes.empty()) {
     const auto [sender, length] = comm::take<std::array<uint8_t, 2>>(bytes);
@@ -91,16 +91,16 @@ Seeds deliverySeeds() {
   };
   const std::string box((kHeaderFields + 3) * sizeof(uint32_t), 1);
   return {
-      from(1, {proxy::Note::kOpen, kNextStep, 0, {{Routing::kDirect, 0, 256, 4}, 9, 1, 3}, box}) +
+      from(1, {proxy::Note::kOpen, kNextStep, 0, {{NetPath::kDirect, 0, 256, 4}, 9, 1, 3}, box}) +
           from(1, {proxy::Note::kArrived, kNextStep, 4}),
-      from(0, {proxy::Note::kOpen, kNextStep + 1, 0, {{Routing::kRelay, 1, 256, 4}, 2, 2, 3}, box + box}) +
+      from(0, {proxy::Note::kOpen, kNextStep + 1, 0, {{NetPath::kRelay, 1, 256, 4}, 2, 2, 3}, box + box}) +
           from(0, {proxy::Note::kArrived, kNextStep + 1, 2})};
 }
 
 void readFarewell(std::string_view bytes) {
-  const auto farewell = comm::RemoteRoll::readFarewell(1, bytes);
+  const auto farewell = comm::RemoteLiveness::readFarewell(1, bytes);
   if (!farewell) fail(ncclRemoteError, "none");
-  EXPECT(farewell->presence > comm::Presence::kPresent && farewell->presence < comm::Presence::kDied);
+  EXPECT(farewell->presence > comm::PeerState::kPresent && farewell->presence < comm::PeerState::kDied);
   EXPECT(bytes.ends_with(farewell->reason));
 }
 

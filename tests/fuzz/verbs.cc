@@ -176,7 +176,7 @@ struct FragmentEvent {
 
 // A mesh's notes may hold only what was sent, and no more than the limit.
 void hearFragments(std::string_view bytes) {
-  struct Counting final : net::Mesh::Handler {
+  struct Counting final : net::RmaEndpoint::Handler {
     void onNote(int /*peer*/, std::string_view note) override {
       EXPECT(note.size() <= std::min(unheard, net::kLargestNote) && note.find_first_not_of('x') == note.npos);
       unheard -= note.size();

@@ -53,7 +53,7 @@ std::string frame(FrameKind kind, const std::string& body) {
 // What up to three ranks say to a hub, which must let go of each once it has fallen silent.
 constexpr std::string_view kNextRank = "NEXT";
 void serveRanks(std::string_view bytes) {
-  const comm::Hub hub(SocketAddress::loopback());
+  const comm::BootstrapRoot hub(SocketAddress::loopback());
   std::vector<Socket> ranks;
   while (ranks.size() < 3 && !bytes.empty()) {
     const size_t end = std::min(bytes.find(kNextRank), bytes.size());
@@ -81,7 +81,7 @@ Seeds rankSeeds() {
 // What a hub says to a rank.
 void hearHub(std::string_view bytes) {
   const comm::Status status(0, 20);
-  comm::Rendezvous rendezvous(listener().invitation(), 0, 2, status);
+  comm::Bootstrap rendezvous(listener().invitation(), 0, 2, status);
   const Socket hub = speaking(listener().accept(soon()), {});
   const std::jthread answering([&] {
     std::array<char, 8 + sizeof(comm::Join) + 1> joinAndMore{};

@@ -26,7 +26,7 @@ using testing::ThrowsMessage;
 
 #define CHECK_CUDA(call) check(call, #call)
 
-class CudaEngine : public testing::Test {
+class GpuEngine : public testing::Test {
  protected:
   void SetUp() override {
     if (!hasCudaDevice()) {
@@ -34,7 +34,7 @@ class CudaEngine : public testing::Test {
       GTEST_SKIP() << "there is no GPU";
     }
     CHECK_CUDA(cudaSetDevice(0));
-    engine_ = makeCudaEngine(-1);
+    engine_ = makeGpuEngine(-1);
     for (cudaStream_t& stream : streams_)
       CHECK_CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
   }
@@ -85,11 +85,11 @@ class CudaEngine : public testing::Test {
   std::vector<int> order_;
 };
 
-TEST_F(CudaEngine, SharedMemoryOutlivesItsOwner) {
+TEST_F(GpuEngine, SharedMemoryOutlivesItsOwner) {
   std::vector<int> written(1000), read(1000);
   std::iota(written.begin(), written.end(), 1);
   const size_t bytes = written.size() * sizeof(int);
-  auto owned = makeCudaEngine(0)->allocateShared(bytes);
+  auto owned = makeGpuEngine(0)->allocateShared(bytes);
   const auto view = engine_->map(owned->descriptor(), owned->bytes());
   engine_->copy(owned->data(), written.data(), bytes);
   owned.reset();
@@ -97,7 +97,7 @@ TEST_F(CudaEngine, SharedMemoryOutlivesItsOwner) {
   EXPECT_EQ(read, written);
 }
 
-TEST_F(CudaEngine, ZeroesRecycledHostMemory) {
+TEST_F(GpuEngine, ZeroesRecycledHostMemory) {
   for (int round = 0; round < 2; ++round) {
     const auto memory = engine_->allocateHost(100);
     EXPECT_EQ(std::count(memory->data(), memory->data() + 100, std::byte{0}), 100);
@@ -105,7 +105,7 @@ TEST_F(CudaEngine, ZeroesRecycledHostMemory) {
   }
 }
 
-TEST_F(CudaEngine, AcceptsMemoryFromEveryAllocator) {
+TEST_F(GpuEngine, AcceptsMemoryFromEveryAllocator) {
   void* pointer = nullptr;
   CHECK_CUDA(cudaMalloc(&pointer, 100));
   EXPECT_NO_THROW(engine_->checkPointer(pointer, "plain"));
@@ -128,7 +128,7 @@ TEST_F(CudaEngine, AcceptsMemoryFromEveryAllocator) {
   CHECK_CUDA(cudaGraphDestroy(graph));
 }
 
-TEST_F(CudaEngine, NamesWhatItRefuses) {
+TEST_F(GpuEngine, NamesWhatItRefuses) {
   const std::vector<int> pageable(10);
   const int onStack = 0;
   const auto* const unmapped = reinterpret_cast<const int*>(0x1000);
@@ -136,7 +136,7 @@ TEST_F(CudaEngine, NamesWhatItRefuses) {
     EXPECT_THAT([&] { engine_->checkPointer(pointer, "in.rows"); },
                 ThrowsMessage<Error>(HasSubstr("in.rows")));
   }
-  EXPECT_THAT([] { makeCudaEngine(999); }, ThrowsMessage<Error>(HasSubstr("device 999")));
+  EXPECT_THAT([] { makeGpuEngine(999); }, ThrowsMessage<Error>(HasSubstr("device 999")));
   for (const size_t bytes : {size_t{1} << 50, SIZE_MAX}) {
     EXPECT_THAT([&] { engine_->allocateShared(bytes); },
                 ThrowsMessage<Error>(HasSubstr(std::to_string(bytes))));
@@ -144,12 +144,12 @@ TEST_F(CudaEngine, NamesWhatItRefuses) {
   useMemory();
 }
 
-TEST_F(CudaEngine, SharesTheGpuAmongItsRanks) {
+TEST_F(GpuEngine, SharesTheGpuAmongItsRanks) {
   int sms = 0;
   CHECK_CUDA(cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, 0));
   const auto defaultSms = [](int configured, int ranksOnDevice) {
     std::byte* const workspaces[] = {nullptr};
-    const auto engine = makeCudaEngine(0);
+    const auto engine = makeGpuEngine(0);
     engine->attach({.workspaces = workspaces, .ranksOnDevice = ranksOnDevice, .sms = configured});
     return engine->defaultSms();
   };
@@ -159,10 +159,10 @@ TEST_F(CudaEngine, SharesTheGpuAmongItsRanks) {
   EXPECT_THAT([&] { defaultSms(0, sms + 1); }, ThrowsMessage<Error>(HasSubstr("ranks share GPU 0")));
 }
 
-TEST_F(CudaEngine, WorksWhileAnotherGpuIsCurrent) {
+TEST_F(GpuEngine, WorksWhileAnotherGpuIsCurrent) {
   if (cudaSetDevice(1) != cudaSuccess) GTEST_SKIP() << "there is only one GPU";
   useMemory();
-  const auto other = makeCudaEngine(-1);
+  const auto other = makeGpuEngine(-1);
   EXPECT_EQ(other->cudaDevice(), 1);
   EXPECT_NE(other->uuid(), engine_->uuid());
   const auto memory = other->allocate(16);
@@ -170,7 +170,7 @@ TEST_F(CudaEngine, WorksWhileAnotherGpuIsCurrent) {
               ThrowsMessage<Error>(HasSubstr("of GPU 1")));
 }
 
-TEST_F(CudaEngine, NeverWaitsForOtherStreams) {
+TEST_F(GpuEngine, NeverWaitsForOtherStreams) {
   struct Hold {
     std::promise<void> release;
     bool timedOut = false;
@@ -181,13 +181,13 @@ TEST_F(CudaEngine, NeverWaitsForOtherStreams) {
   };
   CHECK_CUDA(cudaLaunchHostFunc(streams_[0], block, &hold));
   useMemory();
-  makeCudaEngine(0);
+  makeGpuEngine(0);
   hold.release.set_value();
   CHECK_CUDA(cudaStreamSynchronize(streams_[0]));
   EXPECT_FALSE(hold.timedOut);
 }
 
-TEST_F(CudaEngine, LeavesAnotherThreadsCaptureAlone) {
+TEST_F(GpuEngine, LeavesAnotherThreadsCaptureAlone) {
   CHECK_CUDA(cudaStreamBeginCapture(streams_[0], cudaStreamCaptureModeGlobal));
   std::async(std::launch::async, [&] {
     useMemory();
@@ -200,7 +200,7 @@ TEST_F(CudaEngine, LeavesAnotherThreadsCaptureAlone) {
   CHECK_CUDA(cudaGraphDestroy(graph));
 }
 
-TEST_F(CudaEngine, ChainsEagerAndCapturedCallsAcrossStreams) {
+TEST_F(GpuEngine, ChainsEagerAndCapturedCallsAcrossStreams) {
   CallChain chain;
   for (int round = 0; round < 6; ++round) {  // more captures than the chain remembers
     order_.clear();

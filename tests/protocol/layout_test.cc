@@ -69,7 +69,7 @@ TEST(Workspace, RegionsNeverOverlap) {
     ASSERT_LE(regions.end(), map.bytes);
     ASSERT_LE(map.ringBytes, map.bankBytes);
     ASSERT_TRUE(std::has_single_bit(map.mailboxDepth));
-    ASSERT_LE(map.mailboxDepth, 1U << kSlotBits);
+    ASSERT_LE(map.mailboxDepth, 1U << kCellBits);
   }
 }
 
@@ -117,7 +117,7 @@ void checkRing(const Tiling& tiling, const WorkspaceMap& map, int64_t rowBytes, 
   ASSERT_LE(tiling.dataOffset + dataBytes, tiling.recordBytes);
   ASSERT_GE(tiling.depth, 1U);
   ASSERT_LE(tiling.depth, map.mailboxDepth);
-  ASSERT_LE(tiling.pairSlot(rings - 1, tiling.depth - 1) + tiling.recordBytes, map.bankBytes);
+  ASSERT_LE(tiling.pairCell(rings - 1, tiling.depth - 1) + tiling.recordBytes, map.bankBytes);
 }
 
 DispatchRow randomDispatchRow(Random& random) {
@@ -178,10 +178,10 @@ TEST(Tiling, FirstHalfHoldsTheAgreedTokens) {
     Random random(seed);
     const int64_t tokens = random.between(1, 256);
     const int64_t rowBytes = random.between(1, 40000);
-    const WorkspaceMap map = WorkspaceMap::make({greater(2, randomRanks(random)), 4096, tokens, rowBytes});
+    const WorkspaceMap map = WorkspaceMap::make({max(2, randomRanks(random)), 4096, tokens, rowBytes});
     for (const Tiling& tiling : {tileCombine(map, rowBytes, EPCCL_MAX_TOPK, true),
                                  tileDispatch(map, {.topk = EPCCL_MAX_TOPK, .bytes = rowBytes}, true)}) {
-      ASSERT_GE(tiling.depth, lesser<int64_t>(tokens * tiling.tiles, map.mailboxDepth));
+      ASSERT_GE(tiling.depth, min<int64_t>(tokens * tiling.tiles, map.mailboxDepth));
     }
   }
 }

@@ -15,7 +15,7 @@ namespace {
 
 using reference::Random;
 
-constexpr Routing kBothRoutings[] = {Routing::kRelay, Routing::kDirect};
+constexpr NetPath kBothPaths[] = {NetPath::kRelay, NetPath::kDirect};
 
 Topology nodesOfSizes(const std::vector<int>& sizes) {
   std::vector<int> nodeOfRank;
@@ -66,18 +66,18 @@ std::vector<Topology> largestTopologies() {
 TEST(Topology, PairsTheRanksOfARail) {
   const Topology topology = nodesOfSizes({4, 4, 4});
   EXPECT_EQ(topology.nodes(), 3);
-  EXPECT_FALSE(topology.link(5, 7, Routing::kRelay).isRemote());
-  EXPECT_EQ(topology.link(6, 8, Routing::kRelay).via, 10);
-  EXPECT_EQ(topology.link(6, 8, Routing::kRelay).relay, 4);
-  EXPECT_EQ(topology.link(6, 8, Routing::kDirect).via, 8);
-  EXPECT_EQ(topology.link(6, 8, Routing::kDirect).relay, 6);
+  EXPECT_FALSE(topology.link(5, 7, NetPath::kRelay).isRemote());
+  EXPECT_EQ(topology.link(6, 8, NetPath::kRelay).via, 10);
+  EXPECT_EQ(topology.link(6, 8, NetPath::kRelay).relay, 4);
+  EXPECT_EQ(topology.link(6, 8, NetPath::kDirect).via, 8);
+  EXPECT_EQ(topology.link(6, 8, NetPath::kDirect).relay, 6);
 }
 
 TEST(Topology, ReachesTooLargeANodeDirectly) {
   const Topology topology = nodesOfSizes({kMaxGroupRanks, kMaxGroupRanks + 1});
-  EXPECT_EQ(std::ssize(topology.groupOf(0, Routing::kRelay)), kMaxGroupRanks);
-  EXPECT_EQ(topology.link(0, 100, Routing::kRelay).via, 100);
-  EXPECT_FALSE(topology.link(99, 100, Routing::kRelay).isRemote());
+  EXPECT_EQ(std::ssize(topology.groupOf(0, NetPath::kRelay)), kMaxGroupRanks);
+  EXPECT_EQ(topology.link(0, 100, NetPath::kRelay).via, 100);
+  EXPECT_FALSE(topology.link(99, 100, NetPath::kRelay).isRemote());
 }
 
 // Notes who uses each share of a ring, or each of a relay's mailboxes. Nobody else may.
@@ -89,26 +89,26 @@ class Claims {
   std::map<int, int> users_;
 };
 
-void checkLinksOf(const Topology& topology, const WorkspaceMap& map, int rank, Routing routing) {
-  const std::span group = topology.groupOf(rank, routing);
+void checkLinksOf(const Topology& topology, const WorkspaceMap& map, int rank, NetPath path) {
+  const std::span group = topology.groupOf(rank, path);
   const auto members = static_cast<int>(group.size());
   ASSERT_TRUE(std::ranges::is_sorted(group));
-  ASSERT_EQ(group[topology.memberIndex(rank, routing)], rank);
+  ASSERT_EQ(group[topology.memberIndex(rank, path)], rank);
   Claims viaShares;
   Claims relayShares;
   Claims pairs;
   for (int peer = 0; peer < topology.ranks(); ++peer) {
-    const Link link = topology.link(rank, peer, routing);
+    const Link link = topology.link(rank, peer, path);
     ASSERT_EQ(link.isRemote(), topology.nodeOf(rank) != topology.nodeOf(peer));
     if (!link.isRemote()) continue;
-    const Link back = topology.link(peer, rank, routing);
+    const Link back = topology.link(peer, rank, path);
     ASSERT_EQ(link.via, back.relay);
-    ASSERT_EQ(topology.groupOf(link.via, routing).data(), topology.groupOf(peer, routing).data());
-    const Link firstMembers = topology.link(group.front(), peer, routing);
+    ASSERT_EQ(topology.groupOf(link.via, path).data(), topology.groupOf(peer, path).data());
+    const Link firstMembers = topology.link(group.front(), peer, path);
     ASSERT_TRUE(link.relay == firstMembers.relay && link.relayShare == firstMembers.relayShare);
-    ASSERT_EQ(link.viaShare, topology.link(rank, link.via, routing).viaShare);
+    ASSERT_EQ(link.viaShare, topology.link(rank, link.via, path).viaShare);
     ASSERT_GE(std::min(link.viaShare, link.relayShare), 0);
-    ASSERT_LT(std::max(link.viaShare, link.relayShare), topology.shares(routing));
+    ASSERT_LT(std::max(link.viaShare, link.relayShare), topology.shares(path));
     ASSERT_TRUE(viaShares.claim(link.viaShare, link.via));
     if (link.relay != rank) continue;
     ASSERT_TRUE(relayShares.claim(link.relayShare, peer));
@@ -123,7 +123,7 @@ TEST(Topology, BothEndsOfALinkAgreeAndNoShareHasTwoUsers) {
   forTopologies(80, {nodesOfSizes({kMaxGroupRanks, 2, kMaxGroupRanks + 1})},
                 [](const Topology& topology, const WorkspaceMap& map, Random&) {
                   for (int rank = 0; rank < topology.ranks(); ++rank) {
-                    for (const Routing routing : kBothRoutings) checkLinksOf(topology, map, rank, routing);
+                    for (const NetPath path : kBothPaths) checkLinksOf(topology, map, rank, path);
                   }
                 });
 }
@@ -132,9 +132,9 @@ TEST(Topology, RelaysShareTheWorkEvenly) {
   forTopologies(80, {}, [](const Topology& topology, const WorkspaceMap&, Random& random) {
     const auto rank = static_cast<int>(random.between(0, topology.ranks() - 1));
     std::map<int, int> sources;
-    for (const int member : topology.groupOf(rank, Routing::kRelay)) sources[member] = 0;
+    for (const int member : topology.groupOf(rank, NetPath::kRelay)) sources[member] = 0;
     for (int peer = 0; peer < topology.ranks(); ++peer) {
-      if (const Link link = topology.link(rank, peer, Routing::kRelay); link.isRemote())
+      if (const Link link = topology.link(rank, peer, NetPath::kRelay); link.isRemote())
         ++sources.at(link.relay);
     }
     const auto [fewest, most] = std::ranges::minmax_element(sources, {}, &std::pair<const int, int>::second);
@@ -164,7 +164,7 @@ TEST(Workspace, RelaysHaveRegionsOfTheirOwn) {
   });
 }
 
-void checkPortBank(const PortMap& port, uint32_t step, Regions& regions) {
+void checkPortBank(const ProxyMap& port, uint32_t step, Regions& regions) {
   const WorkspaceMap& map = port.map;
   ASSERT_TRUE(regions.addSignals(port.call(step, 0), port.call(step, kCallWords - 1)));
   ASSERT_TRUE(regions.addSignals(port.flushed(step), port.flushed(step)));
@@ -177,9 +177,9 @@ void checkPortBank(const PortMap& port, uint32_t step, Regions& regions) {
   }
 }
 
-TEST(Port, RegionsNeverOverlap) {
+TEST(ProxyChannel, RegionsNeverOverlap) {
   forTopologies(200, largestTopologies(), [](const Topology&, const WorkspaceMap& map, Random&) {
-    const PortMap port{map};
+    const ProxyMap port{map};
     Regions mailboxes;
     ASSERT_TRUE(mailboxes.add(0, map.signal(map.signalCount())));  // the outbox
     for (uint32_t step = 0; step < kBanks; ++step)
@@ -188,7 +188,7 @@ TEST(Port, RegionsNeverOverlap) {
     ASSERT_LE(mailboxes.end(), port.bytes());
 
     Regions rings;
-    for (const auto bank : {&PortMap::outbound, &PortMap::inbound}) {
+    for (const auto bank : {&ProxyMap::outbound, &ProxyMap::inbound}) {
       for (uint32_t step = -kBanks; step != 0; ++step) {
         ASSERT_TRUE(rings.add((port.*bank)(step), (port.*bank)(step) + map.linkBankBytes));
       }
@@ -201,7 +201,7 @@ void checkLinkRings(const Tiling& tiling, const Topology& topology, const Worksp
   ASSERT_LE(tiling.recordBytes, kMaxRecordBytes);
   ASSERT_GE(tiling.linkDepth, 1U);
   ASSERT_LE(tiling.linkDepth, map.mailboxDepth);
-  ASSERT_LE(tiling.linkSlot(topology.shares(tiling.routing) - 1, tiling.linkDepth - 1) + tiling.recordBytes,
+  ASSERT_LE(tiling.linkCell(topology.shares(tiling.path) - 1, tiling.linkDepth - 1) + tiling.recordBytes,
             map.linkBankBytes);
 }
 
@@ -209,15 +209,15 @@ TEST(Tiling, EveryLinksRingFitsTheBank) {
   forTopologies(
       1000, largestTopologies(), [](const Topology& topology, const WorkspaceMap& map, Random& random) {
         checkLinkRings(tileAllToAll(map), topology, map);
-        for (const Routing routing : kBothRoutings) {
+        for (const NetPath path : kBothPaths) {
           const int64_t bytes = random.pick<int64_t>({0, kMaxTileBytes, random.between(1, 100'000)});
           const int topk = random.pick({1, 7, EPCCL_MAX_TOPK});
           const DispatchRow row{
               .topk = topk, .bytes = bytes, .scaleCount = random.pick({0, 512, 9999}), .scaleBytes = 4};
-          const Tiling dispatch = tileDispatch(map, row, random.chance(0.5), routing);
+          const Tiling dispatch = tileDispatch(map, row, random.chance(0.5), path);
           ASSERT_GE(dispatch.scalesOffset, topk * (sizeof(RecordSlot) + sizeof(int32_t)));
           checkLinkRings(dispatch, topology, map);
-          checkLinkRings(tileCombine(map, bytes, topk, random.chance(0.5), routing), topology, map);
+          checkLinkRings(tileCombine(map, bytes, topk, random.chance(0.5), path), topology, map);
         }
       });
 }

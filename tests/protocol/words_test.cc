@@ -12,7 +12,7 @@ namespace epccl {
 namespace {
 
 constexpr uint32_t kEdgeSteps[] = {0, 1, 15, 16, 0x7fffffff, 0x80000000, 0xfffffffd, 0xffffffff};
-constexpr uint32_t kDeepestMailbox = 1U << kSlotBits;
+constexpr uint32_t kDeepestMailbox = 1U << kCellBits;
 
 TEST(Signal, ReadyMatchesOnlyItsOwnStepAndItem) {
   reference::Random random(1);
@@ -23,7 +23,7 @@ TEST(Signal, ReadyMatchesOnlyItsOwnStepAndItem) {
       const auto slot = static_cast<uint32_t>(random.between(0, kDeepestMailbox - 1));
       const uint64_t word = signalWord(step, readyValue(item, slot));
       ASSERT_TRUE(isReady(word, step, item));
-      ASSERT_EQ(slotOf(word), slot);
+      ASSERT_EQ(cellOf(word), slot);
       ASSERT_FALSE(isReady(word, step + kBanks, item));
       ASSERT_FALSE(isReady(word, step, item + random.between(1, kDeepestMailbox))) << "the entry's next item";
     }

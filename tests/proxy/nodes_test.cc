@@ -139,13 +139,13 @@ struct Load {
 // What a rank sends in one call, with uniform routing.
 Load loadOf(const Topology& topology, const Tiling& tiling, int experts, int tokens, int countsInBox) {
   constexpr int kTopk = 8;
-  const auto members = static_cast<int>(topology.groupOf(0, tiling.routing).size());
+  const auto members = static_cast<int>(topology.groupOf(0, tiling.path).size());
   const int groupExperts = experts / topology.ranks() * members;
   double missed = 1;
   for (int slot = 0; slot < kTopk; ++slot)
     missed *= static_cast<double>(experts - groupExperts - slot) / (experts - slot);
   const double items = tokens * (1 - missed) * tiling.tiles;
-  const double run = proxy::runItems({tiling.routing, 0, tiling.recordBytes, tiling.linkDepth});
+  const double run = proxy::runItems({tiling.path, 0, tiling.recordBytes, tiling.linkDepth});
   const double puts = std::max(items / run, std::min(items, 1.0));
   const double notes = puts + std::ceil(std::max(0.0, items - tiling.linkDepth) / run);
 
@@ -154,7 +154,7 @@ Load loadOf(const Topology& topology, const Tiling& tiling, int experts, int tok
   proxy::writeNote({.kind = proxy::Note::kOpen}, opening);
   proxy::writeNote({.kind = proxy::Note::kCredit}, note);
   const int links =
-      (topology.ranks() - static_cast<int>(topology.groupOf(0, Routing::kRelay).size())) / members;
+      (topology.ranks() - static_cast<int>(topology.groupOf(0, NetPath::kRelay).size())) / members;
   const double boxBytes = 4.0 * members * (kHeaderFields + countsInBox);
   return {links * (1 + puts + notes),
           links * (opening.size() + boxBytes + items * tiling.recordBytes + notes * note.size())};
@@ -167,17 +167,16 @@ TEST(ClustersPage, GivesTheSizesThatTheLibraryWorksOut) {
     std::vector<int> nodes;
     for (int rank = 0; rank < ranks; ++rank) nodes.push_back(rank / 8);
     const Topology topology(nodes);
-    const PortMap port{
+    const ProxyMap port{
         WorkspaceMap::make({ranks, 14 << 20, 0, 0, &topology, comm::defaultLinkRingBytes(topology, true)})};
     table += fmt::format("| {} | {:.0f} | {:.0f} | {} ", ranks, port.map.bytes / 1048576.0,
                          port.ringBytes() / 1048576.0, ranks - 8);
     const int experts = std::max(256, ranks);
-    for (const auto& [routing, tokens] : {std::pair{Routing::kRelay, 4096}, {Routing::kDirect, 128}}) {
-      const Tiling out =
-          tileDispatch(port.map, {8, 2 * kHidden, kHidden / 128, 4, true, 128}, false, routing);
+    for (const auto& [path, tokens] : {std::pair{NetPath::kRelay, 4096}, {NetPath::kDirect, 128}}) {
+      const Tiling out = tileDispatch(port.map, {8, 2 * kHidden, kHidden / 128, 4, true, 128}, false, path);
       const Load dispatch = loadOf(topology, out, experts, tokens, experts / ranks);
       const Load combine =
-          loadOf(topology, tileCombine(port.map, 2 * kHidden, 0, false, routing), experts, tokens, 0);
+          loadOf(topology, tileCombine(port.map, 2 * kHidden, 0, false, path), experts, tokens, 0);
       const double bytes = dispatch.bytes + combine.bytes;
       table += fmt::format("| {:.0f} | {:.1f} | {:.0f} ", dispatch.messages + combine.messages, bytes / 1e6,
                            bytes * 8 / 400e3);

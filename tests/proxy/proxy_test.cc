@@ -24,14 +24,14 @@ void onThreads(int count, const std::function<void(int)>& body) {
   for (auto& thread : threads) thread.get();
 }
 
-struct End final : net::Mesh::Handler {
+struct End final : net::RmaEndpoint::Handler {
   void onNote(int peer, std::string_view note) override { hear(peer, note); }
   void onClosed(int peer, const std::optional<std::string>& lastWords, const std::string& reason) override {
     closed[peer] = lastWords.value_or("no words: " + reason);
   }
 
   std::vector<char> memory;
-  std::unique_ptr<net::Mesh> mesh;
+  std::unique_ptr<net::RmaEndpoint> mesh;
   std::function<void(int, std::string_view)> hear = [](int, std::string_view) {
     ADD_FAILURE() << "a note came";
   };
@@ -45,12 +45,12 @@ struct Ends : std::vector<End> {
     const net::Devices devices = net::openDevices();
     for (int rank = 0; rank < topology.ranks(); ++rank) {
       at(rank).memory.resize(bytes);
-      net::MeshShape shape{rank,      topology.ranks(),     {}, {at(rank).memory.data(), bytes}, bytes / 2,
+      net::RmaConfig shape{rank,      topology.ranks(),     {}, {at(rank).memory.data(), bytes}, bytes / 2,
                            rank == 1, rank % 3 == 0 ? 3 : 1};
       for (int peer = 0; peer < topology.ranks(); ++peer) {
         if (topology.nodeOf(peer) != topology.nodeOf(rank)) shape.peers.push_back(peer);
       }
-      at(rank).mesh = devices[rank % devices.size()]->makeMesh(shape);
+      at(rank).mesh = devices[rank % devices.size()]->makeRmaEndpoint(shape);
       invitations.push_back(at(rank).mesh->invitation());
     }
     if (connected) onThreads(topology.ranks(), [&](int rank) { connect(rank); });
@@ -70,7 +70,7 @@ struct Ends : std::vector<End> {
   std::vector<Invitation> invitations;
 };
 
-TEST(Mesh, EachNoteArrivesWholeAndBehindItsPut) {
+TEST(RmaEndpoint, EachNoteArrivesWholeAndBehindItsPut) {
   constexpr size_t kPlace = 600 << 10;
   const std::vector<size_t> puts{0, 1, 100, 4080, 4096, 70000, 3, 400000, 17, 17};
   const std::vector<size_t> notes{0, 12, 511, 512, 513, 4080, 4081, net::kLargestNote, 1, 12};
@@ -106,7 +106,7 @@ TEST(Mesh, EachNoteArrivesWholeAndBehindItsPut) {
   }
 }
 
-TEST(Mesh, AnEndedConnectionSaysWhyAndSparesTheOthers) {
+TEST(RmaEndpoint, AnEndedConnectionSaysWhyAndSparesTheOthers) {
   Ends ends(Topology({0, 1, 2, 3}), 16384);
   int heard = 0;
   ends[1].hear = [&](int, std::string_view note) {
@@ -132,7 +132,7 @@ TEST(Mesh, AnEndedConnectionSaysWhyAndSparesTheOthers) {
   EXPECT_FALSE(ends[0].closed.contains(1) || ends[0].closed.contains(3));
 }
 
-TEST(Mesh, AProofOfAccessFailsIfTheMemoryDoesNotHoldWhatWasWritten) {
+TEST(RmaEndpoint, AProofOfAccessFailsIfTheMemoryDoesNotHoldWhatWasWritten) {
   const net::Devices devices = net::openDevices();
   std::vector<char> memory(net::kProofBytes);
   const auto prove = [&](bool truly) {
@@ -151,7 +151,7 @@ TEST(TcpMesh, UrgentNotesOvertakeOthersButNotEachOtherNorAFrameThatHasBegun) {
   std::ranges::copy(pattern(kPut, 1), ends[0].memory.begin());
   std::vector<std::string> heard;
   ends[1].hear = [&](int, std::string_view note) { heard.emplace_back(note); };
-  net::Mesh& mesh = *ends[0].mesh;
+  net::RmaEndpoint& mesh = *ends[0].mesh;
   mesh.put(1, 0, kPut, kPut);
   mesh.note(1, "put");
   mesh.urgentNote(1, "first");
@@ -280,12 +280,12 @@ struct Cluster {
   static char fillFor(int source, uint32_t item) { return static_cast<char>(source * 40 + item); }
 
   bool streams(int source, int reader, const StreamShape& shape) const {
-    const Link link = topology.link(source, reader, shape.routing);
+    const Link link = topology.link(source, reader, shape.path);
     return shape.fromRelays != 0 ? link.relay == source : link.via == reader;
   }
 
   void begin(int rank, uint32_t step, const StreamShape& shape) {
-    const std::array words{shape.recordBytes, shape.depth, static_cast<uint32_t>(shape.routing), kCounts,
+    const std::array words{shape.recordBytes, shape.depth, static_cast<uint32_t>(shape.path), kCounts,
                            shape.fromRelays};
     for (int word = 0; word < kCallWords; ++word) boxes[rank].post(port.call(step, word), step, words[word]);
     for (const int peer : ends[rank].mesh->shape().peers) {
@@ -301,11 +301,11 @@ struct Cluster {
     proxies[rank]->wake();
   }
 
-  void checkHeaders(int rank, int source, uint32_t step, Routing routing) {
-    const Link link = topology.link(rank, source, routing);
+  void checkHeaders(int rank, int source, uint32_t step, NetPath path) {
+    const Link link = topology.link(rank, source, path);
     if (link.relay != rank) return;
     until([&] { return boxes[rank].valueAt(port.header(step, source, kFieldHigh), step); });
-    const std::span group = topology.groupOf(rank, routing);
+    const std::span group = topology.groupOf(rank, path);
     for (int member = 0; member < std::ssize(group); ++member) {
       const int box =
           group[member] == rank ? source : topology.ranks() + relayPair(link, group.size(), member);
@@ -317,17 +317,17 @@ struct Cluster {
 
   void finish(int rank, uint32_t step, const StreamShape& shape) {
     const Tiling tiling{.recordBytes = shape.recordBytes, .linkDepth = shape.depth};
-    const Mailboxes& box = boxes[rank];
+    const ProxySignals& box = boxes[rank];
     const std::vector<int>& peers = ends[rank].mesh->shape().peers;
-    for (const int peer : peers) checkHeaders(rank, peer, step, shape.routing);
+    for (const int peer : peers) checkHeaders(rank, peer, step, shape.path);
     std::vector<uint32_t> staged(topology.ranks());
     std::vector<uint32_t> read(topology.ranks());
     until([&] {
       bool done = box.valueAt(port.flushed(step), step).has_value();
       for (const int peer : peers) {
-        const Link link = topology.link(rank, peer, shape.routing);
+        const Link link = topology.link(rank, peer, shape.path);
         const auto slot = [&](uint64_t bank, bool relayShare, uint32_t item) {
-          return &ends[rank].memory[bank + tiling.linkSlot(relayShare ? link.relayShare : link.viaShare,
+          return &ends[rank].memory[bank + tiling.linkCell(relayShare ? link.relayShare : link.viaShare,
                                                            item % shape.depth)];
         };
         const uint32_t outbound = streams(rank, peer, shape) ? itemsFor(rank, peer, step) : 0;
@@ -357,15 +357,15 @@ struct Cluster {
   static constexpr uint32_t kLastBytes = 40;
 
   Topology topology;
-  PortMap port;
+  ProxyMap port;
   Ends ends;
   std::vector<std::promise<std::string>> failures;
   std::vector<std::unique_ptr<std::byte[]>> memories;
-  std::vector<Mailboxes> boxes;
+  std::vector<ProxySignals> boxes;
   std::vector<std::unique_ptr<Proxy>> proxies;
 };
 
-constexpr StreamShape kDirect{Routing::kDirect, 0, 256, 8};
+constexpr StreamShape kDirect{NetPath::kDirect, 0, 256, 8};
 
 // Two steps are in flight, and the later ends first. Each rank exits when its last step is over.
 TEST(Proxy, CarriesEveryKindOfStepBetweenAnyNodes) {
@@ -375,7 +375,7 @@ TEST(Proxy, CarriesEveryKindOfStepBetweenAnyNodes) {
     onThreads(cluster.topology.ranks(), [&](int rank) {
       std::mt19937 random(1);
       const auto anyShape = [&] {
-        return StreamShape{static_cast<Routing>(random() % 2), static_cast<uint32_t>(random() % 2),
+        return StreamShape{static_cast<NetPath>(random() % 2), static_cast<uint32_t>(random() % 2),
                            static_cast<uint32_t>(128 + random() % 3 * 128),
                            static_cast<uint32_t>(1 + random() % 20)};
       };
@@ -432,12 +432,12 @@ TEST(Proxy, RefusesNotesThatDoNotFit) {
       {good, good},
       {opening(10, {kDirect, 20, 2, 0})},
       {opening(10, {kDirect, 20, 1, UINT32_MAX})},
-      {opening(10, {{Routing::kRelay, 0, 256, 8}, 20, 1, 0})},
-      {opening(10, {{Routing{2}, 0, 256, 8}, 20, 1, 0})},
-      {opening(10, {{Routing::kDirect, 2, 256, 8}, 20, 1, 0})},
-      {opening(10, {{Routing::kDirect, 0, 256, 0}, 20, 1, 0})},
-      {opening(10, {{Routing::kDirect, 0, kMaxRecordBytes, 2}, 20, 1, 0})},
-      {opening(10, {{Routing::kDirect, 0, 1, 8192}, 20, 1, 0})},
+      {opening(10, {{NetPath::kRelay, 0, 256, 8}, 20, 1, 0})},
+      {opening(10, {{NetPath{2}, 0, 256, 8}, 20, 1, 0})},
+      {opening(10, {{NetPath::kDirect, 2, 256, 8}, 20, 1, 0})},
+      {opening(10, {{NetPath::kDirect, 0, 256, 0}, 20, 1, 0})},
+      {opening(10, {{NetPath::kDirect, 0, kMaxRecordBytes, 2}, 20, 1, 0})},
+      {opening(10, {{NetPath::kDirect, 0, 1, 8192}, 20, 1, 0})},
       {{Note::kArrived, 10, 1}},
       {good, {Note::kArrived, 10, 9}},
       {good, {Note::kArrived, 10, 8}, {Note::kArrived, 10, 8}},
@@ -446,8 +446,8 @@ TEST(Proxy, RefusesNotesThatDoNotFit) {
   };
   for (const std::vector<Note>& notes : cases) {
     SCOPED_TRACE(&notes - cases.data());
-    Carrier carrier(0, cluster.topology, cluster.port.map, cluster.memories[0].get(), 10,
-                    *cluster.ends[0].mesh);
+    ProxyProgress carrier(0, cluster.topology, cluster.port.map, cluster.memories[0].get(), 10,
+                          *cluster.ends[0].mesh);
     std::string bytes;
     for (const Note& note : notes) {
       writeNote(note, bytes);

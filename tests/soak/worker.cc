@@ -264,7 +264,7 @@ class Life {
 
 int work(Control& control, int worker, epcclDevice_t device) try {
   const bool onGpu = device == epcclDeviceCuda;
-  const std::unique_ptr<Engine> host = makeHostEngine();
+  const std::unique_ptr<Engine> host = makeCpuEngine();
   Engine& engine = onGpu ? cudaEngine(worker, 16 << 20) : *host;
   engine.select();
   Control::Worker& own = control.workers[worker];

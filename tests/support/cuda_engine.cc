@@ -61,9 +61,9 @@ std::shared_ptr<std::byte> allocatePinned(size_t bytes) {
   return {static_cast<std::byte*>(memory), cudaFreeHost};
 }
 
-class CudaEngine final : public Engine {
+class GpuEngine final : public Engine {
  public:
-  explicit CudaEngine(int gpu) : gpu_(gpu) {}
+  explicit GpuEngine(int gpu) : gpu_(gpu) {}
 
   void select() override { REQUIRE_CUDA(cudaSetDevice(gpu_)); }
 
@@ -142,9 +142,9 @@ size_t freeGpuBytes() {
 }
 
 Engine& cudaEngine(int rank, size_t arenaBytes) {
-  static auto* engines = new std::map<int, CudaEngine>;  // never destroyed: CUDA may be gone by then
+  static auto* engines = new std::map<int, GpuEngine>;  // never destroyed: CUDA may be gone by then
   REQUIRE_CUDA(cudaSetDevice(gpuOf(rank)));
-  CudaEngine& engine = engines->try_emplace(rank, gpuOf(rank)).first->second;
+  GpuEngine& engine = engines->try_emplace(rank, gpuOf(rank)).first->second;
   engine.reserve(arenaBytes);
   return engine;
 }

@@ -37,7 +37,7 @@ class Engine {
   virtual void synchronize() = 0;              // waits for all of those streams
 };
 
-std::unique_ptr<Engine> makeHostEngine();
+std::unique_ptr<Engine> makeCpuEngine();
 
 // ---- The GPU. ----
 

@@ -11,7 +11,7 @@ constexpr std::align_val_t kAlignment{256};
 std::byte* take(size_t bytes) { return static_cast<std::byte*>(::operator new(bytes, kAlignment)); }
 void giveBack(std::byte* memory) { ::operator delete(memory, kAlignment); }
 
-class HostEngine final : public Engine {
+class CpuEngine final : public Engine {
  public:
   void select() override {}
   Mirrored acquire(size_t bytes) override { return {take(bytes), take(bytes), take(bytes)}; }
@@ -28,6 +28,6 @@ class HostEngine final : public Engine {
 
 }  // namespace
 
-std::unique_ptr<Engine> makeHostEngine() { return std::make_unique<HostEngine>(); }
+std::unique_ptr<Engine> makeCpuEngine() { return std::make_unique<CpuEngine>(); }
 
 }  // namespace epccl::test

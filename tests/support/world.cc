@@ -155,7 +155,7 @@ void live(Rank& rank, Board& board, const Body& body, std::latch& finished, epcc
 // so it ends the process.
 void runThreads(const World& world, const epcclConfig_t& config, Board& board, int first, int count,
                 const Body& body) {
-  const std::unique_ptr<Engine> host = makeHostEngine();
+  const std::unique_ptr<Engine> host = makeCpuEngine();
   std::deque<Rank> ranks;
   for (int id = first; id < first + count; ++id) {
     ranks.emplace_back(id, world.ranks, board,

@@ -17,16 +17,16 @@ constexpr int64_t kRingBytes = 8 * kPutBytes;  // in each direction
 
 BareTransport::BareTransport(Rank& rank, const Options& options)
     : rank_(rank), options_(options), memory_(2 * kRingBytes, std::byte{1}), heard_(rank.count()) {
-  net::MeshShape shape{rank.index(), rank.count(), {}, {memory_.data(), memory_.size()}, kRingBytes};
+  net::RmaConfig shape{rank.index(), rank.count(), {}, {memory_.data(), memory_.size()}, kRingBytes};
   for (int peer = 0; peer < rank.count(); ++peer) {
     if (rank.nodes().apart(rank.index(), peer)) shape.peers.push_back(peer);
   }
   const std::vector<int> cpus = net::allowedCpus();
   const size_t place = std::hash<std::string>()(hostName() + std::to_string(cpus.front()));
   const auto cores = static_cast<int>(std::ssize(cpus) / std::ranges::count(rank.gather(place), place));
-  shape.cores = net::coresForMesh(cores, rank.onGpu());
+  shape.cores = net::coresForRma(cores, rank.onGpu());
   for (const auto& device : net::openDevices()) {
-    if (device->info().name == rank.info().nic) mesh_ = device->makeMesh(shape);
+    if (device->info().name == rank.info().nic) mesh_ = device->makeRmaEndpoint(shape);
   }
   if (!mesh_) fail(ncclSystemError, "{} is no longer usable", rank.info().nic);
   mesh_->connect(rank.gather(mesh_->invitation()), [deadline = Deadline::after(options.patienceSeconds())](
@@ -36,7 +36,7 @@ BareTransport::BareTransport(Rank& rank, const Options& options)
 
 // As in a call, each rank ends only once it has all that is meant for it, and all that it sends has left.
 void BareTransport::exchange(std::span<const int64_t> bytesToPeer, std::span<const int> sources) {
-  struct Counter final : net::Mesh::Handler {
+  struct Counter final : net::RmaEndpoint::Handler {
     explicit Counter(std::vector<int64_t>& counts) : heard(counts) {}
     void onNote(int peer, std::string_view /*note*/) override { ++heard[peer]; }
     void onClosed(int peer, const std::optional<std::string>& /*lastWords*/,

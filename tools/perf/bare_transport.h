@@ -22,7 +22,7 @@ class BareTransport {
   Rank& rank_;
   const Options& options_;
   std::vector<std::byte> memory_;
-  std::unique_ptr<net::Mesh> mesh_;
+  std::unique_ptr<net::RmaEndpoint> mesh_;
   std::vector<int64_t>
       heard_;  // for each peer: exchanges whose bytes have all come, and that have yet to end here
 };

@@ -158,7 +158,7 @@ class Stopwatch {
   const Operation& operation_;
 };
 
-Measurement summarize(const std::vector<Sample>& samples, const std::vector<Seat>& seats,
+Measurement summarize(const std::vector<Sample>& samples, const std::vector<InitArgs>& seats,
                       const Options& options) {
   Measurement result;
   std::map<size_t, double> floors;  // by memory system

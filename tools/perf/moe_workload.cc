@@ -90,12 +90,12 @@ class MoeWorkload final : public Workload {
 
   void countLinkRows() {
     const Topology topology(rank_.nodes().nodeOfRank);
-    const Routing routing = options_.direct ? Routing::kDirect : Routing::kRelay;
+    const NetPath path = options_.direct ? NetPath::kDirect : NetPath::kRelay;
     const auto rows = [&](int source, int destination) {
       int64_t count = 0;
-      if (topology.link(source, destination, routing).via != destination) return count;
+      if (topology.link(source, destination, path).via != destination) return count;
       const auto wants = [&](const reference::Target& target) {
-        return topology.link(source, target.rank, routing).via == destination;
+        return topology.link(source, target.rank, path).via == destination;
       };
       for (int64_t token = 0; token < tokens_; ++token) {
         count += std::ranges::any_of(data_.routing().targets(source, token), wants) ? 1 : 0;

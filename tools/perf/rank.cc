@@ -59,16 +59,16 @@ void Rank::createCommunicator(const Options& options) {
 }
 
 void Rank::findSeats() {
-  Seat seat{.ringsOnGpu = info_.linkRings == epcclLinkRingsGpu,
-            .node = static_cast<int>(info_.node),
-            .pid = getpid(),
-            .gpu = info_.cudaDevice,
-            .memorySystem = hashOf(device_->identity())};
+  InitArgs seat{.ringsOnGpu = info_.linkRings == epcclLinkRingsGpu,
+                .node = static_cast<int>(info_.node),
+                .pid = getpid(),
+                .gpu = info_.cudaDevice,
+                .memorySystem = hashOf(device_->identity())};
   hostName().copy(seat.host, sizeof seat.host - 1);
   device_->name().copy(seat.deviceName, sizeof seat.deviceName - 1);
   std::string_view(info_.nic).copy(seat.nic, sizeof seat.nic - 1);
   seats_ = gather(seat);
-  for (const Seat& each : seats_) nodes_.nodeOfRank.push_back(each.node);
+  for (const InitArgs& each : seats_) nodes_.nodeOfRank.push_back(each.node);
 }
 
 epcclCommStats_t Rank::stats() const {

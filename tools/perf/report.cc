@@ -23,7 +23,7 @@ std::string decimal(double value) {
   return fmt::format("{:.{}f}", value, value < 1000 ? 2 : value < 1e5 ? 1 : 0);
 }
 
-std::string networkOf(const Seat& seat) {
+std::string networkOf(const InitArgs& seat) {
   if (seat.nic[0] == 0) return "";
   return fmt::format(", node {} by {}, link rings in {} memory", seat.node, seat.nic,
                      seat.ringsOnGpu ? "GPU" : "host");
@@ -102,7 +102,7 @@ void Report::printHeader() const {
   }
   fmt::print("#\n# Using devices\n");
   for (int rank = 0; rank < rank_.count(); ++rank) {
-    const Seat& seat = rank_.seats()[rank];
+    const InitArgs& seat = rank_.seats()[rank];
     fmt::print("#  Rank {:>2} Pid {:>6} on {} {}{}{}\n", rank, seat.pid, seat.host,
                seat.gpu < 0 ? "" : fmt::format("device {:>2} ", seat.gpu), seat.deviceName, networkOf(seat));
   }

@@ -22,7 +22,7 @@ struct Streams {
   __device__ __forceinline__ void drain(const Block& block, bool needed, First first, End end, IsDue isDue,
                                         Serve serve) const {
     const Divisor& ranks = block.byRanks();
-    const uint32_t lanesPerPeer = greater(1U, kLanes / ranks);
+    const uint32_t lanesPerPeer = max(1U, kLanes / ranks);
     // With no more peers than lanes the loops over cursors vanish, and a lane's stays in a register.
     const uint32_t passes = block.isGeneral() ? cursorsPerWarp(block.ranks()) / kLanes : 1;
     uint32_t only = 0;
@@ -85,7 +85,7 @@ __device__ __forceinline__ uint32_t firstStaged(const CallCommon& call, uint32_t
   return call.half == Half::kSecond ? free : 0;
 }
 __device__ __forceinline__ uint32_t endStaged(const CallCommon& call, uint32_t free, uint32_t items) {
-  return call.half == Half::kFirst ? lesser(items, free) : items;
+  return call.half == Half::kFirst ? min(items, free) : items;
 }
 __device__ __forceinline__ bool isStagedNow(const CallCommon& call, uint32_t free, uint32_t item) {
   return call.half == Half::kWhole || (call.half == Half::kFirst) == (item < free);

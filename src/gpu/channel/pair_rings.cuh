@@ -24,7 +24,7 @@ class PairRings {
   }
   __device__ std::byte* record(int reader, uint32_t item) const {
     if (goesByLink(reader)) return links_.outbound(block_.link(reader).relayShare, item);
-    return block_.ownRing() + tiling_.pairSlot(reader, slotFor(item));
+    return block_.ownRing() + tiling_.pairCell(reader, slotFor(item));
   }
   // A relay is told of every item of its link, and of whether we have a term for it.
   __device__ Post announcement(int reader, uint32_t item, bool hasTerm = true) const {
@@ -41,7 +41,7 @@ class PairRings {
   }
   __device__ const std::byte* recordFrom(int sender, uint32_t item) const {
     if (block_.isRemote(sender)) return links_.inbound(block_.link(sender).viaShare, item);
-    return block_.ringOf(sender) + tiling_.pairSlot(block_.rank(), slotFor(item));
+    return block_.ringOf(sender) + tiling_.pairCell(block_.rank(), slotFor(item));
   }
   __device__ SignalAddress creditFor(int sender, uint32_t item) const {
     return block_.creditAt(sender, block_.isRemote(sender) ? links_.slotFor(item) : slotFor(item));

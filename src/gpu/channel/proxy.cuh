@@ -17,14 +17,14 @@ class Links {
            exceeds(port().credited(block_.step(), peer), peer, kCreditedCopy, item - depth());
   }
   __device__ std::byte* outbound(int share, uint32_t item) const {
-    return block_.comm().linkRings + port().outbound(block_.step()) + tiling_.linkSlot(share, slotFor(item));
+    return block_.comm().linkRings + port().outbound(block_.step()) + tiling_.linkCell(share, slotFor(item));
   }
 
   __device__ bool hasArrived(int peer, uint32_t item) const {
     return exceeds(port().arrived(block_.step(), peer), peer, kArrivedCopy, item);
   }
   __device__ const std::byte* inbound(int share, uint32_t item) const {
-    return block_.comm().linkRings + port().inbound(block_.step()) + tiling_.linkSlot(share, slotFor(item));
+    return block_.comm().linkRings + port().inbound(block_.step()) + tiling_.linkCell(share, slotFor(item));
   }
 
   __device__ int members() const { return block_.comm().groupRanks; }
@@ -42,13 +42,13 @@ class Links {
   __device__ std::byte* relayRecord(int source, uint32_t item) const {
     const Link link = block_.link(source);
     return block_.workspaceOf(link.relay) + block_.map().relayRing(block_.step()) +
-           tiling_.linkSlot(link.relayShare, slotFor(item));
+           tiling_.linkCell(link.relayShare, slotFor(item));
   }
 
   // All threads of one block.
   __device__ void describeCall(uint32_t counts) const {
     if (threadIdx.x != 0) return;
-    const uint32_t words[kCallWords] = {tiling_.recordBytes, depth(), static_cast<uint32_t>(tiling_.routing),
+    const uint32_t words[kCallWords] = {tiling_.recordBytes, depth(), static_cast<uint32_t>(tiling_.path),
                                         counts, block_.call().operation() == Operation::kCombine};
 #pragma unroll
     for (int word = 0; word < kCallWords; ++word) tellProxy(port().call(block_.step(), word), words[word]);
@@ -89,7 +89,7 @@ class Links {
  private:
   enum Copy : int { kArrivedCopy = 0, kCreditedCopy = 2 };  // each is followed by its lock
 
-  __device__ PortMap port() const { return {block_.map()}; }
+  __device__ ProxyMap port() const { return {block_.map()}; }
   __device__ uint64_t* wordAt(uint32_t offset) const {
     return reinterpret_cast<uint64_t*>(block_.comm().mailboxes + offset);
   }

@@ -16,7 +16,7 @@ EPCCL_HD bool isVectorAligned(const void* pointer, uint32_t bytes) {
 
 // Tiling::share() in 32 bits, for something under 2 GiB.
 __device__ __forceinline__ uint32_t shareOf(int64_t total, uint32_t each, uint32_t tile) {
-  return lesser(greater(static_cast<uint32_t>(total), tile * each) - tile * each, each);
+  return min(max(static_cast<uint32_t>(total), tile * each) - tile * each, each);
 }
 
 // Up to a vector from anywhere, padded with zeros.

@@ -63,7 +63,7 @@ class PhasedCombiner {
         const Sum sum = place < staged ? forRing(place) : forOutput(place - staged);
         if (sum.source >= 0) sumPair(sum, parts.offsetOf(unit), parts.bytes);
       }
-      const uint32_t end = lesser(first + together, staged);
+      const uint32_t end = min(first + together, staged);
       const bool signals = warpId() == kPhaseSignalWarp && first < end;
       Post post{};
       if (signals) post = postFor(first + laneId(), end);
@@ -111,7 +111,7 @@ class PhasedCombiner {
   };
 
   __device__ Parts partsFor(uint32_t items) const {
-    const int shift = greater(0, kWarpShift - (items > 1 ? lastLane(items - 1) + 1 : 0));
+    const int shift = max(0, kWarpShift - (items > 1 ? lastLane(items - 1) + 1 : 0));
     return {shift, (((params_.tilePieces - 1) >> shift) + 1) * kPieceBytes};
   }
 
@@ -185,7 +185,7 @@ class PhasedCombiner {
     uint32_t lanes = ballot(slot.row >= 0);
     if (call_.plan.layout == epcclRankMajor) lanes &= -lanes;  // one row stands for all its slots
     add(lanes, static_cast<const std::byte*>(call_.in.rows) + rows_.offsetOf(slot.row, sum.tile) + offset,
-        slot.weight, sum.to + offset, lesser(bytesOf(sum.tile) - offset, partBytes));
+        slot.weight, sum.to + offset, min(bytesOf(sum.tile) - offset, partBytes));
   }
 
   __device__ __forceinline__ Post postFor(uint32_t place, uint32_t end) const {
@@ -209,7 +209,7 @@ class PhasedCombiner {
   __device__ __forceinline__ bool collect(uint32_t tokenItem, uint32_t offset, uint32_t partBytes,
                                           const SlotRoute& route, uint32_t& peerRows) const {
     const uint32_t tile = tokenItem % block_.byTiles();
-    const uint32_t bytes = lesser(greater(bytesOf(tile), offset) - offset, partBytes);
+    const uint32_t bytes = min(max(bytesOf(tile), offset) - offset, partBytes);
     if (bytes == 0 && offset != 0) return true;
     const int peer = rankOf(route.target);
     const uint32_t item = route.pairIndex * tiling_.tiles + tile;

@@ -186,7 +186,7 @@ __device__ __forceinline__ void pullRecords(const Block& block, const PhasedDisp
     if (!await(block, laneId() == 0, source, isAnnounced)) break;
     if (laneId() == 0) {
       fenceGlobalForBulk();  // ordinary stores wrote the record, and an ordinary load acquired its signal
-      full.bulkLoad(stage, block.ringOf(source) + uint64_t{slotOf(ready)} * tiling.recordBytes, bytes,
+      full.bulkLoad(stage, block.ringOf(source) + uint64_t{cellOf(ready)} * tiling.recordBytes, bytes,
                     rowPolicy());
       full.arrive();
       peerRows += source != block.rank() && item % block.byTiles() == 0;

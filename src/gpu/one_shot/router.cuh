@@ -109,7 +109,7 @@ class PhasedRouter {
 
   __device__ static uint32_t firstRound() { return counters().thread / kLanes; }
   __device__ uint32_t ownSlots() const {
-    return ownTokens(lesser<int64_t>(call_.in.tokens, call_.plan.maxTokens)) * topk();
+    return ownTokens(min<int64_t>(call_.in.tokens, call_.plan.maxTokens)) * topk();
   }
 
   // This lane's, in a round of warpTokens tokens.

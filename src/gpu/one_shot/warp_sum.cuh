@@ -19,7 +19,7 @@ class PieceSum {
       : from_(from), weight_(weight) {
 #pragma unroll
     for (int round = 0; round < kPieceRounds; ++round) {
-      offsets_[round] = lesser(start + (round * kLanes + laneId()) * kVectorBytes, bytes - kVectorBytes);
+      offsets_[round] = min(start + (round * kLanes + laneId()) * kVectorBytes, bytes - kVectorBytes);
 #pragma unroll
       for (float& value : sums_[round].values) value = -0.0F;
     }

@@ -30,7 +30,7 @@ class Exchanger {
       const int64_t count = peer < block_.ranks() ? call_.sendCounts[peer] : 0;
       const uint32_t negatives = ballot(count < 0);
       if (negative == 0 && negatives != 0) negative = fromLane(count, firstLane(negatives));
-      const int64_t bounded = greater<int64_t>(0, lesser<int64_t>(count, INT64_MAX / 8 / EPCCL_MAX_RANKS));
+      const int64_t bounded = max<int64_t>(0, min<int64_t>(count, INT64_MAX / 8 / EPCCL_MAX_RANKS));
       if (peer < block_.ranks()) params_.sendOffsets[peer + 1] = bounded << elementShift();
     }
     sizesToOffsets(params_.sendOffsets.get(), block_.ranks());
@@ -87,8 +87,7 @@ class Exchanger {
             [&](int peer, uint32_t item) { return peer == block_.rank() || rings_.hasArrived(peer, item); },
             [&](uint32_t lanes, int peer, uint32_t item) {
               // What does not fit is still credited, or its sender would wait for ever.
-              const int64_t end =
-                  lesser(params_.recvOffsets[peer + 1], call_.recvCapacity * call_.elementBytes);
+              const int64_t end = min(params_.recvOffsets[peer + 1], call_.recvCapacity * call_.elementBytes);
               Job job{};
               job.flags = kJobReads;
               job.bytes = Tiling::share(end - params_.recvOffsets[peer], tileBytes(), item);

@@ -105,7 +105,7 @@ class Combiner {
   __device__ int32_t findPair(int source, uint32_t item) const {
     const auto index = static_cast<int32_t>(item / block_.byTiles());
     int32_t low = rows_.firstPairOf(source);
-    for (int32_t high = lesser(rows_.firstPairOf(source + 1), call_.plan.maxRecvTokens); low < high;) {
+    for (int32_t high = min(rows_.firstPairOf(source + 1), call_.plan.maxRecvTokens); low < high;) {
       const int32_t middle = low + (high - low) / 2;
       const int32_t found = call_.plan.recvLinkIndices[middle];
       if (found == index) return middle;
@@ -184,9 +184,9 @@ class Combiner {
     for (int round = 0; round < Terms::kRounds; ++round) {
       const int member = round * kLanes + laneId();
       const bool exists = member < links_.members();
-      const bool hasTerm = exists && slotOf(heardFrom(member, source, item)) != 0;
+      const bool hasTerm = exists && cellOf(heardFrom(member, source, item)) != 0;
       const int peer = exists ? links_.memberRank(member) : block_.rank();
-      const std::byte* theirs = block_.ringOf(peer) + tiling_.pairSlot(source, ringSlot);
+      const std::byte* theirs = block_.ringOf(peer) + tiling_.pairCell(source, ringSlot);
       const SignalAddress credit =
           SignalAddress::of(peer, block_.map().credit(block_.step(), source, ringSlot));
       if (exists && !hasTerm) block_.post(credit, item);
@@ -203,8 +203,8 @@ class Combiner {
       if (carriesGrads() && tile == 0 && slot < topk())
         reinterpret_cast<uint32_t*>(record)[slot] = grads[round];
     });
-    const uint32_t linkSlot = links_.slotFor(item);
-    pushForRing(terms, tile, record, {block_.readyAt(source, linkSlot), readyValue(item, linkSlot)});
+    const uint32_t linkCell = links_.slotFor(item);
+    pushForRing(terms, tile, record, {block_.readyAt(source, linkCell), readyValue(item, linkCell)});
   }
 
   // Whose sum holds one of our slots: its rank's, or its link's.

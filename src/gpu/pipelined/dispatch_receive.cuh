@@ -36,7 +36,7 @@ class DispatchReceiver {
           Job job = jobFor(source, item, ready);
           if (block_.isRelayed()) {
             // A relay announces the records of the whole group, and says which are ours.
-            if (isDue && block_.isRemote(source) && slotOf(ready) == 0) {
+            if (isDue && block_.isRemote(source) && cellOf(ready) == 0) {
               block_.post(job.credit, item);
               isDue = false;
             }
@@ -82,7 +82,7 @@ class DispatchReceiver {
     job.item = item;
     if (!block_.isRemote(source)) {
       job.credit = block_.creditAt(source, item);
-      job.from = block_.ringOf(source) + uint64_t{slotOf(ready)} * tiling_.recordBytes;
+      job.from = block_.ringOf(source) + uint64_t{cellOf(ready)} * tiling_.recordBytes;
     } else if (block_.isRelayed()) {
       job.credit = links_.atRelay(source, links_.slotFor(item));
       job.from = links_.relayRecord(source, item);

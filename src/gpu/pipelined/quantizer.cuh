@@ -98,7 +98,7 @@ class Quantizer {
           static_cast<const std::byte*>(call_.in.rows) + job.item / tiles * call_.inRowBytes;
       for (int64_t offset = threadIdx.x * kVectorBytes; offset < call_.inRowBytes;
            offset += kMoverThreads * kVectorBytes) {
-        const auto bytes = static_cast<uint32_t>(lesser<int64_t>(kVectorBytes, call_.inRowBytes - offset));
+        const auto bytes = static_cast<uint32_t>(min<int64_t>(kVectorBytes, call_.inRowBytes - offset));
         largest = fmaxf(largest, largestOf(Row::unpack(loadOdd(row + offset, bytes))));
       }
     }

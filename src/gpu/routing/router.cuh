@@ -41,8 +41,8 @@ class Router {
   __device__ __forceinline__ void readIds() {
     tokens_ = targets_.readTokens();
     const int64_t partTokens = static_cast<uint32_t>(tokens_) / params_.parts + (parts() > 1 ? 1 : 0);
-    begin_ = static_cast<uint32_t>(lesser<int64_t>(tokens_, part_ * partTokens) * call_.plan.topk);
-    end_ = static_cast<uint32_t>(lesser<int64_t>(tokens_, (part_ + 1) * partTokens) * call_.plan.topk);
+    begin_ = static_cast<uint32_t>(min<int64_t>(tokens_, part_ * partTokens) * call_.plan.topk);
+    end_ = static_cast<uint32_t>(min<int64_t>(tokens_, (part_ + 1) * partTokens) * call_.plan.topk);
     segmentSlots_ = roundUp<uint32_t>((end_ - begin_ + segments() - 1) / params_.segments, kLanes);
 #pragma unroll 2
     for (uint32_t slot = begin_ + threadIdx.x; slot < end_; slot += kBlockThreads)
@@ -123,7 +123,7 @@ class Router {
     int32_t* seen = histogram(warpId());
 
     const uint32_t begin = begin_ + warpId() * segmentSlots_;
-    const uint32_t end = lesser(end_, begin + segmentSlots_);
+    const uint32_t end = min(end_, begin + segmentSlots_);
 #pragma unroll 1
     for (uint32_t first = begin; first < end; first += kLanes) {
       const uint32_t slot = first + laneId();
@@ -196,7 +196,7 @@ class Router {
     const int32_t* earlier = histogram(warpId());
     const uint32_t begin = begin_ + warpId() * segmentSlots_;
 #pragma unroll 1
-    for (uint32_t slot = begin + laneId(); slot < lesser(end_, begin + segmentSlots_); slot += kLanes) {
+    for (uint32_t slot = begin + laneId(); slot < min(end_, begin + segmentSlots_); slot += kLanes) {
       SlotRoute route = routes_[slot];
       if (route.target != kUnrouted) {
         route.expertIndex += earlier[placeOf(route.target)];

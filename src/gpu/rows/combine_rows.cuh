@@ -67,10 +67,10 @@ class CombineRows {
         return ReaderFields{0, 0, linkItemsOf(reader)};
       if (!isReadInPlaceBy(reader)) return ReaderFields{0, 0};
       const int32_t first = firstPairOf(reader);
-      const int32_t kept = lesser(block_.state().plan.keptTokens, call_.plan.maxRecvTokens);
+      const int32_t kept = min(block_.state().plan.keptTokens, call_.plan.maxRecvTokens);
       const uint64_t rows = reader == block_.rank() ? reinterpret_cast<uint64_t>(call_.in.rows)
                                                     : call_.windowAddresses[reader] + call_.windowOffset;
-      return ReaderFields{static_cast<uint32_t>(greater(0, kept - first)), rows + first * call_.rowBytes};
+      return ReaderFields{static_cast<uint32_t>(max(0, kept - first)), rows + first * call_.rowBytes};
     });
     if (threadIdx.x == 0 && call_.common.half == Half::kFirst) call_.plan.state->splitStep = block_.step();
   }
@@ -81,8 +81,7 @@ class CombineRows {
 
   // The whole warp, with EPCCL_TOKEN_WEIGHTS. Sources send them before they wait for anything.
   __device__ __forceinline__ bool awaitWeight(int source, uint32_t pair, int slot, Slot& ours) const {
-    const uint32_t entry =
-        lesser((pair - firstPairOf(source)) * topk() + slot, block_.map().countsStride - 1);
+    const uint32_t entry = min((pair - firstPairOf(source)) * topk() + slot, block_.map().countsStride - 1);
     return await(block_, ours.row >= 0, source, [&] {
       const uint64_t word = block_.peek(block_.map().count(block_.step(), source, entry));
       ours.weight = __uint_as_float(valueOf(word));

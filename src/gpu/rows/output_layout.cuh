@@ -80,7 +80,7 @@ class OutputLayout {
     return call_.plan.layout == epcclMasked ? row + expert * (call_.scaleCount * pitch - call_.out.capacity)
                                             : row;
   }
-  __device__ int64_t scaleStride() const { return greater<int64_t>(call_.out.scalePitch, 1); }
+  __device__ int64_t scaleStride() const { return max<int64_t>(call_.out.scalePitch, 1); }
 
   // All readers wait for all headers and counts.
   __device__ __forceinline__ bool receive(Readers readers) const {
@@ -130,14 +130,13 @@ class OutputLayout {
     int32_t largest = 0;
 #pragma unroll 1
     for (int expert = laneId(); expert <= experts(); expert += kLanes) {
-      const int64_t start = masked ? 0 : lesser(tables_.starts[expert], room);
+      const int64_t start = masked ? 0 : min(tables_.starts[expert], room);
       if (out.expertOffsets != nullptr)
         out.expertOffsets[expert] = saturate(masked ? expert * out.capacity : start);
       if (expert == experts()) break;
       const int32_t total = tables_.totals[expert];
-      largest = greater(largest, total);
-      if (out.expertCounts != nullptr)
-        out.expertCounts[expert] = saturate(lesser<int64_t>(total, room - start));
+      largest = max(largest, total);
+      if (out.expertCounts != nullptr) out.expertCounts[expert] = saturate(min<int64_t>(total, room - start));
       if (out.expertLoad != nullptr) out.expertLoad[expert] += total;
       tellHost(kCountsExperts + expert, total);
     }
@@ -159,7 +158,7 @@ class OutputLayout {
     tellHost(kCountsTokens, pairs);
     if (!delivers) return;
     call_.plan.state->dispatchedCookie = call_.plan.cookie;
-    call_.plan.state->keptTokens = saturate(lesser<int64_t>(pairs, out.capacity));
+    call_.plan.state->keptTokens = saturate(min<int64_t>(pairs, out.capacity));
     if (demand > out.capacity && (call_.in.flags & EPCCL_DROP_OVERFLOW) == 0) {
       block_.report(FaultKind::kOverflow, demand, out.capacity);
     } else if (pairs > call_.plan.maxRecvTokens) {
@@ -194,7 +193,7 @@ class OutputLayout {
  private:
   __device__ int experts() const { return call_.plan.localExperts; }
   __device__ static int32_t saturate(int64_t count) {
-    return static_cast<int32_t>(lesser<int64_t>(count, INT32_MAX));
+    return static_cast<int32_t>(min<int64_t>(count, INT32_MAX));
   }
 
   // One warp.
@@ -227,13 +226,12 @@ class OutputLayout {
     for (int64_t gap = worker.index; gap < experts() * widest; gap += worker.count) {
       const auto expert = static_cast<int>(gap / widest);
       const int64_t position = tables_.starts[expert] + tables_.totals[expert] + gap % widest;
-      if (position >= lesser(tables_.starts[expert + 1], out.capacity)) continue;
+      if (position >= min(tables_.starts[expert + 1], out.capacity)) continue;
       const auto row = static_cast<int32_t>(position);
       std::byte* data = static_cast<std::byte*>(out.rows) + row * call_.outRowBytes;
       for (int64_t offset = laneId() * kVectorBytes; offset < call_.outRowBytes;
            offset += kLanes * kVectorBytes) {
-        storeOdd(data + offset,
-                 static_cast<uint32_t>(lesser<int64_t>(kVectorBytes, call_.outRowBytes - offset)),
+        storeOdd(data + offset, static_cast<uint32_t>(min<int64_t>(kVectorBytes, call_.outRowBytes - offset)),
                  make_uint4(0, 0, 0, 0));
       }
       for (int64_t column = laneId(); column < call_.scaleCount; column += kLanes) {

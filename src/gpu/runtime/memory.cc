@@ -38,7 +38,7 @@ class Block : public Memory {
 class PrivateBlock final : public Block {
  public:
   PrivateBlock(std::shared_ptr<Device> device, size_t bytes) : Block(std::move(device), bytes) {
-    data_ = device_->allocate(greater<size_t>(bytes, 1));
+    data_ = device_->allocate(max<size_t>(bytes, 1));
   }
   ~PrivateBlock() override { device_->free(data_); }
 };
@@ -46,10 +46,10 @@ class PrivateBlock final : public Block {
 class PinnedBlock final : public Block {
  public:
   PinnedBlock(std::shared_ptr<Device> device, size_t bytes) : Block(std::move(device), bytes) {
-    data_ = device_->allocatePinned(greater<size_t>(bytes, 1));
+    data_ = device_->allocatePinned(max<size_t>(bytes, 1));
     std::memset(data_, 0, bytes);
   }
-  ~PinnedBlock() override { device_->recyclePinned(data_, greater<size_t>(bytes_, 1)); }
+  ~PinnedBlock() override { device_->recyclePinned(data_, max<size_t>(bytes_, 1)); }
 };
 
 // One view of physical memory that the driver keeps until its last view, handle and descriptor are gone. It
@@ -77,7 +77,7 @@ class SharedBlock final : public Block {
     check(driver().cuMemGetAllocationGranularity(&granularity, &properties,
                                                  CU_MEM_ALLOC_GRANULARITY_RECOMMENDED),
           "cuMemGetAllocationGranularity");
-    const size_t rounded = roundUp(greater<size_t>(bytes_, 1), granularity);
+    const size_t rounded = roundUp(max<size_t>(bytes_, 1), granularity);
     const CUresult result =
         rounded < bytes_ ? CUDA_ERROR_OUT_OF_MEMORY : driver().cuMemCreate(&handle_, rounded, &properties, 0);
     if (result != CUDA_SUCCESS) {

@@ -41,7 +41,7 @@ class RollCall {
       const uint64_t now = nanoseconds();
       const uint64_t waited = now > start ? now - start : 0;
       const bool isOverdue =
-          block_.masks() && waited > kShortWaitNs && waited > loadRelaxed(&block_.comm().link->timeoutNs);
+          block_.masks() && waited > kShortWaitNs && waited > loadRelaxed(&block_.comm().status->timeoutNs);
       for (uint32_t left = pending; left != 0; left &= left - 1) {
         const uint32_t bit = 1U << firstLane(left);
         const int peer = firstLane(left) * kLanes + laneId();

@@ -227,21 +227,22 @@ class Block {
   // One thread. The first final fault of a communicator is the one that its user sees.
   __device__ void fail(FaultKind kind, int peer, int64_t a = 0, int64_t b = 0) const {
     giveUp();
-    if (atomicExch(&rankState().failed, 1U) == 0) record(params_.comm.link->final, faultOf(kind, peer, a, b));
+    if (atomicExch(&rankState().failed, 1U) == 0)
+      record(params_.comm.status->final, faultOf(kind, peer, a, b));
   }
 
   // One thread. A recoverable fault is kept unless an earlier one is still unread.
   __device__ void report(FaultKind kind, int64_t a, int64_t b) const {
     if (atomicExch(&rankState().reportedLaunch, state().launch) == state().launch) return;
-    Fault& fault = params_.comm.link->recoverable;
+    Fault& fault = params_.comm.status->recoverable;
     if (loadAcquire(kindOf(fault)) == static_cast<uint32_t>(FaultKind::kNone))
       record(fault, faultOf(kind, -1, a, b));
   }
 
   // One thread, now and then during a long wait.
   __device__ bool mustStop(int peer, uint64_t waited) const {
-    HostLink* link = params_.comm.link;
-    if (const uint64_t word = loadRelaxed(&link->errand); word != 0) runErrand(word);
+    StatusBlock* link = params_.comm.status;
+    if (const uint64_t word = loadRelaxed(&link->request); word != 0) serveRequest(word);
     // With masking, the roll call has the first time-out.
     const uint64_t timeout = loadRelaxed(&link->timeoutNs);
     const bool isOverdue = (masks() ? waited / 2 : waited) > timeout;
@@ -257,12 +258,12 @@ class Block {
   }
 
  private:
-  __device__ void runErrand(uint64_t packed) const {
-    Errand errand;
-    memcpy(&errand, &packed, sizeof errand);
-    auto* word = reinterpret_cast<uint32_t*>(workspaceOf(errand.rank) + errand.offset);
-    if (errand.evicts != 0) storeRelaxed(word, uint32_t{kMaskEvicted});
-    storeRelaxed(&params_.comm.link->answer, signalWord(errand.ticket, loadRelaxed(word)));
+  __device__ void serveRequest(uint64_t packed) const {
+    HostRequest request;
+    memcpy(&request, &packed, sizeof request);
+    auto* word = reinterpret_cast<uint32_t*>(workspaceOf(request.rank) + request.offset);
+    if (request.evicts != 0) storeRelaxed(word, uint32_t{kMaskEvicted});
+    storeRelaxed(&params_.comm.status->answer, signalWord(request.ticket, loadRelaxed(word)));
   }
 
   // A peer that never joined the call holds up innocent ones too, so it takes the blame.

@@ -21,8 +21,8 @@ class TcpDevice final : public Device {
     return std::make_shared<Region>(Region{.begin = begin, .end = begin + memory.bytes});
   }
 
-  std::unique_ptr<Mesh> makeMesh(const MeshShape& shape) override {
-    return tcp::makeMesh(shared_from_this(), shape);
+  std::unique_ptr<RmaEndpoint> makeRmaEndpoint(const RmaConfig& shape) override {
+    return tcp::makeRmaEndpoint(shared_from_this(), shape);
   }
 
   std::unique_ptr<Sender> makeSender(const SocketAddress& peer, const Options& /*options*/) override {

@@ -54,7 +54,7 @@ FrameWriter::Turn FrameWriter::write(const Socket& socket) {
   return {taken, taken < offered};
 }
 
-FrameReader::FrameReader(const Mesh& mesh) : mesh_(mesh), stage_(kStageBytes, '\0') {}
+FrameReader::FrameReader(const RmaEndpoint& mesh) : mesh_(mesh), stage_(kStageBytes, '\0') {}
 
 size_t FrameReader::read(const Socket& socket, const TakeNote& takeNote) {
   for (size_t turn = 0;;) {

@@ -42,7 +42,7 @@ class FrameReader {
  public:
   using TakeNote = std::function<void(std::string_view)>;
 
-  explicit FrameReader(const Mesh& mesh);
+  explicit FrameReader(const RmaEndpoint& mesh);
 
   // Both read a turn's worth at most, and throw once the connection has ended. This gives the bytes read, and
   // stops at last words.
@@ -54,7 +54,7 @@ class FrameReader {
  private:
   void takeFrames(const Socket& socket, const TakeNote& takeNote);
 
-  const Mesh& mesh_;
+  const RmaEndpoint& mesh_;
   std::string stage_;  // Bytes whose place was not known when they were read.
   size_t staged_ = 0;
   char* target_ = nullptr;  // Of the rest of a put.

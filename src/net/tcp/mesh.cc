@@ -25,16 +25,16 @@ constexpr size_t kCrewBytes = 64 << 10;
 constexpr int kMostAutomaticThreads = 4;
 constexpr size_t kWordBits = 64;
 
-int crewSize(const MeshShape& shape) {
+int crewSize(const RmaConfig& shape) {
   auto threads = static_cast<int>(settings::integer("EPCCL_SOCKET_THREADS"));
   if (threads == 0) threads = std::min(shape.cores, kMostAutomaticThreads);
   return std::min(threads, static_cast<int>(shape.peers.size())) - 1;
 }
 
-class StreamMesh final : public Mesh {
+class StreamMesh final : public RmaEndpoint {
  public:
-  StreamMesh(std::shared_ptr<Device> device, MeshShape meshShape)
-      : Mesh(std::move(device), std::move(meshShape)),
+  StreamMesh(std::shared_ptr<Device> device, RmaConfig meshShape)
+      : RmaEndpoint(std::move(device), std::move(meshShape)),
         epoll_(epoll_create1(EPOLL_CLOEXEC)),
         lines_(shape().ranks),
         due_(shape().ranks / kWordBits + 1),
@@ -84,7 +84,7 @@ class StreamMesh final : public Mesh {
 
  private:
   struct Line {
-    Line(const Mesh& mesh, Socket connected) : socket(std::move(connected)), reader(mesh) {}
+    Line(const RmaEndpoint& mesh, Socket connected) : socket(std::move(connected)), reader(mesh) {}
 
     bool isOpen = true;  // As far as the mesh's thread has heard.
     Tray<Outgoing> fresh;
@@ -287,7 +287,7 @@ class StreamMesh final : public Mesh {
 
 }  // namespace
 
-std::unique_ptr<Mesh> makeMesh(std::shared_ptr<Device> device, MeshShape shape) {
+std::unique_ptr<RmaEndpoint> makeRmaEndpoint(std::shared_ptr<Device> device, RmaConfig shape) {
   return std::make_unique<StreamMesh>(std::move(device), std::move(shape));
 }
 

@@ -13,6 +13,6 @@ struct Frame {
   uint64_t offset;  // Of a put.
 };
 
-std::unique_ptr<Mesh> makeMesh(std::shared_ptr<Device> device, MeshShape shape);
+std::unique_ptr<RmaEndpoint> makeRmaEndpoint(std::shared_ptr<Device> device, RmaConfig shape);
 
 }  // namespace epccl::net::tcp

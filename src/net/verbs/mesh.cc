@@ -55,10 +55,10 @@ class Flusher {
   QueuePair pair_;
 };
 
-class PairMesh final : public Mesh {
+class PairMesh final : public RmaEndpoint {
  public:
-  PairMesh(std::shared_ptr<Device> device, const Port& port, MeshShape meshShape)
-      : Mesh(std::move(device), std::move(meshShape)),
+  PairMesh(std::shared_ptr<Device> device, const Port& port, RmaConfig meshShape)
+      : RmaEndpoint(std::move(device), std::move(meshShape)),
         timeout_(settings::seconds("EPCCL_TIMEOUT")),
         region_(port.adapter->registerMemory(shape().memory)),
         shared_{port, endpointAt(port), region_->localKey, region_->onGpu, Retries::fromSettings()},
@@ -300,7 +300,8 @@ std::optional<std::string> lastWordsIn(std::string_view message) {
   return std::string(message.substr(sizeof bytes));
 }
 
-std::unique_ptr<Mesh> makeMesh(std::shared_ptr<Device> device, const Port& port, MeshShape shape) {
+std::unique_ptr<RmaEndpoint> makeRmaEndpoint(std::shared_ptr<Device> device, const Port& port,
+                                             RmaConfig shape) {
   return std::make_unique<PairMesh>(std::move(device), port, std::move(shape));
 }
 

@@ -97,7 +97,7 @@ void MeshLine::complete(const ibv_wc& completion) {
   lane.arrivals.push_back({completion.byte_len, (completion.wc_flags & IBV_WC_WITH_IMM) == 0});
 }
 
-void MeshLine::deliver(int peer, Mesh::Handler& handler) {
+void MeshLine::deliver(int peer, RmaEndpoint::Handler& handler) {
   for (;;) {
     Lane& lane = lanes_[fragmentsTaken_ % lanes_.size()];
     if (lane.arrivals.empty()) return;

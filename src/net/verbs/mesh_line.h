@@ -46,7 +46,7 @@ class MeshLine {
   // Takes a successful completion.
   void complete(const ibv_wc& completion);
   // Hands over the notes that are whole.
-  void deliver(int peer, Mesh::Handler& handler);
+  void deliver(int peer, RmaEndpoint::Handler& handler);
 
  private:
   struct Work {
