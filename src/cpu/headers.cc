@@ -32,8 +32,8 @@ void postGreeting(const Step& step, const Greeting& greeting, const Signals& hea
 
 void postToOutbox(const Step& step, int peer, const Greeting& greeting) {
   const Signals header = step.proxySignals(step.map().header(step.number(), peer, 0));
-  header.post(kStreamItems, greeting.streamItems);
-  header.post(kStreamLastBytes,
+  header.post(kLinkItems, greeting.streamItems);
+  header.post(kLinkLastBytes,
               greeting.lastRecordBytes != 0 ? greeting.lastRecordBytes : step.tiling().recordBytes);
   postGreeting(step, greeting, header, step.proxySignals(step.map().count(step.number(), peer, 0)));
 }

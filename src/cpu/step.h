@@ -60,7 +60,7 @@ class Step {
   int member() const { return node_.port.topology->memberIndex(rank(), tiling().path); }
   bool isAlone() const { return group().size() == 1; }
   ProxyMap proxyMap() const { return {map()}; }
-  Signals proxySignals(uint64_t offset) const { return {node_.port.mailboxes + offset, number_}; }
+  Signals proxySignals(uint64_t offset) const { return {node_.port.signals + offset, number_}; }
   void wakeProxy() const { node_.port.wake(); }
 
   // ---- Waiting. Both call `work(Round&)`, which must not block, until it awaits nobody.

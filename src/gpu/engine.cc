@@ -82,7 +82,7 @@ class GpuEngine final : public Engine {
     defaultSms_ = std::min(wiring.sms > 0 ? wiring.sms : kAutomaticSms, maxSms_);
 
     std::vector<std::byte*> workspaces(wiring.workspaces.begin(), wiring.workspaces.end());
-    std::ranges::replace(workspaces, nullptr, wiring.port.mailboxes);
+    std::ranges::replace(workspaces, nullptr, wiring.port.signals);
     comm_.map = wiring.map;
     comm_.rank = wiring.rank;
     comm_.own = wiring.workspaces[wiring.rank];
@@ -129,7 +129,7 @@ class GpuEngine final : public Engine {
         links.push_back(topology.link(comm_.rank, peer, path));
     }
     const std::span group = topology.groupOf(comm_.rank, NetPath::kRelay);
-    comm_.mailboxes = port.mailboxes;
+    comm_.mailboxes = port.signals;
     comm_.linkRings = port.rings;
     comm_.links = upload(links);
     comm_.group = upload(std::vector<int32_t>(group.begin(), group.end()));

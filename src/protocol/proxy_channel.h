@@ -1,8 +1,8 @@
 // Where an engine meets its proxy, when the ranks span nodes. The engine writes to a remote peer as it does
-// to a local one, but into its own port, and the proxy carries that over. The proxy knows no operation.
+// to a local one, but into its own proxy channel, and the proxy carries that over.
 //
 // Every step, the engine posts the call's words and, for every remote rank, a header, the counts, and the
-// words of the stream of items that it will stage for that rank. Item i of a stream lies in slot i % depth
+// words that describe the items which it will stage for that rank. Item i of a link lies in cell i % depth
 // of the link's share of a bank, both in the sender's outbound ring and in the receiver's inbound ring.
 #pragma once
 
@@ -18,26 +18,26 @@ namespace epccl {
 enum CallWord : int {
   kCallRecordBytes,
   kCallDepth,
-  kCallPath,        // a Routing. Headers travel to `via`, for its whole group.
+  kCallPath,        // a NetPath. Headers travel to `via`, for its whole group.
   kCallCounts,      // words that travel with each header: L, or 0
-  kCallFromRelays,  // 1 in combine: streams go from a relayShare to a viaShare. Else the other way.
+  kCallFromRelays,  // 1 in combine: items go from a relayShare to a viaShare. Else the other way.
   kCallWords
 };
 
 // They follow a header's fields, in the outbox only.
-enum StreamWord : int {
-  kStreamItems = kHeaderFields,  // 0 for a rank that gets no stream from this one
-  kStreamLastBytes               // of the last record that hold anything
+enum LinkWord : int {
+  kLinkItems = kHeaderFields,  // 0 for a rank that gets no items from this one
+  kLinkLastBytes               // of the last record that hold anything
 };
-static_assert(int{kStreamLastBytes} < int{kHeaderStride});
+static_assert(int{kLinkLastBytes} < int{kHeaderStride});
 
-// Byte offsets of signals in a port's mailboxes, which lie in host memory.
+// Byte offsets of signals in a proxy channel. They lie in host memory.
 struct ProxyMap {
   WorkspaceMap map;
 
   // ---- Written by the engine. The outbox is laid out as a workspace's signals, with `peer` the rank that
-  // a word is for: map.header(), map.count(), map.ready() = readyValue(item, slot) once the outbound slot is
-  // filled, and map.credit() = item once the inbound slot has been read. Entries are slots. Items come in
+  // a word is for: map.header(), map.count(), map.ready() = readyValue(item, cell) once the outbound cell is
+  // filled, and map.credit() = item once the inbound cell has been read. Entries are cells. Items come in
   // any order. The words of a header come in any order too.
   EPCCL_HD uint32_t call(uint32_t step, int word) const { return own(step, word); }
   // Any step's word of value 1: `peer` has been masked. The proxy tells it, and sends it nothing more.
@@ -48,12 +48,12 @@ struct ProxyMap {
   EPCCL_HD uint32_t flushed(uint32_t step) const { return own(step, kCallWords); }
   // So many items from `peer` have landed, and may be read.
   EPCCL_HD uint32_t arrived(uint32_t step, int peer) const { return own(step, kOwnWords + peer); }
-  // So many items for `peer` have been read there, or will never be needed, so their slots are free.
+  // So many items for `peer` have been read there, or will never be needed, so their cells are free.
   EPCCL_HD uint32_t credited(uint32_t step, int peer) const {
     return own(step, kOwnWords + map.ranks + peer);
   }
   // Headers and counts that the engine is to pass on, into the workspaces of its group. `box` is the source
-  // for the engine's own, whatever the routing, and R + relayPair() for another member's. kFieldHigh is
+  // for the engine's own, whatever the path, and R + relayPair() for another member's. kFieldHigh is
   // written last, and stands for the whole box.
   EPCCL_HD uint32_t header(uint32_t step, int box, int field) const {
     return own(step, kOwnWords + 2 * map.ranks + box * boxSignals() + field);
@@ -82,11 +82,11 @@ struct ProxyMap {
   }
 };
 
-// What an engine is given. The proxy starts every signal as expiredWord(), and keeps them from growing
-// ancient. The memory outlives the engine's calls.
+// What an engine is given. The proxy starts every signal as expiredWord(), and keeps them from going
+// stale. The memory outlives the engine's calls.
 struct ProxyChannel {
   const Topology* topology = nullptr;  // null on one node
-  std::byte* mailboxes = nullptr;      // Engine::allocateHost()
+  std::byte* signals = nullptr;        // Engine::allocateHost()
   std::byte* rings = nullptr;          // the same, or memory of the GPU that the NIC can reach
   // Called by the CPU engine after it has posted, and by the GPU engine when it enqueues a call. It is a hint
   // for a sleeping proxy, and cheap when that is awake. A graph replay cannot call it.

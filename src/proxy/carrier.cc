@@ -151,8 +151,8 @@ bool ProxyProgress::open(Step& step, int peer) {
   const auto streamWord = [&](int word) {
     return mailboxes_.valueAt(port_.map.header(step.number, peer, word), step.number);
   };
-  const std::optional<uint32_t> items = streamWord(kStreamItems);
-  const std::optional<uint32_t> lastBytes = streamWord(kStreamLastBytes);
+  const std::optional<uint32_t> items = streamWord(kLinkItems);
+  const std::optional<uint32_t> lastBytes = streamWord(kLinkLastBytes);
   const NetPath path = step.shape.path;
   const Link link = topology_.link(rank_, peer, path);
   const std::span<const int> group =

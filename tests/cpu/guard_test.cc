@@ -80,7 +80,7 @@ class Ports {
     for (int rank = 0; rank < map.ranks; ++rank) {
       const auto onFailure = [](const Error& error) { ADD_FAILURE() << error.what(); };
       proxies_.push_back(std::make_unique<proxy::Proxy>(
-          proxy::Setup{rank, &topology, map, 1, ports_[rank].mailboxes, true, true, [] {}, onFailure},
+          proxy::Setup{rank, &topology, map, 1, ports_[rank].signals, true, true, [] {}, onFailure},
           *meshes_[rank]));
     }
   }

@@ -294,9 +294,9 @@ struct Cluster {
         post(port.map.header(step, peer, field), wordFor(rank, peer, field));
       for (int expert = 0; expert < int{kCounts}; ++expert)
         post(port.map.count(step, peer, expert), wordFor(rank, peer, 100 + expert));
-      post(port.map.header(step, peer, kStreamItems),
+      post(port.map.header(step, peer, kLinkItems),
            streams(rank, peer, shape) ? itemsFor(rank, peer, step) : 0);
-      post(port.map.header(step, peer, kStreamLastBytes), kLastBytes);
+      post(port.map.header(step, peer, kLinkLastBytes), kLastBytes);
     }
     proxies[rank]->wake();
   }

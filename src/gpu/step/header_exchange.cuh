@@ -29,8 +29,8 @@ __device__ __forceinline__ void sendHeaders(const Block& block, uint32_t counts,
       const ReaderFields own = fieldsFor(peer);
       value = field == kFieldCount ? own.count
                                    : static_cast<uint32_t>(own.wide >> (field == kFieldHigh ? 32 : 0));
-      if (block.spansNodes() && field == kStreamItems) value = own.items;
-      if (block.spansNodes() && field == kStreamLastBytes)
+      if (block.spansNodes() && field == kLinkItems) value = own.items;
+      if (block.spansNodes() && field == kLinkLastBytes)
         value = own.lastBytes != 0 ? own.lastBytes : block.call().tiling.recordBytes;
     }
     block.post(peer, block.map().header(block.step(), block.boxAt(peer), field), value);
