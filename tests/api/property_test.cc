@@ -64,7 +64,9 @@ TEST_P(Property, WithRoomForSplitCalls) {
 TEST_P(Property, DefaultSettings) { run({.ranks = ranksOr(8)}, randomCases(4000, 80)); }
 
 // More ranks than a warp has lanes.
-TEST_P(Property, ThirtyFiveRanks) { run({.ranks = 35}, randomCases(9000, 24)); }
+TEST_P(Property, ThirtyFiveRanks) {
+  run({.ranks = 35, .arenaBytes = smallRun() ? 8U << 20 : 32U << 20}, randomCases(9000, 24));
+}
 
 TEST_P(Property, RingsOfOneRecord) {
   run({.ranks = ranksOr(3), .environment = {{"EPCCL_RING_BYTES", "1"}}}, randomCases(5000, 64));

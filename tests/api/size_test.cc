@@ -9,7 +9,6 @@ namespace epccl::test {
 namespace {
 
 EPCCL_SUITE(Sizes);
-EPCCL_SUITE(ManyRanks);
 EPCCL_GPU_SUITE(Huge);
 EPCCL_CPU_SUITE(Sparse);
 
@@ -71,53 +70,6 @@ TEST_P(Sizes, OneLargeBatchAmongSmallOnes) {
       }
     }
   });
-}
-
-// A plan of 448 experts, 16 ranks and 2048 tokens, which would take 35 GiB with a buffer for each expert.
-TEST_P(ManyRanks, MemoryDoesNotGrowWithExperts) {
-  run({.ranks = 16, .arenaBytes = 4 << 20}, [](Rank& rank) {
-    epcclCommInfo_t info = EPCCL_COMM_INFO_INITIALIZER;
-    REQUIRE_OK(epcclCommGetInfo(rank.comm, &info));
-    const epcclShape_t shape = planShape({16, 448, 8, epcclExpertMajor}, 2048);
-    size_t planBytes = 0;
-    int64_t capacity = 0;
-    REQUIRE_OK(epcclPlanGetSizes(rank.comm, &shape, &planBytes, &capacity));
-    REQUIRE(info.workspaceBytes + planBytes <= 64 << 20);
-    REQUIRE_EQ(capacity, int64_t{16} * 2048 * 8);
-  });
-}
-
-std::function<void(Rank&)> oneStepOf(const RoutingPtr& routing, int64_t hidden) {
-  return [=](Rank& rank) {
-    Step(rank, routing, {.flags = EPCCL_WEIGHTED, .hidden = hidden},
-         {.flags = EPCCL_WEIGHTED, .hidden = hidden})
-        .runAndCheck();
-  };
-}
-
-TEST_P(ManyRanks, ExpertsNeedNotDivideEvenly) {
-  run({.ranks = 24, .arenaBytes = 4 << 20},
-      oneStepOf(randomRouting({24, 128, 6, epcclExpertMajor}, {9, 0, 30}), 64));
-  run({.ranks = 9}, oneStepOf(randomRouting({9, 5, 2, epcclMasked}, {9}), 64));
-}
-
-// Every buffer and plan lies between guard bytes.
-TEST_P(ManyRanks, OnUnequalNodesAndOnMoreThanAWarpHasLanes) {
-  const std::pair<int, const char*> clusters[] = {{8, "3+5"}, {9, "9x1"}, {17, "17x1"}, {33, "33x1"}};
-  for (const auto& [ranks, nodes] : std::span(clusters, repeats(4, 2))) {
-    run({.ranks = ranks,
-         .environment = {{"EPCCL_LINK_RING_BYTES", "64K"}, {"EPCCL_TRANSPORT", "tcp"}},
-         .nodes = nodes},
-        [](Rank& rank) {
-          Step(rank, randomRouting({rank.ranks, 70, 6, epcclExpertMajor}, {30, 0, 7})).runAndCheck();
-        });
-  }
-}
-
-TEST_P(ManyRanks, SeventyTwoRanksWithWideRows) {
-  if (smallRun()) GTEST_SKIP() << "a small run";
-  run({.ranks = 72, .arenaBytes = 4 << 20},
-      oneStepOf(randomRouting({72, 576, 8, epcclRankMajor}, {2, 1}), repeats(7168, 128)));
 }
 
 TEST_P(Huge, OverAMillionTokens) {

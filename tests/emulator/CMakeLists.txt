@@ -38,10 +38,19 @@ epccl_register_tests(gpu_test_emulated LABEL host ENVIRONMENT EPCCL_TEST_REQUIRE
 # These need a real GPU, or take as long as all the others together.
 set(left_out Huge.* Layer.* Split.WhatExceedsTheCapacity* Graphs.QueuedReplays* Waiting.ACallTimesOutInTheMiddle*
              Sizes.FarMoreTokens* BlockingLaunches.*)
+set(many_ranks ManyRanks.* Crowd.* Property.ThirtyFive*)
+list(APPEND left_out ${many_ranks})
 list(JOIN left_out ":Gpu/" left_out)
 epccl_add_emulated(api_test_emulated api_test)
 epccl_register_tests(api_test_emulated LABEL host FILTER "Gpu/*-Gpu/${left_out}"
                      ENVIRONMENT EPCCL_TEST_REQUIRE_GPU=1 EPCCL_TEST_SMALL=1 EPCCL_TEST_TIMEOUT=50)
+
+# Up to 72 ranks, on nine GPUs. Their threads would starve other tests.
+list(JOIN many_ranks ":Gpu/" many_ranks)
+add_test(NAME host.emulated.ManyRanks COMMAND api_test_emulated "--gtest_filter=Gpu/${many_ranks}")
+set(environment EPCCL_TEST_REQUIRE_GPU=1 EPCCL_TEST_SMALL=1 EPCCL_TEST_TIMEOUT=200 EPCCL_TEST_STALL_SECONDS=100
+                EPCCL_TEST_EMULATED_GPUS=9 EPCCL_TEST_GPUS=9 EPCCL_TEST_CASES=6)
+set_tests_properties(host.emulated.ManyRanks PROPERTIES LABELS host TIMEOUT 600 RUN_SERIAL ON ENVIRONMENT "${environment}")
 
 # A relay, a lone rank and direct routing. The cases of Nodes above bring their own.
 epccl_test_on_nodes(host emulated api_test_emulated ENGINE Gpu NODES 2+1 CASES Property.RingsOfOneRecord

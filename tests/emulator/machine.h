@@ -10,7 +10,7 @@
 
 namespace epccl::emulator {
 
-inline constexpr int kMaxDevices = 8;
+inline constexpr int kMaxDevices = 16;
 inline constexpr int kSms = 32;
 inline constexpr uint32_t kMaxSharedBytes = 227 * 1024;
 inline constexpr size_t kMemoryBytes = size_t{16} << 30;
