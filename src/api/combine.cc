@@ -77,8 +77,8 @@ void offerInPlace(CombineCall& call, const comm::BufferRegistry& windows) {
                          (reinterpret_cast<uint64_t>(call.in.rows) | call.rowBytes) % kInPlaceAlignment == 0;
   if (!call.readableInPlace) return;
   const comm::BufferRegistry::Place place = windows.find(call.in.rows);
-  call.windowAddresses = place.addresses;
-  call.windowOffset = place.offset;
+  call.registeredAddresses = place.addresses;
+  call.registeredOffset = place.offset;
 }
 
 // A few weights travel as signals, where a dispatch has its counts.

@@ -130,8 +130,8 @@ ncclResult_t epcclPlanCreate(epcclPlan_t* plan, epcclComm_t comm, const epcclSha
     required(plan, "plan") = nullptr;
     std::unique_ptr<epcclPlan> made = newPlan(comm, shape);
     const WorkspaceMap& map = made->communicator->map();
-    made->memory =
-        made->communicator->engine().allocate(made->view.layOut(map.ranks, map.spansNodes(), nullptr));
+    made->memory = made->communicator->engine().allocator().allocate(
+        made->view.layOut(map.ranks, map.spansNodes(), nullptr));
     made->view.layOut(map.ranks, map.spansNodes(), made->memory->data());
     *plan = made.release();
   });

@@ -10,6 +10,7 @@
 #include "comm/engines.h"
 #include "comm/network.h"
 #include "comm/peer_info.h"
+#include "cpu/memory.h"
 #include "health/rank_state.h"
 #include "health/watchdog.h"
 #include "nccl/borrowed.h"
@@ -46,24 +47,24 @@ WorkspaceMap agreeOnMap(Bootstrap& rendezvous, const Engine& engine, std::span<c
                              topology.nodes() > 1 ? &topology : nullptr, linkRingBytes, options.masking});
 }
 
-std::unique_ptr<Memory> makeWorkspace(Engine& engine, const WorkspaceMap& map, uint32_t firstStep) {
-  std::unique_ptr<Memory> workspace = engine.allocateShared(map.bytes);
+ShareableMemory makeWorkspace(Allocator& allocator, const WorkspaceMap& map, uint32_t firstStep) {
+  ShareableMemory workspace = allocator.allocateShareable(map.bytes);
   std::vector<std::byte> image(map.scratchOffset);
   writeInitialImage(map, firstStep, image.data());
-  engine.copy(workspace->data(), image.data(), image.size());
+  allocator.copy(workspace.block->data(), image.data(), image.size());
   return workspace;
 }
 
 // Each node's first rank makes it, in host memory whatever the engine.
 std::unique_ptr<Memory> shareRoll(Bootstrap& rendezvous, const IpcSocket& mailbox,
                                   std::span<const IpcSocket::Address> mailboxes, const Topology& topology) {
-  const std::unique_ptr<Engine> host = makeEngine(epcclDeviceHost, -1);
+  cpu::HostAllocator host;
   int first = 0;
   while (topology.nodeOf(first) != topology.nodeOf(rendezvous.rank())) ++first;
-  std::unique_ptr<Memory> made = rendezvous.rank() == first
-                                     ? host->allocateShared(LivenessTable::bytesFor(rendezvous.ranks()))
-                                     : nullptr;
-  return std::move(shareBlocks(rendezvous, mailbox, mailboxes, topology, *host, std::move(made))[first]);
+  ShareableMemory made = rendezvous.rank() == first
+                             ? host.allocateShareable(LivenessTable::bytesFor(rendezvous.ranks()))
+                             : ShareableMemory{};
+  return std::move(shareBlocks(rendezvous, mailbox, mailboxes, topology, host, std::move(made))[first]);
 }
 
 }  // namespace
@@ -98,7 +99,7 @@ void Communicator::join(const InitArgs& seat, Options options, Bootstrap& rendez
   // Not before the hub knows of this rank: starting CUDA takes seconds, and may be the end of the process.
   options.device = settleDevice(options.device);
   engine_ = makeEngine(options.device, seat.cudaDevice);
-  link_ = engine_->allocateHost(sizeof(StatusBlock));
+  link_ = engine_->allocator().allocateHost(sizeof(StatusBlock));
   auto* link = reinterpret_cast<StatusBlock*>(link_->data());
   status_.attach(link);
   if (family_) family_->setDevice(rank_, engine_->cudaDevice());
@@ -118,12 +119,12 @@ void Communicator::join(const InitArgs& seat, Options options, Bootstrap& rendez
   const std::vector<IpcSocket::Address> mailboxes =
       reusesNccl() ? gatherOverNccl(borrowed_, rendezvous, *engine_, seat.id.token, mailbox.address())
                    : rendezvous.gather(mailbox.address());
-  nodes_ = findNodes(rendezvous, mailbox, mailboxes, *engine_, hostIdOf(rank_, ranks_));
+  nodes_ = findNodes(rendezvous, mailbox, mailboxes, engine_->allocator(), hostIdOf(rank_, ranks_));
 
   map_ = agreeOnMap(rendezvous, *engine_, profiles, topology());
-  hostCounts_.emplace(*engine_, map_.countsStride);
-  workspaces_ = shareBlocks(rendezvous, mailbox, mailboxes, topology(), *engine_,
-                            makeWorkspace(*engine_, map_, options.firstStep));
+  hostCounts_.emplace(engine_->allocator(), map_.countsStride);
+  workspaces_ = shareBlocks(rendezvous, mailbox, mailboxes, topology(), engine_->allocator(),
+                            makeWorkspace(engine_->allocator(), map_, options.firstStep));
   if (map_.spansNodes()) {
     network_ = std::make_unique<Network>(rendezvous, *nodes_, map_, options.firstStep, *engine_, status_);
   }
@@ -195,7 +196,7 @@ Bootstrap& Communicator::meet(Purpose purpose) {
 }
 
 void* Communicator::allocateWindow(size_t bytes) {
-  return windows_.allocate(meet(Purpose::kMemAlloc), topology(), *engine_, bytes);
+  return windows_.allocate(meet(Purpose::kMemAlloc), topology(), engine_->allocator(), bytes);
 }
 
 ncclComm_t Communicator::nccl() {

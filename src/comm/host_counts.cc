@@ -2,11 +2,13 @@
 
 #include <thread>
 
+#include "protocol/signal.h"
+
 namespace epccl::comm {
 
-HostCounts::HostCounts(Engine& engine, int mostLocalExperts)
+HostCounts::HostCounts(Allocator& allocator, int mostLocalExperts)
     : slotWords_(kCountsExperts + mostLocalExperts),
-      memory_(engine.allocateHost(kSlots * slotWords_ * sizeof(uint64_t))) {}
+      memory_(allocator.allocateHost(kSlots * slotWords_ * sizeof(uint64_t))) {}
 
 uint64_t* HostCounts::slot(Request request) const {
   return reinterpret_cast<uint64_t*>(memory_->data()) + request % kSlots * slotWords_;

@@ -3,7 +3,8 @@
 #include <atomic>
 #include <memory>
 
-#include "engine/engine.h"
+#include "engine/allocator.h"
+#include "protocol/calls.h"
 #include "status/status.h"
 
 namespace epccl::comm {
@@ -17,7 +18,7 @@ class HostCounts {
   // Requests are numbered from 1.
   using Request = uint64_t;
 
-  HostCounts(Engine& engine, int mostLocalExperts);
+  HostCounts(Allocator& allocator, int mostLocalExperts);
 
   [[nodiscard]] Request next() const { return latest_ + 1; }
   void issue() { ++latest_; }

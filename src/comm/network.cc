@@ -86,10 +86,10 @@ Network::Network(Bootstrap& rendezvous, const Nodes& nodes, const WorkspaceMap& 
   Nic nic;
   rendezvous.together([&] {
     nic = chooseNic(rank, nodes, gpus);
-    mailboxes_ = engine.allocateHost(layout.bytes());
+    mailboxes_ = engine.allocator().allocateHost(layout.bytes());
     shape.memory.bytes = layout.ringBytes();
-    if (mayReachGpu(nic) && tryRingsOnGpu(*nic.device, shape, engine)) return;
-    rings_ = engine.allocateHost(shape.memory.bytes);
+    if (mayReachGpu(nic) && tryRingsOnGpu(*nic.device, shape, engine.allocator())) return;
+    rings_ = engine.allocator().allocateHost(shape.memory.bytes);
     shape.memory.data = rings_->data();
     mesh_ = nic.device->makeRmaEndpoint(shape);
   });
@@ -116,15 +116,16 @@ Network::Network(Bootstrap& rendezvous, const Nodes& nodes, const WorkspaceMap& 
           ringsOnGpu() ? "GPU" : "host");
 }
 
-bool Network::tryRingsOnGpu(net::Device& device, net::RmaConfig shape, Engine& engine) try {
-  NicMemory memory = engine.allocateForNic(shape.memory.bytes);
+bool Network::tryRingsOnGpu(net::Device& device, net::RmaConfig shape, Allocator& allocator) try {
+  NicMemory memory = allocator.allocateForNic(shape.memory.bytes);
   if (!memory.block) return false;
-  shape.memory = {memory.block->data(), shape.memory.bytes, true, memory.block->descriptor()};
+  shape.memory = {memory.block->data(), shape.memory.bytes, true, memory.dmaBuf.get()};
   shape.flushes = memory.needsFlush;
   std::unique_ptr<net::RmaEndpoint> mesh =
       device.makeRmaEndpoint(shape);  // first, so that the proof shares its registration
-  net::proveAccess(device, shape.memory, std::bind_front(&Engine::copy, &engine));
+  net::proveAccess(device, shape.memory, std::bind_front(&Allocator::copy, &allocator));
   rings_ = std::move(memory.block);
+  ringsDmaBuf_ = std::move(memory.dmaBuf);
   mesh_ = std::move(mesh);
   return true;
 } catch (const Error& error) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/engine.h"
 #include "proxy/proxy.h"
 #include "status/status.h"
 #include "topology/nodes.h"
@@ -22,11 +23,12 @@ class Network {
   [[nodiscard]] bool ringsOnGpu() const { return mesh_->shape().memory.onGpu; }
 
  private:
-  bool tryRingsOnGpu(net::Device& device, net::RmaConfig shape, Engine& engine);
+  bool tryRingsOnGpu(net::Device& device, net::RmaConfig shape, Allocator& allocator);
 
   const Topology& topology_;
   std::unique_ptr<Memory> mailboxes_;
   std::unique_ptr<Memory> rings_;
+  Descriptor ringsDmaBuf_;
   std::unique_ptr<net::RmaEndpoint> mesh_;
   std::unique_ptr<proxy::Proxy> proxy_;
 };

@@ -14,8 +14,8 @@ HeaderTail headerFor(const Step& step, const CombineCall& call, int reader) {
   uint64_t rows = 0;
   if (reader == step.rank()) {
     rows = reinterpret_cast<uintptr_t>(call.in.rows);
-  } else if (call.windowAddresses != nullptr) {
-    rows = call.windowAddresses[reader] + call.windowOffset;
+  } else if (call.registeredAddresses != nullptr) {
+    rows = call.registeredAddresses[reader] + call.registeredOffset;
   }
   if (rows == 0) return header;
   const int32_t first = min(plan.rankOffsets[reader], plan.state->keptTokens);

@@ -1,7 +1,6 @@
 #include "cpu/engine.h"
 
 #include <algorithm>
-#include <cstring>
 #include <thread>
 
 #include "cpu/memory.h"
@@ -23,19 +22,7 @@ class CpuEngine final : public Engine {
     return std::min(ranks * kBytesPerRank, kMostBytes);
   }
 
-  std::unique_ptr<Memory> allocate(size_t bytes) override { return allocatePrivate(bytes); }
-  std::unique_ptr<Memory> allocateHost(size_t bytes) override { return allocatePrivate(bytes); }
-  std::unique_ptr<Memory> allocateShared(size_t bytes) override { return cpu::allocateShared(bytes); }
-  std::unique_ptr<Memory> map(int descriptor, size_t bytes) override { return mapShared(descriptor, bytes); }
-  void copy(void* to, const void* from, size_t bytes) override {
-    if (bytes == sizeof(uint64_t) && reinterpret_cast<uintptr_t>(from) % sizeof(uint64_t) == 0) {
-      // It may be a counter that a call on another thread is adding to.
-      const uint64_t word = __atomic_load_n(static_cast<const uint64_t*>(from), __ATOMIC_RELAXED);
-      std::memcpy(to, &word, sizeof word);
-    } else if (bytes > 0) {
-      std::memcpy(to, from, bytes);
-    }
-  }
+  Allocator& allocator() override { return allocator_; }
 
   void checkPointer(const void* /*pointer*/, const char* /*name*/) const override {}
   bool isCapturing(cudaStream_t /*stream*/) const override { return false; }
@@ -81,6 +68,7 @@ class CpuEngine final : public Engine {
   void drain() override {}
 
  private:
+  HostAllocator allocator_;
   Node node_;
 };
 

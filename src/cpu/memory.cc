@@ -6,11 +6,11 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <cstring>
 #include <fstream>
 #include <limits>
 #include <string>
 
-#include "base/descriptor.h"
 #include "base/error.h"
 
 namespace epccl::cpu {
@@ -19,7 +19,7 @@ namespace {
 class Mapping final : public Memory {
  public:
   // Maps `file`, or fresh private pages if that is -1.
-  Mapping(int file, size_t bytes, Descriptor owned = {}) : bytes_(bytes), owned_(std::move(owned)) {
+  Mapping(int file, size_t bytes) : bytes_(bytes) {
     if (bytes == 0) return;
     const int flags = file < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED;
     void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, file, 0);
@@ -34,12 +34,10 @@ class Mapping final : public Memory {
 
   std::byte* data() const override { return data_; }
   size_t bytes() const override { return bytes_; }
-  int descriptor() const override { return owned_.get(); }
 
  private:
   std::byte* data_ = nullptr;
   size_t bytes_;
-  Descriptor owned_;
 };
 
 uint64_t availableBytes() {
@@ -76,23 +74,33 @@ void reserve(int file, size_t bytes) {
 
 }  // namespace
 
-std::unique_ptr<Memory> allocatePrivate(size_t bytes) { return std::make_unique<Mapping>(-1, bytes); }
+std::unique_ptr<Memory> HostAllocator::allocate(size_t bytes) { return std::make_unique<Mapping>(-1, bytes); }
 
-std::unique_ptr<Memory> allocateShared(size_t bytes) {
-  Descriptor owned(memfd_create("epccl", MFD_CLOEXEC));
-  if (!owned) failErrno("cannot create shared memory");
-  const int file = owned.get();
-  reserve(file, bytes);
-  return std::make_unique<Mapping>(file, bytes, std::move(owned));
+ShareableMemory HostAllocator::allocateShareable(size_t bytes) {
+  Descriptor file(memfd_create("epccl", MFD_CLOEXEC));
+  if (!file) failErrno("cannot create shared memory");
+  reserve(file.get(), bytes);
+  return {std::make_unique<Mapping>(file.get(), bytes), {std::move(file), bytes}};
 }
 
-std::unique_ptr<Memory> mapShared(int descriptor, size_t bytes) {
+std::unique_ptr<Memory> HostAllocator::map(const ShareableHandle& handle) {
+  const int file = std::get<Descriptor>(handle.key).get();
   struct stat status {};
-  if (fstat(descriptor, &status) != 0) failErrno("cannot inspect a peer's shared memory");
-  if (static_cast<uint64_t>(status.st_size) < bytes) {
-    fail(ncclSystemError, "a peer's shared memory holds {} bytes, not {}", status.st_size, bytes);
+  if (fstat(file, &status) != 0) failErrno("cannot inspect a peer's shared memory");
+  if (static_cast<uint64_t>(status.st_size) < handle.bytes) {
+    fail(ncclSystemError, "a peer's shared memory holds {} bytes, not {}", status.st_size, handle.bytes);
   }
-  return std::make_unique<Mapping>(descriptor, bytes);
+  return std::make_unique<Mapping>(file, handle.bytes);
+}
+
+void HostAllocator::copy(void* to, const void* from, size_t bytes) {
+  if (bytes == sizeof(uint64_t) && reinterpret_cast<uintptr_t>(from) % sizeof(uint64_t) == 0) {
+    // It may be a counter that a call on another thread is adding to.
+    const uint64_t word = __atomic_load_n(static_cast<const uint64_t*>(from), __ATOMIC_RELAXED);
+    std::memcpy(to, &word, sizeof word);
+  } else if (bytes > 0) {
+    std::memcpy(to, from, bytes);
+  }
 }
 
 }  // namespace epccl::cpu

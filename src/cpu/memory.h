@@ -1,15 +1,18 @@
-// Page-aligned, zeroed host memory.
 #pragma once
 
-#include <memory>
-
-#include "engine/engine.h"
+#include "engine/allocator.h"
 
 namespace epccl::cpu {
 
-std::unique_ptr<Memory> allocatePrivate(size_t bytes);
-// Every page is reserved here, so that a shortage is an error now and not a bus error later.
-std::unique_ptr<Memory> allocateShared(size_t bytes);
-std::unique_ptr<Memory> mapShared(int descriptor, size_t bytes);
+// Page-aligned, zeroed host memory.
+class HostAllocator final : public Allocator {
+ public:
+  std::unique_ptr<Memory> allocate(size_t bytes) override;
+  std::unique_ptr<Memory> allocateHost(size_t bytes) override { return allocate(bytes); }
+  // Every page is reserved here, so that a shortage is an error now and not a bus error later.
+  ShareableMemory allocateShareable(size_t bytes) override;
+  std::unique_ptr<Memory> map(const ShareableHandle& handle) override;
+  void copy(void* to, const void* from, size_t bytes) override;
+};
 
 }  // namespace epccl::cpu

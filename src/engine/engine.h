@@ -1,15 +1,15 @@
 // The interface behind which the GPU and CPU engines stand. The communicator does the checking and the
-// talking between ranks; an engine owns a kind of memory and runs calls on it. Failures throw Error.
+// talking between ranks; an engine runs calls on its allocator's memory. Failures throw Error.
 #pragma once
 
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 #include <span>
 #include <string>
 
 #include "base/error.h"
+#include "engine/allocator.h"
 #include "protocol/calls.h"
 #include "protocol/fault.h"
 #include "protocol/proxy_channel.h"
@@ -17,25 +17,9 @@
 
 namespace epccl {
 
-// A block of the engine's memory, or a view of a peer's; released with its owner.
-class Memory {
- public:
-  virtual ~Memory() = default;
-  virtual std::byte* data() const = 0;
-  virtual size_t bytes() const = 0;
-  // Shared blocks only: what a peer maps. The memory lives until its last mapping is gone.
-  virtual int descriptor() const = 0;
-};
-
 // An address that is set aside but has no memory, which a graph that allocates may yet give it.
 struct UnmappedError : Error {
   using Error::Error;
-};
-
-// GPU memory that a NIC may read and write.
-struct NicMemory {
-  std::unique_ptr<Memory> block;  // null if the engine has none; its descriptor() is a DMA-BUF, or -1
-  bool needsFlush = false;        // a kernel may see a flag from the host before what the NIC wrote earlier
 };
 
 using DeviceUuid = std::array<uint8_t, 16>;  // all zero for the CPU
@@ -60,14 +44,7 @@ class Engine {
   // Ring bytes that suit the route; `ranksOnDevice` is the least over all ranks.
   virtual uint64_t defaultRingBytes(int ranks, int ranksOnDevice) const = 0;
 
-  virtual std::unique_ptr<Memory> allocate(size_t bytes) = 0;
-  virtual std::unique_ptr<Memory> allocateHost(size_t bytes) = 0;  // zeroed; one address for host and engine
-  virtual std::unique_ptr<Memory> allocateShared(size_t bytes) = 0;
-  virtual NicMemory allocateForNic(size_t /*bytes*/) { return {}; }
-  // `bytes` is the owner's Memory::bytes(). The descriptor stays the caller's.
-  virtual std::unique_ptr<Memory> map(int descriptor, size_t bytes) = 0;
-  // Between host and engine memory, either way. Waits for nothing but the copy.
-  virtual void copy(void* to, const void* from, size_t bytes) = 0;
+  virtual Allocator& allocator() = 0;
 
   // Throws, naming the argument, unless the engine can use memory at `pointer`; see also UnmappedError.
   virtual void checkPointer(const void* pointer, const char* name) const = 0;

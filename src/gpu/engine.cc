@@ -25,7 +25,7 @@ constexpr uint64_t kRingGranule = 4096;
 
 class GpuEngine final : public Engine {
  public:
-  explicit GpuEngine(std::shared_ptr<Device> device) : device_(std::move(device)) {
+  explicit GpuEngine(std::shared_ptr<Device> device) : device_(std::move(device)), allocator_(device_) {
     comm_.bulkCopy =
         settings::flag("EPCCL_BULK_COPY") && device_->traits().hasBulkCopy && kernelsHaveBulkCopy();
     comm_.phases = settings::flag("EPCCL_PHASED_KERNELS");
@@ -47,16 +47,7 @@ class GpuEngine final : public Engine {
     return std::min(kLinkRingBytes, share / kRingGranule * kRingGranule);
   }
 
-  std::unique_ptr<Memory> allocate(size_t bytes) override { return allocatePrivate(device_, bytes); }
-  std::unique_ptr<Memory> allocateHost(size_t bytes) override { return allocatePinned(device_, bytes); }
-  std::unique_ptr<Memory> allocateShared(size_t bytes) override {
-    return gpu::allocateShared(device_, bytes);
-  }
-  NicMemory allocateForNic(size_t bytes) override { return gpu::allocateForNic(device_, bytes); }
-  std::unique_ptr<Memory> map(int descriptor, size_t bytes) override {
-    return mapShared(device_, descriptor, bytes);
-  }
-  void copy(void* to, const void* from, size_t bytes) override { device_->copy(to, from, bytes); }
+  Allocator& allocator() override { return allocator_; }
 
   void checkPointer(const void* pointer, const char* name) const override {
     const ContextScope scope(device_->context());
@@ -116,8 +107,8 @@ class GpuEngine final : public Engine {
   template <class T>
   const T* upload(const std::vector<T>& table) {
     const size_t bytes = std::span(table).size_bytes();
-    std::byte* data = tables_.emplace_back(allocate(bytes))->data();
-    copy(data, table.data(), bytes);
+    std::byte* data = tables_.emplace_back(allocator_.allocate(bytes))->data();
+    allocator_.copy(data, table.data(), bytes);
     return reinterpret_cast<const T*>(data);
   }
 
@@ -154,6 +145,7 @@ class GpuEngine final : public Engine {
   }
 
   std::shared_ptr<Device> device_;
+  DeviceAllocator allocator_;
   std::optional<CallChain> chain_;  // made and destroyed in the GPU's context
   std::vector<std::unique_ptr<Memory>> tables_;
   std::function<void()> wakeProxy_;
@@ -183,7 +175,8 @@ std::unique_ptr<Engine> makeGpuEngine(int device) {
   if (device < 0 || device >= count) {
     fail(ncclInvalidArgument, "device {} does not exist: this process sees {} GPU(s)", device, count);
   }
-  return std::make_unique<gpu::GpuEngine>(gpu::Device::open(device));
+  const auto loadKernels = [](const gpu::DeviceTraits& traits) { gpu::preloadKernels(traits.sharedBytes); };
+  return std::make_unique<gpu::GpuEngine>(gpu::Device::open(device, loadKernels));
 }
 
 }  // namespace epccl

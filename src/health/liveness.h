@@ -1,10 +1,11 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <string_view>
 
-#include "engine/engine.h"
+#include "engine/allocator.h"
 
 namespace epccl::comm {
 

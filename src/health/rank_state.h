@@ -10,7 +10,7 @@ namespace epccl::comm {
 inline RankState readRankState(Engine& engine, std::byte* workspace) {
   RankState copy{};
   if (engine.cudaDevice() >= 0) {
-    engine.copy(&copy, workspace, sizeof copy);
+    engine.allocator().copy(&copy, workspace, sizeof copy);
     return copy;
   }
   auto& live = *reinterpret_cast<RankState*>(workspace);

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "health/liveness.h"
+#include "protocol/workspace.h"
 
 namespace epccl::proxy {
 class Proxy;

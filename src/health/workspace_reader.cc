@@ -47,7 +47,9 @@ WorkspaceReader::Words WorkspaceReader::copy(const HostRequest& request, size_t 
   Words values(words, kMaskEvicted);
   std::byte* place = workspaces_[request.rank] + request.offset;
   const size_t bytes = words * sizeof(uint32_t);
-  request.evicts != 0 ? engine_.copy(place, values.data(), bytes) : engine_.copy(values.data(), place, bytes);
+  Allocator& allocator = engine_.allocator();
+  request.evicts != 0 ? allocator.copy(place, values.data(), bytes)
+                      : allocator.copy(values.data(), place, bytes);
   return values;
 }
 

@@ -28,23 +28,23 @@ void BufferRegistry::unmapFreedBlocks(Bootstrap& rendezvous) {
   }
 }
 
-void* BufferRegistry::allocate(Bootstrap& rendezvous, const Topology& topology, Engine& engine,
+void* BufferRegistry::allocate(Bootstrap& rendezvous, const Topology& topology, Allocator& allocator,
                                size_t bytes) {
   unmapFreedBlocks(rendezvous);
 
   const size_t ranks = rendezvous.ranks();
   Window window;
   std::optional<IpcSocket> mailbox;
-  std::unique_ptr<Memory> own;
+  ShareableMemory own;
   rendezvous.together([&] {
     mailbox.emplace();
     if (bytes == 0) return;
-    own = engine.allocateShared(bytes);
-    window.addresses = engine.allocate(ranks * sizeof(uint64_t));
+    own = allocator.allocateShareable(bytes);
+    window.addresses = allocator.allocate(ranks * sizeof(uint64_t));
   });
-  void* pointer = own ? own->data() : nullptr;
+  void* pointer = own.block ? own.block->data() : nullptr;
   const std::vector<IpcSocket::Address> mailboxes = rendezvous.gather(mailbox->address());
-  window.blocks = shareBlocks(rendezvous, *mailbox, mailboxes, topology, engine, std::move(own));
+  window.blocks = shareBlocks(rendezvous, *mailbox, mailboxes, topology, allocator, std::move(own));
 
   std::vector<uint64_t> theirsHere;
   for (const auto& block : window.blocks) {
@@ -55,7 +55,7 @@ void* BufferRegistry::allocate(Bootstrap& rendezvous, const Topology& topology, 
   mailbox->exchange(rendezvous, mailboxes, theirsHere, -1,
                     [&](const IpcSocket::Letter& letter) { oursThere[letter.sender] = letter.value; });
   rendezvous.together([&] {
-    if (bytes != 0) engine.copy(window.addresses->data(), oursThere.data(), ranks * sizeof(uint64_t));
+    if (bytes != 0) allocator.copy(window.addresses->data(), oursThere.data(), ranks * sizeof(uint64_t));
   });
 
   const std::lock_guard lock(mutex_);

@@ -18,7 +18,7 @@ class BufferRegistry {
 
   explicit BufferRegistry(int rank) : rank_(rank) {}
 
-  void* allocate(Bootstrap& rendezvous, const Topology& topology, Engine& engine,
+  void* allocate(Bootstrap& rendezvous, const Topology& topology, Allocator& allocator,
                  size_t bytes);  // collective
   void free(const void* pointer);
   void clear();

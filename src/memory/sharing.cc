@@ -4,6 +4,7 @@
 
 #include "base/rank_list.h"
 #include "bootstrap/client.h"
+#include "memory/handle_exchange.h"
 
 namespace epccl::comm {
 namespace {
@@ -22,23 +23,23 @@ void requireAllMapped(const std::vector<std::string>& complaints) {
 }  // namespace
 
 Blocks shareBlocks(Bootstrap& rendezvous, const IpcSocket& mailbox,
-                   std::span<const IpcSocket::Address> addresses, const Topology& topology, Engine& engine,
-                   std::unique_ptr<Memory> own) {
+                   std::span<const IpcSocket::Address> addresses, const Topology& topology,
+                   Allocator& allocator, ShareableMemory own) {
   Blocks blocks(rendezvous.ranks());
   std::vector<int> unmapped;
   std::string reason = "another machine or network namespace";
   const auto isLocal = [&](int peer) { return topology.nodeOf(peer) == topology.nodeOf(rendezvous.rank()); };
-  const auto map = [&](const IpcSocket::Letter& letter) {
+  const auto map = [&](int peer, const ShareableHandle* handle) {
     try {
-      if (!letter.descriptor || !isLocal(letter.sender)) return;
-      blocks[letter.sender] = engine.map(letter.descriptor.get(), letter.value);
+      if (handle == nullptr || !isLocal(peer)) return;
+      blocks[peer] = allocator.map(*handle);
     } catch (const Error& error) {
-      unmapped.push_back(letter.sender);
+      unmapped.push_back(peer);
       reason = error.what();
     }
   };
-  const std::vector<uint64_t> sizes(rendezvous.ranks(), own ? own->bytes() : 0);
-  for (const int peer : mailbox.exchange(rendezvous, addresses, sizes, own ? own->descriptor() : -1, map)) {
+  for (const int peer :
+       exchangeHandles(rendezvous, mailbox, addresses, own.block ? &own.handle : nullptr, map)) {
     if (isLocal(peer)) unmapped.push_back(peer);
   }
   std::ranges::sort(unmapped);
@@ -46,7 +47,7 @@ Blocks shareBlocks(Bootstrap& rendezvous, const IpcSocket& mailbox,
       unmapped.empty()
           ? ""
           : fmt::format("rank {} cannot map {} ({})", rendezvous.rank(), listRanks(unmapped), reason)));
-  blocks[rendezvous.rank()] = std::move(own);
+  blocks[rendezvous.rank()] = std::move(own.block);
   return blocks;
 }
 

@@ -56,7 +56,7 @@ std::vector<IpcSocket::Address> gatherOverNccl(ncclComm_t comm, Bootstrap& rende
   const NcclLibrary nccl = NcclLibrary::load();
   const int rank = rendezvous.rank();
   const auto gather = std::make_shared<AllGather>();
-  gather->buffer = engine.allocateHost(rendezvous.ranks() * sizeof(Entry));
+  gather->buffer = engine.allocator().allocateHost(rendezvous.ranks() * sizeof(Entry));
   gather->entries()[rank] = {id, mailbox};
 
   // A collective that a failed peer never joins would leave the caller's communicator stuck.

@@ -56,8 +56,8 @@ struct CombineCall {
   // The rows could be read where they lie: rank-major, no weights or gradients, aligned to 16 bytes.
   bool readableInPlace;
   // If they also lie in epcclMemAlloc memory: [R], each rank's address of that block, and their offset in it.
-  const uint64_t* windowAddresses;
-  uint64_t windowOffset;
+  const uint64_t* registeredAddresses;
+  uint64_t registeredOffset;
 };
 
 struct AllToAllCall {

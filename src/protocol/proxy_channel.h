@@ -86,7 +86,7 @@ struct ProxyMap {
 // stale. The memory outlives the engine's calls.
 struct ProxyChannel {
   const Topology* topology = nullptr;  // null on one node
-  std::byte* signals = nullptr;        // Engine::allocateHost()
+  std::byte* signals = nullptr;        // Allocator::allocateHost()
   std::byte* rings = nullptr;          // the same, or memory of the GPU that the NIC can reach
   // Called by the CPU engine after it has posted, and by the GPU engine when it enqueues a call. It is a hint
   // for a sleeping proxy, and cheap when that is awake. A graph replay cannot call it.

@@ -7,6 +7,7 @@
 #include "base/settings.h"
 #include "base/text.h"
 #include "bootstrap/client.h"
+#include "memory/handle_exchange.h"
 
 namespace epccl::comm {
 
@@ -37,28 +38,29 @@ std::vector<int> partition(const std::vector<std::string>& canMap) {
 }
 
 Nodes findNodes(Bootstrap& rendezvous, const IpcSocket& mailbox,
-                std::span<const IpcSocket::Address> addresses, Engine& engine, const std::string& hostId) {
+                std::span<const IpcSocket::Address> addresses, Allocator& allocator,
+                const std::string& hostId) {
   const int rank = rendezvous.rank();
   if (rendezvous.ranks() == 1) return {Topology({0}), {rank}};
-  const std::unique_ptr<Memory> sample = engine.allocateShared(1);
+  const ShareableMemory sample = allocator.allocateShareable(1);
   const std::vector<std::string> hostIds = rendezvous.gatherBytes(hostId);
 
   std::vector<int> machine{rank};
   std::string canMap(rendezvous.ranks(), '0');
   std::vector<int> refused;
   std::string reason;
-  const std::vector<uint64_t> sizes(rendezvous.ranks(), sample->bytes());
-  mailbox.exchange(rendezvous, addresses, sizes, sample->descriptor(), [&](const IpcSocket::Letter& letter) {
-    machine.push_back(letter.sender);
-    try {
-      if (hostIds[letter.sender] != hostId) return;
-      engine.map(letter.descriptor.get(), letter.value);
-      canMap[letter.sender] = '1';
-    } catch (const Error& error) {
-      refused.push_back(letter.sender);
-      reason = error.what();
-    }
-  });
+  exchangeHandles(rendezvous, mailbox, addresses, &sample.handle,
+                  [&](int peer, const ShareableHandle* handle) {
+                    machine.push_back(peer);
+                    try {
+                      if (handle == nullptr || hostIds[peer] != hostId) return;
+                      allocator.map(*handle);
+                      canMap[peer] = '1';
+                    } catch (const Error& error) {
+                      refused.push_back(peer);
+                      reason = error.what();
+                    }
+                  });
   std::ranges::sort(machine);
   std::ranges::sort(refused);
   if (!refused.empty()) {

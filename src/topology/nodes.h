@@ -5,7 +5,8 @@
 #include <vector>
 
 #include "bootstrap/ipc_socket.h"
-#include "engine/engine.h"
+#include "engine/allocator.h"
+#include "protocol/topology.h"
 
 namespace epccl::comm {
 
@@ -24,6 +25,7 @@ std::vector<int> partition(const std::vector<std::string>& canMap);
 
 // Collective. Ranks with different host ids never share a node.
 Nodes findNodes(Bootstrap& rendezvous, const IpcSocket& mailbox,
-                std::span<const IpcSocket::Address> addresses, Engine& engine, const std::string& hostId);
+                std::span<const IpcSocket::Address> addresses, Allocator& allocator,
+                const std::string& hostId);
 
 }  // namespace epccl::comm

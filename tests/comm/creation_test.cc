@@ -12,8 +12,8 @@
 #include "bootstrap/descriptor_limit.h"
 #include "bootstrap/root.h"
 #include "bootstrap/unique_id.h"
-#include "comm/engines.h"
 #include "comm/peer_info.h"
+#include "cpu/memory.h"
 #include "memory/sharing.h"
 #include "support/step.h"
 #include "support/world.h"
@@ -240,15 +240,15 @@ TEST(IpcSocket, DropsLettersWithoutItsToken) {
 
 TEST(Sharing, ListsThePairsThatCannotMapEachOther) {
   const auto share = [](comm::Bootstrap& rendezvous) {
-    const std::unique_ptr<epccl::Engine> engine = comm::makeEngine(epcclDeviceHost, -1);
+    cpu::HostAllocator allocator;
     const comm::IpcSocket mailbox;
     std::vector addresses = rendezvous.gather(mailbox.address());
     // To ranks 0 and 1, the names of ranks 2 and 3 mean nothing, as on two machines; and the other way round.
     for (int peer = 0; peer < 4; ++peer) {
       if (peer / 2 != rendezvous.rank() / 2) addresses[peer].name = randomValue<Token>();
     }
-    comm::shareBlocks(rendezvous, mailbox, addresses, Topology({0, 0, 0, 0}), *engine,
-                      engine->allocateShared(4096));
+    comm::shareBlocks(rendezvous, mailbox, addresses, Topology({0, 0, 0, 0}), allocator,
+                      allocator.allocateShareable(4096));
   };
   EXPECT_THAT(meet(4, share), Each(AllOf(HasSubstr("rank 1 cannot map ranks 2-3"),
                                          HasSubstr("rank 3 cannot map ranks 0-1"))));

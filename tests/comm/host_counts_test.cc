@@ -5,7 +5,8 @@
 #include <future>
 #include <thread>
 
-#include "comm/engines.h"
+#include "cpu/memory.h"
+#include "protocol/signal.h"
 
 namespace epccl::comm {
 namespace {
@@ -22,8 +23,8 @@ class HostCountsTest : public testing::Test {
         .store(signalWord(HostCounts::ticket(request), value));
   }
 
-  std::unique_ptr<Engine> engine = makeEngine(epcclDeviceHost, -1);
-  HostCounts counts{*engine, 4};
+  cpu::HostAllocator allocator;
+  HostCounts counts{allocator, 4};
   Status status{0, 100};
 };
 

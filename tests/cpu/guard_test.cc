@@ -61,7 +61,7 @@ class Ports {
     for (int rank = 0; rank < map.ranks; ++rank) {
       const uint64_t ringsOffset = roundUp<uint64_t>(layout.bytes(), kTileGranule) + kGuardBytes;
       std::byte* mailboxes =
-          memory_.emplace_back(cpu::allocatePrivate(ringsOffset + layout.ringBytes()))->data();
+          memory_.emplace_back(cpu::HostAllocator().allocate(ringsOffset + layout.ringBytes()))->data();
       std::byte* rings = mailboxes + ringsOffset;
       guards.add("the port's mailboxes", mailboxes + layout.bytes(), rings);
       guards.addBanks("a link ring", rings, 2 * kBanks, map.linkBankBytes, map.ranks * kShareBytes);

@@ -14,28 +14,31 @@ using testing::ThrowsMessage;
 
 TEST(HostMemory, SharedPagesAreReservedBeforeTheyAreTouched) {
   constexpr size_t kBytes = (17 << 20) + 1;
-  const auto memory = allocateShared(kBytes);
+  const auto memory = HostAllocator().allocateShareable(kBytes);
   struct stat status {};
-  ASSERT_EQ(fstat(memory->descriptor(), &status), 0);
+  ASSERT_EQ(fstat(std::get<Descriptor>(memory.handle.key).get(), &status), 0);
   EXPECT_GE(static_cast<size_t>(status.st_blocks) * 512, kBytes);
 }
 
 TEST(HostMemory, AViewOutlivesTheOwner) {
-  auto memory = allocateShared(5000);
-  const auto view = mapShared(memory->descriptor(), memory->bytes());
-  memory->data()[4999] = std::byte{42};
-  memory.reset();
+  auto memory = HostAllocator().allocateShareable(5000);
+  const auto view = HostAllocator().map(memory.handle);
+  memory.block->data()[4999] = std::byte{42};
+  memory = {};
   EXPECT_EQ(view->data()[4999], std::byte{42});
 }
 
 TEST(HostMemory, RefusesAViewBeyondTheEnd) {
-  const auto memory = allocateShared(4096);
-  EXPECT_THAT([&] { mapShared(memory->descriptor(), 8192); }, ThrowsMessage<Error>(HasSubstr("4096 bytes")));
+  auto memory = HostAllocator().allocateShareable(4096);
+  memory.handle.bytes = 8192;
+  EXPECT_THAT([&] { HostAllocator().map(memory.handle); }, ThrowsMessage<Error>(HasSubstr("4096 bytes")));
 }
 
 TEST(HostMemory, RefusesMoreThanTheMachineHas) {
-  EXPECT_THAT([] { allocateShared(size_t{1} << 60); }, ThrowsMessage<Error>(HasSubstr("cannot reserve")));
-  EXPECT_THAT([] { allocatePrivate(size_t{1} << 60); }, ThrowsMessage<Error>(HasSubstr("cannot map")));
+  EXPECT_THAT([] { HostAllocator().allocateShareable(size_t{1} << 60); },
+              ThrowsMessage<Error>(HasSubstr("cannot reserve")));
+  EXPECT_THAT([] { HostAllocator().allocate(size_t{1} << 60); },
+              ThrowsMessage<Error>(HasSubstr("cannot map")));
 }
 
 TEST(HostMemory, AFileSizeLimitIsAnErrorAndNoSignal) {
@@ -43,7 +46,8 @@ TEST(HostMemory, AFileSizeLimitIsAnErrorAndNoSignal) {
   ASSERT_EQ(getrlimit(RLIMIT_FSIZE, &original), 0);
   const rlimit lowered{64 << 20, original.rlim_max};
   ASSERT_EQ(setrlimit(RLIMIT_FSIZE, &lowered), 0);
-  EXPECT_THAT([] { allocateShared(65 << 20); }, ThrowsMessage<Error>(HasSubstr("ulimit -f")));
+  EXPECT_THAT([] { HostAllocator().allocateShareable(65 << 20); },
+              ThrowsMessage<Error>(HasSubstr("ulimit -f")));
   EXPECT_EQ(setrlimit(RLIMIT_FSIZE, &original), 0);
 }
 

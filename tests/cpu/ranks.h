@@ -21,7 +21,7 @@ class Ranks {
       : map_(map), links_(map.ranks) {
     for (int rank = 0; rank < map.ranks; ++rank) {
       engines_.push_back(makeCpuEngine());
-      memory_.push_back(engines_.back()->allocate(map.bytes));
+      memory_.push_back(engines_.back()->allocator().allocate(map.bytes));
       workspaces_.push_back(memory_.back()->data());
       writeInitialImage(map, firstStep, workspaces_.back());
     }
@@ -51,7 +51,7 @@ class Ranks {
 
   uint64_t peerRows(int rank) {
     uint64_t rows = 0;
-    engine(rank).copy(&rows, workspaces_[rank] + offsetof(RankState, peerRows), sizeof rows);
+    engine(rank).allocator().copy(&rows, workspaces_[rank] + offsetof(RankState, peerRows), sizeof rows);
     return rows;
   }
 
@@ -116,7 +116,7 @@ class Layer {
              .maxTokens = tokens,
              .maxRecvTokens = kTopk * tokens,
              .cookie = 1};
-    memory_ = ranks.engine(rank).allocate(plan_.layOut(size, ranks.map().spansNodes(), nullptr));
+    memory_ = ranks.engine(rank).allocator().allocate(plan_.layOut(size, ranks.map().spansNodes(), nullptr));
     plan_.layOut(size, ranks.map().spansNodes(), memory_->data());
     for (int token = 0; token < tokens; ++token) {
       rows_.insert(rows_.end(), kHidden, static_cast<float>(rank * tokens + token));
@@ -149,7 +149,7 @@ class Layer {
                            .out = {.rows = sums_.data(), .tokens = plan_.maxTokens},
                            .rowBytes = kRowBytes,
                            .readableInPlace = inPlace,
-                           .windowAddresses = inPlace ? addresses.data() : nullptr});
+                           .registeredAddresses = inPlace ? addresses.data() : nullptr});
   }
 
   // Each token has come back once from each of its ranks, other than `missing`.

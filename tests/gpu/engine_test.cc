@@ -46,16 +46,16 @@ class GpuEngine : public testing::Test {
 
   // Copies through memory of every kind, and releases it.
   void useMemory() {
-    const auto shared = engine_->allocateShared(100);
-    const auto view = engine_->map(shared->descriptor(), shared->bytes());
-    const auto own = engine_->allocate(100);
-    const auto pinned = engine_->allocateHost(100);
+    const auto shared = engine_->allocator().allocateShareable(100);
+    const auto view = engine_->allocator().map(shared.handle);
+    const auto own = engine_->allocator().allocate(100);
+    const auto pinned = engine_->allocator().allocateHost(100);
     for (const Memory* memory : {view.get(), own.get(), pinned.get()}) {
       const int written = 42;
       int read = 0;
       engine_->checkPointer(memory->data() + 99, "memory");
-      engine_->copy(memory->data(), &written, sizeof written);
-      engine_->copy(&read, memory->data(), sizeof read);
+      engine_->allocator().copy(memory->data(), &written, sizeof written);
+      engine_->allocator().copy(&read, memory->data(), sizeof read);
       EXPECT_EQ(read, written);
     }
     engine_->drain();
@@ -89,17 +89,17 @@ TEST_F(GpuEngine, SharedMemoryOutlivesItsOwner) {
   std::vector<int> written(1000), read(1000);
   std::iota(written.begin(), written.end(), 1);
   const size_t bytes = written.size() * sizeof(int);
-  auto owned = makeGpuEngine(0)->allocateShared(bytes);
-  const auto view = engine_->map(owned->descriptor(), owned->bytes());
-  engine_->copy(owned->data(), written.data(), bytes);
-  owned.reset();
-  engine_->copy(read.data(), view->data(), bytes);
+  auto owned = makeGpuEngine(0)->allocator().allocateShareable(bytes);
+  const auto view = engine_->allocator().map(owned.handle);
+  engine_->allocator().copy(owned.block->data(), written.data(), bytes);
+  owned = {};
+  engine_->allocator().copy(read.data(), view->data(), bytes);
   EXPECT_EQ(read, written);
 }
 
 TEST_F(GpuEngine, ZeroesRecycledHostMemory) {
   for (int round = 0; round < 2; ++round) {
-    const auto memory = engine_->allocateHost(100);
+    const auto memory = engine_->allocator().allocateHost(100);
     EXPECT_EQ(std::count(memory->data(), memory->data() + 100, std::byte{0}), 100);
     std::fill_n(memory->data(), 100, std::byte{1});
   }
@@ -138,7 +138,7 @@ TEST_F(GpuEngine, NamesWhatItRefuses) {
   }
   EXPECT_THAT([] { makeGpuEngine(999); }, ThrowsMessage<Error>(HasSubstr("device 999")));
   for (const size_t bytes : {size_t{1} << 50, SIZE_MAX}) {
-    EXPECT_THAT([&] { engine_->allocateShared(bytes); },
+    EXPECT_THAT([&] { engine_->allocator().allocateShareable(bytes); },
                 ThrowsMessage<Error>(HasSubstr(std::to_string(bytes))));
   }
   useMemory();
@@ -165,7 +165,7 @@ TEST_F(GpuEngine, WorksWhileAnotherGpuIsCurrent) {
   const auto other = makeGpuEngine(-1);
   EXPECT_EQ(other->cudaDevice(), 1);
   EXPECT_NE(other->uuid(), engine_->uuid());
-  const auto memory = other->allocate(16);
+  const auto memory = other->allocator().allocate(16);
   EXPECT_THAT([&] { engine_->checkPointer(memory->data(), "in.rows"); },
               ThrowsMessage<Error>(HasSubstr("of GPU 1")));
 }

@@ -57,13 +57,13 @@ EPCCL_GPU_SUITE(NicMemory);
 
 TEST_P(NicMemory, IsOrdinaryGpuMemoryToo) {
   const std::unique_ptr<epccl::Engine> engine = comm::makeEngine(epcclDeviceCuda, 0);
-  const epccl::NicMemory memory = engine->allocateForNic(1 << 20);
+  const epccl::NicMemory memory = engine->allocator().allocateForNic(1 << 20);
   if (!memory.block) GTEST_SKIP() << "this GPU has no GPUDirect RDMA";
-  RecordProperty("dmaBuf", memory.block->descriptor() >= 0);
+  RecordProperty("dmaBuf", static_cast<bool>(memory.dmaBuf));
   std::string text = "through the GPU";
   std::string back(text.size(), ' ');
-  engine->copy(memory.block->data(), text.data(), text.size());
-  engine->copy(back.data(), memory.block->data(), back.size());
+  engine->allocator().copy(memory.block->data(), text.data(), text.size());
+  engine->allocator().copy(back.data(), memory.block->data(), back.size());
   EXPECT_EQ(back, text);
   EXPECT_THAT(engine->pciBusId(), testing::MatchesRegex("[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\\.0"));
 }

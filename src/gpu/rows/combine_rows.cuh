@@ -13,7 +13,7 @@ struct CombineTables {
 };
 
 EPCCL_HD bool isWindowed(const CombineCall& call) {
-  return call.readableInPlace && call.windowAddresses != nullptr;
+  return call.readableInPlace && call.registeredAddresses != nullptr;
 }
 
 class CombineRows {
@@ -68,8 +68,9 @@ class CombineRows {
       if (!isReadInPlaceBy(reader)) return ReaderFields{0, 0};
       const int32_t first = firstPairOf(reader);
       const int32_t kept = min(block_.state().plan.keptTokens, call_.plan.maxRecvTokens);
-      const uint64_t rows = reader == block_.rank() ? reinterpret_cast<uint64_t>(call_.in.rows)
-                                                    : call_.windowAddresses[reader] + call_.windowOffset;
+      const uint64_t rows = reader == block_.rank()
+                                ? reinterpret_cast<uint64_t>(call_.in.rows)
+                                : call_.registeredAddresses[reader] + call_.registeredOffset;
       return ReaderFields{static_cast<uint32_t>(max(0, kept - first)), rows + first * call_.rowBytes};
     });
     if (threadIdx.x == 0 && call_.common.half == Half::kFirst) call_.plan.state->splitStep = block_.step();

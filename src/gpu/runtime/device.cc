@@ -3,7 +3,6 @@
 #include <cstring>
 
 #include "base/error.h"
-#include "gpu/launch.h"
 #include "gpu/runtime/check.h"
 #include "gpu/runtime/driver.h"
 
@@ -40,19 +39,19 @@ DeviceTraits inspect(int ordinal, const Context& context) {
 
 }  // namespace
 
-std::shared_ptr<Device> Device::open(int ordinal) {
+std::shared_ptr<Device> Device::open(int ordinal, KernelLoader loadKernels) {
   static std::mutex mutex;
   static std::map<int, std::weak_ptr<Device>> opened;
   const std::lock_guard lock(mutex);
   std::shared_ptr<Device> device = opened[ordinal].lock();
-  if (!device) opened[ordinal] = device = std::make_shared<Device>(ordinal);
+  if (!device) opened[ordinal] = device = std::make_shared<Device>(ordinal, loadKernels);
   return device;
 }
 
-Device::Device(int ordinal) : context_(ordinal) {
+Device::Device(int ordinal, KernelLoader loadKernels) : context_(ordinal) {
   const SetupScope scope(context_);
   traits_ = inspect(ordinal, context_);
-  preloadKernels(traits_.sharedBytes);
+  loadKernels(traits_);
   try {
     check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
     cudaMemPoolProps pool{};

@@ -27,10 +27,13 @@ struct DeviceTraits {
 
 class Device {
  public:
-  // Open for as long as an engine or a block of memory refers to it.
-  static std::shared_ptr<Device> open(int ordinal);
+  using KernelLoader = void (*)(const DeviceTraits&);
 
-  explicit Device(int ordinal);
+  // Open for as long as an engine or a block of memory refers to it. Only the call that finds it closed runs
+  // `loadKernels`, with the GPU current.
+  static std::shared_ptr<Device> open(int ordinal, KernelLoader loadKernels);
+
+  Device(int ordinal, KernelLoader loadKernels);
   Device(const Device&) = delete;
   Device& operator=(const Device&) = delete;
   ~Device();

@@ -9,7 +9,6 @@
 #include <string>
 #include <utility>
 
-#include "base/descriptor.h"
 #include "base/error.h"
 #include "gpu/runtime/driver.h"
 #include "protocol/portable.h"
@@ -19,6 +18,13 @@ namespace {
 
 constexpr auto kHandleType = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
+Descriptor adoptExported(int exported) {
+  Descriptor owned(exported);
+  // A program started from this one would keep the memory alive.
+  if (::fcntl(exported, F_SETFD, FD_CLOEXEC) != 0) failErrno("cannot mark GPU memory close-on-exec");
+  return owned;
+}
+
 class Block : public Memory {
  public:
   Block(std::shared_ptr<Device> device, size_t bytes) : device_(std::move(device)), bytes_(bytes) {}
@@ -27,7 +33,6 @@ class Block : public Memory {
 
   std::byte* data() const override { return static_cast<std::byte*>(data_); }
   size_t bytes() const override { return bytes_; }
-  int descriptor() const override { return -1; }
 
  protected:
   std::shared_ptr<Device> device_;
@@ -65,8 +70,6 @@ class SharedBlock final : public Block {
     if (address_ != 0) warnIfFailed(driver().cuMemAddressFree(address_, bytes_), "cuMemAddressFree");
   }
 
-  int descriptor() const override { return descriptor_.get(); }
-
   void create(bool forNic = false) {
     CUmemAllocationProp properties{};
     properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
@@ -86,22 +89,26 @@ class SharedBlock final : public Block {
     }
     hasHandle_ = true;
     bytes_ = rounded;
+  }
 
+  ShareableHandle exportHandle() const {
     int exported = -1;
     check(driver().cuMemExportToShareableHandle(&exported, handle_, kHandleType, 0),
           "cuMemExportToShareableHandle");
-    adopt(exported);
+    return {adoptExported(exported), bytes_};
   }
 
-  // Once mapped. Without one, a NIC may still reach the memory through the peer-memory module.
-  void swapDescriptorForDmaBuf() {
+  // Once mapped. Empty if the driver has none to give.
+  Descriptor exportDmaBuf() const {
     int exported = -1;
     const CUresult result = driver().cuMemGetHandleForAddressRange(&exported, address_, bytes_,
                                                                    CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0);
-    result == CUDA_SUCCESS ? adopt(exported) : descriptor_.reset();
+    return result == CUDA_SUCCESS ? adoptExported(exported) : Descriptor();
   }
 
-  void import(int descriptor) {
+  void import(const ShareableHandle& theirs) {
+    isPeers_ = true;
+    const int descriptor = std::get<Descriptor>(theirs.key).get();
     void* const shareable = reinterpret_cast<void*>(static_cast<uintptr_t>(descriptor));
     checkAccess(driver().cuMemImportFromShareableHandle(&handle_, shareable, kHandleType),
                 "cuMemImportFromShareableHandle");
@@ -117,12 +124,6 @@ class SharedBlock final : public Block {
   }
 
  private:
-  void adopt(int descriptor) {
-    descriptor_.reset(descriptor);
-    // A program started from this one would keep the memory alive.
-    if (::fcntl(descriptor, F_SETFD, FD_CLOEXEC) != 0) failErrno("cannot mark GPU memory close-on-exec");
-  }
-
   CUmemLocation location() const {
     CUmemLocation here{};
     here.type = CU_MEM_LOCATION_TYPE_DEVICE;
@@ -132,8 +133,7 @@ class SharedBlock final : public Block {
 
   // The owner's GPU may be hidden from this process, so trying is the only way to learn of peer access.
   void checkAccess(CUresult result, const char* what) const {
-    const bool isOwn = static_cast<bool>(descriptor_);
-    if (isOwn || result == CUDA_SUCCESS || result == CUDA_ERROR_OUT_OF_MEMORY) return check(result, what);
+    if (!isPeers_ || result == CUDA_SUCCESS || result == CUDA_ERROR_OUT_OF_MEMORY) return check(result, what);
     fail(ncclUnhandledCudaError,
          "GPU {} cannot map a peer's memory ({}: {}); the two GPUs need peer access, which "
          "`nvidia-smi topo -p2p r` shows",
@@ -143,7 +143,7 @@ class SharedBlock final : public Block {
   CUmemGenericAllocationHandle handle_ = 0;
   bool hasHandle_ = false;
   CUdeviceptr address_ = 0;
-  Descriptor descriptor_;
+  bool isPeers_ = false;
 };
 
 // Whether the address lies in a range that is set aside and that the host cannot touch, as all of the
@@ -163,49 +163,50 @@ bool isReserved(const void* pointer) {
 
 }  // namespace
 
-std::unique_ptr<Memory> allocatePrivate(std::shared_ptr<Device> device, size_t bytes) {
-  return std::make_unique<PrivateBlock>(std::move(device), bytes);
+std::unique_ptr<Memory> DeviceAllocator::allocate(size_t bytes) {
+  return std::make_unique<PrivateBlock>(device_, bytes);
 }
 
-std::unique_ptr<Memory> allocatePinned(std::shared_ptr<Device> device, size_t bytes) {
-  return std::make_unique<PinnedBlock>(std::move(device), bytes);
+std::unique_ptr<Memory> DeviceAllocator::allocateHost(size_t bytes) {
+  return std::make_unique<PinnedBlock>(device_, bytes);
 }
 
-std::unique_ptr<Memory> allocateShared(const std::shared_ptr<Device>& device, size_t bytes) {
-  const SetupScope scope(device->context());
-  auto block = std::make_unique<SharedBlock>(device, bytes);
+ShareableMemory DeviceAllocator::allocateShareable(size_t bytes) {
+  const SetupScope scope(device_->context());
+  auto block = std::make_unique<SharedBlock>(device_, bytes);
   block->create();
+  ShareableHandle handle = block->exportHandle();
+  block->map();
+  return {std::move(block), std::move(handle)};
+}
+
+std::unique_ptr<Memory> DeviceAllocator::map(const ShareableHandle& handle) {
+  const SetupScope scope(device_->context());
+  auto block = std::make_unique<SharedBlock>(device_, handle.bytes);
+  block->import(handle);
   block->map();
   return block;
 }
 
-std::unique_ptr<Memory> mapShared(const std::shared_ptr<Device>& device, int descriptor, size_t bytes) {
-  const SetupScope scope(device->context());
-  auto block = std::make_unique<SharedBlock>(device, bytes);
-  block->import(descriptor);
-  block->map();
-  return block;
-}
-
-NicMemory allocateForNic(const std::shared_ptr<Device>& device, size_t bytes) {
-  const SetupScope scope(device->context());
+NicMemory DeviceAllocator::allocateForNic(size_t bytes) {
+  const SetupScope scope(device_->context());
   const auto attribute = [&](CUdevice_attribute name) {
     int value = 0;
-    check(driver().cuDeviceGetAttribute(&value, name, device->context().device()), "cuDeviceGetAttribute");
+    check(driver().cuDeviceGetAttribute(&value, name, device_->context().device()), "cuDeviceGetAttribute");
     return value;
   };
   if (attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) == 0) return {};
-  auto block = std::make_unique<SharedBlock>(device, bytes);
+  auto block = std::make_unique<SharedBlock>(device_, bytes);
   block->create(true);
   block->map();
-  block->swapDescriptorForDmaBuf();
+  Descriptor dmaBuf = block->exportDmaBuf();
 #ifdef __x86_64__
   const bool ordered = attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) >=
                        CU_GPU_DIRECT_RDMA_WRITES_ORDERING_ALL_DEVICES;
 #else
   const bool ordered = false;  // on Grace, rows may come over PCIe and flags over C2C, which nothing orders
 #endif
-  return {std::move(block), !ordered};
+  return {std::move(block), std::move(dmaBuf), !ordered};
 }
 
 void checkReachable(int ordinal, const void* pointer, const char* name) {
