@@ -6,9 +6,9 @@
 #include "base/settings.h"
 #include "bootstrap/client.h"
 #include "bootstrap/descriptor_limit.h"
-#include "net/access_proof.h"
 #include "net/devices.h"
-#include "net/sysfs.h"
+#include "net/gdr_self_test.h"
+#include "net/interface/sysfs.h"
 #include "topology/machine.h"
 
 namespace epccl::comm {

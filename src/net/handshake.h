@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "base/listener.h"
-#include "net/transport.h"
+#include "net/interface/transport.h"
 
 // Makes connections without ever waiting: poll each end until it yields one. After the token,
 //

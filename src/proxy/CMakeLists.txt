@@ -1,1 +1,1 @@
-epccl_add_library(epccl_proxy SOURCES carrier.cc notes.cc proxy.cc LINK epccl_net epccl_protocol)
+epccl_add_library(epccl_proxy SOURCES control_message.cc progress.cc proxy.cc LINK epccl_net epccl_protocol)

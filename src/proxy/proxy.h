@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "base/error.h"
-#include "proxy/carrier.h"
+#include "proxy/progress.h"
 
 namespace epccl::proxy {
 

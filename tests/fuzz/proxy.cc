@@ -1,8 +1,8 @@
 // What the proxy of another node sends over TCP.
 #include "fuzz/loopback.h"
 #include "health/remote_liveness.h"
-#include "net/tcp/mesh.h"
-#include "proxy/carrier.h"
+#include "net/tcp/rma_endpoint.h"
+#include "proxy/progress.h"
 
 namespace epccl::fuzz {
 namespace {

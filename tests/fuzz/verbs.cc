@@ -4,10 +4,10 @@
 
 #include "fuzz/target.h"
 #include "net/fake_verbs.h"
+#include "net/verbs/connection_info.h"
 #include "net/verbs/device.h"
-#include "net/verbs/endpoint.h"
-#include "net/verbs/mesh.h"
-#include "net/verbs/mesh_line.h"
+#include "net/verbs/peer_connection.h"
+#include "net/verbs/rma_endpoint.h"
 
 namespace epccl::fuzz {
 namespace {

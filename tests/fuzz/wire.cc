@@ -6,7 +6,7 @@
 #include "bootstrap/root.h"
 #include "bootstrap/unique_id.h"
 #include "fuzz/loopback.h"
-#include "net/tcp/stream.h"
+#include "net/tcp/connection.h"
 
 namespace epccl::fuzz {
 namespace {

@@ -12,7 +12,7 @@
 #include "base/text.h"
 #include "net/devices.h"
 #include "net/handshake.h"
-#include "net/sysfs.h"
+#include "net/interface/sysfs.h"
 #include "topology/machine.h"
 
 namespace epccl::net {

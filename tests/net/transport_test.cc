@@ -5,7 +5,7 @@
 #include <random>
 
 #include "net/pair.h"
-#include "net/tcp/stream.h"
+#include "net/tcp/connection.h"
 
 namespace {
 thread_local size_t allocations = 0;

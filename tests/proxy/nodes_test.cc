@@ -10,7 +10,7 @@
 #include "comm/engines.h"
 #include "comm/network.h"
 #include "protocol/tiling.h"
-#include "proxy/carrier.h"
+#include "proxy/progress.h"
 #include "support/step.h"
 #include "support/world.h"
 

@@ -7,10 +7,10 @@
 #include <future>
 #include <random>
 
-#include "net/access_proof.h"
 #include "net/devices.h"
+#include "net/gdr_self_test.h"
 #include "net/helpers.h"
-#include "net/tcp/mesh.h"
+#include "net/tcp/rma_endpoint.h"
 #include "protocol/tiling.h"
 
 namespace epccl::proxy {

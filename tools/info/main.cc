@@ -8,7 +8,7 @@
 #include "base/settings.h"
 #include "info/gpus.h"
 #include "net/devices.h"
-#include "net/sysfs.h"
+#include "net/interface/sysfs.h"
 #include "net/verbs/device.h"
 #include "topology/machine.h"
 

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "net/mesh.h"
+#include "net/interface/rma_endpoint.h"
 #include "perf/workload.h"
 
 namespace epccl::perf {

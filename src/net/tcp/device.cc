@@ -4,9 +4,9 @@
 
 #include "base/error.h"
 #include "base/text.h"
-#include "net/sysfs.h"
-#include "net/tcp/mesh.h"
-#include "net/tcp/stream.h"
+#include "net/interface/sysfs.h"
+#include "net/tcp/connection.h"
+#include "net/tcp/rma_endpoint.h"
 
 namespace epccl::net::tcp {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "net/transport.h"
+#include "net/interface/transport.h"
 
 namespace epccl::net::tcp {
 

@@ -3,7 +3,7 @@
 
 #include <deque>
 
-#include "net/tcp/mesh.h"
+#include "net/tcp/rma_endpoint.h"
 
 namespace epccl::net::tcp {
 

@@ -8,7 +8,7 @@
 
 #include "base/error.h"
 #include "base/settings.h"
-#include "net/sysfs.h"
+#include "net/interface/sysfs.h"
 #include "net/verbs/watcher.h"
 
 namespace epccl::net::verbs {

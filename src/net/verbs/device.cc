@@ -8,8 +8,8 @@
 #include "base/error.h"
 #include "base/name_filter.h"
 #include "base/settings.h"
-#include "net/verbs/mesh.h"
 #include "net/verbs/receiver.h"
+#include "net/verbs/rma_endpoint.h"
 #include "net/verbs/sender.h"
 
 namespace epccl::net::verbs {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "net/verbs/flush_sink.h"
-#include "net/verbs/link.h"
+#include "net/verbs/queue_pair_set.h"
 
 namespace epccl::net::verbs {
 

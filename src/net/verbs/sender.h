@@ -1,6 +1,6 @@
 #pragma once
 
-#include "net/verbs/link.h"
+#include "net/verbs/queue_pair_set.h"
 
 namespace epccl::net::verbs {
 

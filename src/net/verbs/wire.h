@@ -1,6 +1,6 @@
 #pragma once
 
-#include "net/transport.h"
+#include "net/interface/transport.h"
 #include "net/verbs/gid.h"
 
 // The verbs protocol. The receiver writes an offer for each buffer into the sender's offer table. The sender

@@ -1,4 +1,4 @@
-#include "net/verbs/endpoint.h"
+#include "net/verbs/connection_info.h"
 
 #include <algorithm>
 #include <cstring>

@@ -3,9 +3,9 @@
 #include <array>
 #include <vector>
 
-#include "net/mesh.h"
-#include "proxy/mailboxes.h"
-#include "proxy/notes.h"
+#include "net/interface/rma_endpoint.h"
+#include "proxy/control_message.h"
+#include "proxy/signals.h"
 
 namespace epccl::proxy {
 

@@ -1,4 +1,4 @@
-#include "net/sysfs.h"
+#include "net/interface/sysfs.h"
 
 #include <fnmatch.h>
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/listener.h"
-#include "net/transport.h"
+#include "net/interface/transport.h"
 
 // One rank's two-way connections to many others, for ranks that have agreed in advance where data belongs.
 //

@@ -1,4 +1,4 @@
-#include "net/tcp/crew.h"
+#include "net/tcp/worker_pool.h"
 
 #include <pthread.h>
 

@@ -1,4 +1,4 @@
-#include "net/transport.h"
+#include "net/interface/transport.h"
 
 #include "base/error.h"
 

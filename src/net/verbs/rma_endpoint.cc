@@ -2,7 +2,7 @@
 // stays open: last words travel on it, and its closing is the only sign of a death that a receiver gets. A
 // peer that only acknowledges nothing may be stopped in a debugger, so that is for the caller's time-out to
 // judge.
-#include "net/verbs/mesh.h"
+#include "net/verbs/rma_endpoint.h"
 
 #include <fcntl.h>
 #include <poll.h>
@@ -12,9 +12,9 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/settings.h"
-#include "net/verbs/endpoint.h"
+#include "net/verbs/connection_info.h"
 #include "net/verbs/flush_sink.h"
-#include "net/verbs/mesh_line.h"
+#include "net/verbs/peer_connection.h"
 
 namespace epccl::net::verbs {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "net/transport.h"
+#include "net/interface/transport.h"
 
 // Messages as header and payload on one socket. System calls are the cost that can be saved, so a header
 // travels in the same call as its payload, and a short message is also read in one.

@@ -1,11 +1,11 @@
-#include "net/access_proof.h"
+#include "net/gdr_self_test.h"
 
 #include <algorithm>
 #include <future>
 
 #include "base/error.h"
 #include "base/random.h"
-#include "net/mesh.h"
+#include "net/interface/rma_endpoint.h"
 
 namespace epccl::net {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <deque>
 
-#include "net/mesh.h"
+#include "net/interface/rma_endpoint.h"
 #include "net/verbs/queue_pair.h"
 #include "net/verbs/watcher.h"
 

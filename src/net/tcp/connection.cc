@@ -1,4 +1,4 @@
-#include "net/tcp/stream.h"
+#include "net/tcp/connection.h"
 
 #include <algorithm>
 #include <atomic>

@@ -1,7 +1,7 @@
 // A rank is sent only what its call waits for: no credit that it can do without, and no sign of life. So when
 // its last call ends nothing is on its way to it, and it may exit. A TCP socket that closes with unread bytes
 // is reset, which would lose what the kernel has yet to deliver.
-#include "proxy/carrier.h"
+#include "proxy/progress.h"
 
 #include <algorithm>
 

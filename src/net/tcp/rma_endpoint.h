@@ -1,6 +1,6 @@
 #pragma once
 
-#include "net/mesh.h"
+#include "net/interface/rma_endpoint.h"
 
 namespace epccl::net::tcp {
 

@@ -3,7 +3,7 @@
 // TCP costs a copy and much of the kernel's work in each direction, and the kernel serves a socket for one
 // thread at a time. So given cores to spare, a crew of threads takes turns at the sockets along with the
 // mesh's own. Whichever reads a note leaves it for the mesh's thread, which alone calls the handler.
-#include "net/tcp/mesh.h"
+#include "net/tcp/rma_endpoint.h"
 
 #include <sys/epoll.h>
 
@@ -13,9 +13,9 @@
 
 #include "base/error.h"
 #include "base/settings.h"
-#include "net/tcp/crew.h"
 #include "net/tcp/frames.h"
-#include "net/tcp/tray.h"
+#include "net/tcp/mpsc_queue.h"
+#include "net/tcp/worker_pool.h"
 
 namespace epccl::net::tcp {
 namespace {

@@ -1,4 +1,4 @@
-#include "proxy/notes.h"
+#include "proxy/control_message.h"
 
 #include <cstring>
 

@@ -1,9 +1,9 @@
-#include "net/verbs/mesh_line.h"
+#include "net/verbs/peer_connection.h"
 
 #include <algorithm>
 
 #include "base/error.h"
-#include "net/verbs/endpoint.h"
+#include "net/verbs/connection_info.h"
 
 namespace epccl::net::verbs {
 

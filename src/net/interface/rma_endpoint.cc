@@ -1,4 +1,4 @@
-#include "net/mesh.h"
+#include "net/interface/rma_endpoint.h"
 
 #include <poll.h>
 

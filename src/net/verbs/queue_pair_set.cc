@@ -1,4 +1,4 @@
-#include "net/verbs/link.h"
+#include "net/verbs/queue_pair_set.h"
 
 #include <algorithm>
 #include <functional>
@@ -6,7 +6,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/settings.h"
-#include "net/verbs/endpoint.h"
+#include "net/verbs/connection_info.h"
 
 namespace epccl::net::verbs {
 
