@@ -73,7 +73,7 @@ Network::Network(Bootstrap& rendezvous, const Nodes& nodes, const WorkspaceMap& 
     : topology_(nodes.topology) {
   const int rank = rendezvous.rank();
   const ProxyMap layout{map};
-  net::RmaConfig shape{.rank = rank, .ranks = map.ranks, .windowOffset = layout.inbound(0)};
+  net::RmaConfig shape{.rank = rank, .ranks = map.ranks, .targetOffset = layout.inbound(0)};
   for (int peer = 0; peer < map.ranks; ++peer) {
     if (topology_.nodeOf(peer) != topology_.nodeOf(rank)) shape.peers.push_back(peer);
   }
@@ -122,8 +122,8 @@ bool Network::tryRingsOnGpu(net::Device& device, net::RmaConfig shape, Allocator
   shape.memory = {memory.block->data(), shape.memory.bytes, true, memory.dmaBuf.get()};
   shape.flushes = memory.needsFlush;
   std::unique_ptr<net::RmaEndpoint> mesh =
-      device.makeRmaEndpoint(shape);  // first, so that the proof shares its registration
-  net::proveAccess(device, shape.memory, std::bind_front(&Allocator::copy, &allocator));
+      device.makeRmaEndpoint(shape);  // first, so that the self-test shares its registration
+  net::gdrSelfTest(device, shape.memory, std::bind_front(&Allocator::copy, &allocator));
   rings_ = std::move(memory.block);
   ringsDmaBuf_ = std::move(memory.dmaBuf);
   mesh_ = std::move(mesh);

@@ -20,7 +20,7 @@ class Network {
   [[nodiscard]] ProxyChannel port() const;
   [[nodiscard]] proxy::Proxy& proxy() const { return *proxy_; }
   [[nodiscard]] const net::RmaEndpoint& mesh() const { return *mesh_; }
-  [[nodiscard]] bool ringsOnGpu() const { return mesh_->shape().memory.onGpu; }
+  [[nodiscard]] bool ringsOnGpu() const { return mesh_->config().memory.onGpu; }
 
  private:
   bool tryRingsOnGpu(net::Device& device, net::RmaConfig shape, Allocator& allocator);

@@ -33,11 +33,12 @@ std::optional<RemoteLiveness::Farewell> RemoteLiveness::readFarewell(int peer, s
 }
 
 void RemoteLiveness::collect(std::vector<Farewell>& farewells, std::vector<Loss>& losses) {
-  for (const proxy::Parting& parting : proxy_.takePartings()) {
-    if (std::optional<Farewell> farewell = readFarewell(parting.peer, parting.farewell.value_or(""))) {
+  for (const proxy::Disconnect& disconnect : proxy_.takeDisconnects()) {
+    if (std::optional<Farewell> farewell =
+            readFarewell(disconnect.peer, disconnect.leaveMessage.value_or(""))) {
       farewells.push_back(std::move(*farewell));
     } else {
-      losses.push_back({parting.peer, parting.reason});
+      losses.push_back({disconnect.peer, disconnect.reason});
     }
   }
 }

@@ -10,12 +10,12 @@
 namespace epccl::net {
 namespace {
 
-constexpr double kProofSeconds = 10;
-constexpr size_t kHalf = kProofBytes / 2;
+constexpr double kSelfTestSeconds = 10;
+constexpr size_t kHalf = kSelfTestBytes / 2;
 
 struct Echo final : RmaEndpoint::Handler {
-  void onNote(int /*peer*/, std::string_view /*note*/) override { heard = true; }
-  void onClosed(int /*peer*/, const std::optional<std::string>& /*lastWords*/,
+  void onControl(int /*peer*/, std::string_view /*message*/) override { heard = true; }
+  void onClosed(int /*peer*/, const std::optional<std::string>& /*closeMessage*/,
                 const std::string& reason) override {
     throw Error(ncclSystemError, reason);
   }
@@ -24,8 +24,8 @@ struct Echo final : RmaEndpoint::Handler {
 
 }  // namespace
 
-// Random bytes go from host memory into `memory` and back, over a mesh of two on this device.
-void proveAccess(Device& device, const Memory& memory,
+// Random bytes go from host memory into `memory` and back, between two endpoints on this device.
+void gdrSelfTest(Device& device, const Memory& memory,
                  const std::function<void(void* to, const void* from, size_t bytes)>& read) {
   struct alignas(4096) Halves {
     std::array<uint64_t, kHalf / sizeof(uint64_t)> sent;
@@ -34,24 +34,24 @@ void proveAccess(Device& device, const Memory& memory,
   const auto host = std::make_unique<Halves>();
   std::ranges::generate(host->sent, [word = randomValue<uint64_t>()]() mutable { return ++word; });
   Memory start = memory;
-  start.bytes = kProofBytes;
-  const std::array meshes{device.makeRmaEndpoint({0, 2, {1}, {host.get(), kProofBytes}, kHalf}),
-                          device.makeRmaEndpoint({1, 2, {0}, start, kHalf, true})};
+  start.bytes = kSelfTestBytes;
+  const std::array endpoints{device.makeRmaEndpoint({0, 2, {1}, {host.get(), kSelfTestBytes}, kHalf}),
+                             device.makeRmaEndpoint({1, 2, {0}, start, kHalf, true})};
 
-  const Deadline deadline = Deadline::after(kProofSeconds);
-  const std::array invitations{meshes[0]->invitation(), meshes[1]->invitation()};
+  const Deadline deadline = Deadline::after(kSelfTestSeconds);
+  const std::array invitations{endpoints[0]->invitation(), endpoints[1]->invitation()};
   const auto connect = [&](int end) {
-    meshes[end]->connect(invitations, [&](const std::string& doing) { deadline.check(doing); });
+    endpoints[end]->connect(invitations, [&](const std::string& doing) { deadline.check(doing); });
   };
   std::future<void> other = std::async(std::launch::async, connect, 0);
   connect(1);
   other.get();
 
   for (const int end : {0, 1}) {
-    meshes[end]->put(1 - end, end * kHalf, kHalf, kHalf);
-    meshes[end]->note(1 - end, {});
+    endpoints[end]->put(1 - end, end * kHalf, kHalf, kHalf);
+    endpoints[end]->sendControl(1 - end, {});
     for (Echo echo; !echo.heard; deadline.check("writing through the NIC")) {
-      for (const auto& mesh : meshes) mesh->progress(echo);
+      for (const auto& endpoint : endpoints) endpoint->progress(echo);
     }
   }
   const bool returned = host->returned == host->sent;

@@ -11,29 +11,29 @@ namespace epccl::net {
 namespace {
 
 static_assert(std::endian::native == std::endian::little, "wire formats are little-endian structs");
-static_assert(std::has_unique_object_representations_v<Greeting>, "padding would leak memory to the peer");
+static_assert(std::has_unique_object_representations_v<Hello>, "padding would leak memory to the peer");
 
 constexpr char kReady = 'R';
 
 double timeout() { return settings::seconds("EPCCL_TIMEOUT"); }
 
-// These two resume at `moved`, and reset it when the greeting is through.
-bool trySend(const Socket& socket, const Greeting& greeting, size_t& moved) {
-  moved += socket.sendSome(reinterpret_cast<const char*>(&greeting) + moved, sizeof greeting - moved);
-  if (moved < sizeof greeting) return false;
+// These two resume at `moved`, and reset it when the hello is through.
+bool trySend(const Socket& socket, const Hello& hello, size_t& moved) {
+  moved += socket.sendSome(reinterpret_cast<const char*>(&hello) + moved, sizeof hello - moved);
+  if (moved < sizeof hello) return false;
   moved = 0;
   return true;
 }
 
-bool tryReceive(const Socket& socket, Greeting& greeting, size_t& moved) {
-  moved += socket.receiveSome(reinterpret_cast<char*>(&greeting) + moved, sizeof greeting - moved);
-  if (moved < sizeof greeting) return false;
+bool tryReceive(const Socket& socket, Hello& hello, size_t& moved) {
+  moved += socket.receiveSome(reinterpret_cast<char*>(&hello) + moved, sizeof hello - moved);
+  if (moved < sizeof hello) return false;
   moved = 0;
   return true;
 }
 
-void checkAgreement(const Device& device, const Socket& socket, const Greeting& theirs) {
-  if (theirs.magic != Greeting::kMagic || theirs.version != Greeting::kVersion) {
+void checkAgreement(const Device& device, const Socket& socket, const Hello& theirs) {
+  if (theirs.magic != Hello::kMagic || theirs.version != Hello::kVersion) {
     fail(ncclInvalidUsage, "{} speaks another version of the protocol; install the same epccl on every node",
          socket.peer().host());
   }
@@ -58,23 +58,22 @@ Connector::Connector(Device& device, const Invitation& invitation, const Options
     : sender_(device.makeSender(invitation.address, options)),
       dialer_(invitation),
       deadline_(Deadline::after(timeout())),
-      greeting_{.transport = device.info().transport, .details = sender_->describe()} {}
+      hello_{.transport = device.info().transport, .details = sender_->describe()} {}
 
 bool Connector::tryStep() {
   switch (step_) {
     case Step::kDial: socket_ = dialer_.tryFinish().value_or(Socket()); return static_cast<bool>(socket_);
-    case Step::kGreet: return trySend(socket_, greeting_, moved_);
+    case Step::kSendHello: return trySend(socket_, hello_, moved_);
     case Step::kHear:
-      if (!tryReceive(socket_, greeting_, moved_)) return false;
-      checkAgreement(sender_->device(), socket_, greeting_);
-      if (greeting_.refusal[0] != 0) {
-        greeting_.refusal.back() = 0;
-        fail(ncclRemoteError, "{} refused the connection: {}", socket_.peer().host(),
-             greeting_.refusal.data());
+      if (!tryReceive(socket_, hello_, moved_)) return false;
+      checkAgreement(sender_->device(), socket_, hello_);
+      if (hello_.refusal[0] != 0) {
+        hello_.refusal.back() = 0;
+        fail(ncclRemoteError, "{} refused the connection: {}", socket_.peer().host(), hello_.refusal.data());
       }
-      sender_->join(greeting_.details);
+      sender_->join(hello_.details);
       return true;
-    case Step::kProve: return sender_->proven();
+    case Step::kTestPaths: return sender_->pathsWork();
     case Step::kConfirm: return socket_.sendSome(&kReady, 1) == 1;
   }
   return false;
@@ -95,23 +94,23 @@ Acceptor::Acceptor(Device& device, const Options& options)
 bool Acceptor::hear(Caller& caller) {
   bool stranger = false;
   try {
-    if (!tryReceive(caller.socket, caller.greeting, caller.moved)) return false;
-    stranger = caller.greeting.magic != Greeting::kMagic;
+    if (!tryReceive(caller.socket, caller.hello, caller.moved)) return false;
+    stranger = caller.hello.magic != Hello::kMagic;
   } catch (const Error&) {
     stranger = true;
   }
   if (stranger) {
-    logWarn("dropped a connection from {} that sent no greeting", caller.socket.peer().toString());
+    logWarn("dropped a connection from {} that sent no hello", caller.socket.peer().toString());
     caller.step = Step::kStranger;
   }
   return !stranger;
 }
 
 void Acceptor::answer(Caller& caller) {
-  Greeting reply{.transport = device_->info().transport};
+  Hello reply{.transport = device_->info().transport};
   try {
-    checkAgreement(*device_, caller.socket, caller.greeting);
-    caller.receiver = device_->makeReceiver(caller.socket.peer(), options_, caller.greeting.details);
+    checkAgreement(*device_, caller.socket, caller.hello);
+    caller.receiver = device_->makeReceiver(caller.socket.peer(), options_, caller.hello.details);
   } catch (const Error& error) {
     // Both ends should learn why. An idle socket has room for this.
     std::strncpy(reply.refusal.data(), error.what(), reply.refusal.size() - 1);
@@ -119,7 +118,7 @@ void Acceptor::answer(Caller& caller) {
     throw;
   }
   reply.details = caller.receiver->describe();
-  caller.greeting = reply;
+  caller.hello = reply;
 }
 
 bool Acceptor::tryStep(Caller& caller) {
@@ -129,7 +128,7 @@ bool Acceptor::tryStep(Caller& caller) {
       if (!hear(caller)) return false;
       answer(caller);
       return true;
-    case Step::kGreet: return trySend(caller.socket, caller.greeting, caller.moved);
+    case Step::kSendHello: return trySend(caller.socket, caller.hello, caller.moved);
     case Step::kAwaitReady: return caller.socket.receiveSome(&ready, 1) == 1;
     default: return false;
   }

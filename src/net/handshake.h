@@ -9,14 +9,14 @@
 // Makes connections without ever waiting: poll each end until it yields one. After the token,
 //
 //   sender                        receiver
-//   greeting with its details  ->
-//                              <- greeting with its details, or a refusal
-//   proves the path; "ready"   ->
+//   hello with its details     ->
+//                              <- hello with its details, or a refusal
+//   tests the paths; "ready"   ->
 //
 // Either end gives up EPCCL_TIMEOUT after it was first polled.
 namespace epccl::net {
 
-struct Greeting {
+struct Hello {
   static constexpr uint64_t kMagic = 0x74656e6c63637065;  // "epcclnet"
   static constexpr uint32_t kVersion = 1;
 
@@ -35,7 +35,7 @@ class Connector {
   std::unique_ptr<Sender> poll();
 
  private:
-  enum class Step { kDial, kGreet, kHear, kProve, kConfirm };
+  enum class Step { kDial, kSendHello, kHear, kTestPaths, kConfirm };
   bool tryStep();
 
   std::unique_ptr<Sender> sender_;
@@ -43,7 +43,7 @@ class Connector {
   Deadline deadline_;
   Socket socket_;
   Step step_ = Step::kDial;
-  Greeting greeting_;
+  Hello hello_;
   size_t moved_ = 0;
 };
 
@@ -57,11 +57,11 @@ class Acceptor {
   std::unique_ptr<Receiver> poll();
 
  private:
-  enum class Step { kHear, kGreet, kAwaitReady, kDone, kStranger };
+  enum class Step { kHear, kSendHello, kAwaitReady, kDone, kStranger };
   struct Caller {
     Socket socket;
     Step step = Step::kHear;
-    Greeting greeting;
+    Hello hello;
     size_t moved = 0;
     std::unique_ptr<Receiver> receiver;
   };

@@ -16,48 +16,49 @@ void appendValue(std::string& bytes, const T& value) {
 
 template <class T>
 void takeValue(std::string_view& bytes, T& value) {
-  if (bytes.size() < sizeof value) fail(ncclRemoteError, "it sent a note that is too short");
+  if (bytes.size() < sizeof value) fail(ncclRemoteError, "it sent a control message that is too short");
   std::memcpy(&value, bytes.data(), sizeof value);
   bytes.remove_prefix(sizeof value);
 }
 
-bool isWellFormed(const Opening& opening) {
-  const StreamShape& shape = opening.shape;
+bool isWellFormed(const StepStart& start) {
+  const RingShape& shape = start.shape;
   return static_cast<uint32_t>(shape.path) < kNetPaths && shape.fromRelays <= 1 &&
-         shape.recordBytes <= kMaxRecordBytes && opening.boxes <= kMaxGroupRanks &&
-         (opening.items == 0 || (shape.recordBytes != 0 && shape.depth != 0));
+         shape.recordBytes <= kMaxRecordBytes && start.boxes <= kMaxGroupRanks &&
+         (start.items == 0 || (shape.recordBytes != 0 && shape.depth != 0));
 }
 
 }  // namespace
 
-uint32_t Note::boxWord(size_t index) const {
+uint32_t ControlMessage::boxWord(size_t index) const {
   uint32_t word = 0;
   std::memcpy(&word, boxes.data() + index * sizeof word, sizeof word);
   return word;
 }
 
-void writeNote(const Note& note, std::string& bytes) {
+void writeControl(const ControlMessage& message, std::string& bytes) {
   bytes.clear();
-  appendValue(bytes, note.kind);
-  appendValue(bytes, note.step);
-  note.kind == Note::kOpen ? appendValue(bytes, note.opening) : appendValue(bytes, note.count);
-  bytes.append(note.boxes);
+  appendValue(bytes, message.kind);
+  appendValue(bytes, message.step);
+  message.kind == ControlMessage::kStart ? appendValue(bytes, message.start)
+                                         : appendValue(bytes, message.count);
+  bytes.append(message.boxes);
 }
 
-Note parseNote(std::string_view bytes) {
-  Note note{};
-  takeValue(bytes, note.kind);
-  takeValue(bytes, note.step);
-  if (note.kind < Note::kOpen || note.kind > Note::kCredit) {
-    fail(ncclRemoteError, "it sent a note of unknown kind {}", uint32_t{note.kind});
+ControlMessage parseControl(std::string_view bytes) {
+  ControlMessage message{};
+  takeValue(bytes, message.kind);
+  takeValue(bytes, message.step);
+  if (message.kind < ControlMessage::kStart || message.kind > ControlMessage::kCredit) {
+    fail(ncclRemoteError, "it sent a control message of unknown kind {}", uint32_t{message.kind});
   }
-  note.kind == Note::kOpen ? takeValue(bytes, note.opening) : takeValue(bytes, note.count);
-  if (!isWellFormed(note.opening) ||
-      bytes.size() != note.opening.boxes * note.opening.boxWords() * sizeof(uint32_t)) {
-    fail(ncclRemoteError, "it sent a malformed note of kind {}", uint32_t{note.kind});
+  message.kind == ControlMessage::kStart ? takeValue(bytes, message.start) : takeValue(bytes, message.count);
+  if (!isWellFormed(message.start) ||
+      bytes.size() != message.start.boxes * message.start.boxWords() * sizeof(uint32_t)) {
+    fail(ncclRemoteError, "it sent a malformed control message of kind {}", uint32_t{message.kind});
   }
-  note.boxes = bytes;
-  return note;
+  message.boxes = bytes;
+  return message;
 }
 
 }  // namespace epccl::proxy

@@ -1,4 +1,5 @@
-// What proxies say to each other. Records travel as puts into the peer's inbound ring, and notes follow them.
+// What proxies say to each other. Records travel as puts into the peer's inbound ring, and control messages
+// follow them.
 #pragma once
 
 #include <cstdint>
@@ -10,18 +11,18 @@
 
 namespace epccl::proxy {
 
-// How a step's streams lie in the link rings.
-struct StreamShape {
+// How a step's items lie in the link rings.
+struct RingShape {
   NetPath path;
   uint32_t fromRelays;
   uint32_t recordBytes;
   uint32_t depth;
 };
 
-// It opens a step between two ranks, ahead of all else. The sender's header and counts for each member of the
-// receiver's group follow it, if the receiver is the sender's `via`.
-struct Opening {
-  StreamShape shape;
+// It starts a step between two ranks, ahead of all else. The sender's header and counts for each member of
+// the receiver's group follow it, if the receiver is the sender's `via`.
+struct StepStart {
+  RingShape shape;
   uint32_t items;  // that the sender will put
   uint32_t boxes;
   uint32_t counts;  // in each box
@@ -29,9 +30,9 @@ struct Opening {
   [[nodiscard]] uint64_t boxWords() const { return uint64_t{kHeaderFields} + counts; }
 };
 
-struct Note {
+struct ControlMessage {
   enum Kind : uint32_t {
-    kOpen = 1,
+    kStart = 1,
     kArrived,  // so many of the sender's items have been put
     kCredit    // so many of the receiver's items have been read
   };
@@ -39,16 +40,16 @@ struct Note {
   Kind kind;
   uint32_t step;
   uint32_t count = 0;
-  Opening opening{};
+  StepStart start{};
   std::string_view boxes;  // 32-bit words
 
   [[nodiscard]] uint32_t boxWord(size_t index) const;
 };
 
 // Replaces the content of `bytes`.
-void writeNote(const Note& note, std::string& bytes);
+void writeControl(const ControlMessage& message, std::string& bytes);
 
-// Throws unless the note is well formed. Whether it fits the step is for the caller to check.
-Note parseNote(std::string_view bytes);
+// Throws unless the control message is well formed. Whether it fits the step is for the caller to check.
+ControlMessage parseControl(std::string_view bytes);
 
 }  // namespace epccl::proxy

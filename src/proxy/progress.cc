@@ -13,27 +13,27 @@ namespace {
 constexpr uint32_t kLongestRunBytes = 512 << 10;
 constexpr uint32_t kRunsInARing = 4;
 
-int sendingShare(const Link& link, const StreamShape& shape) {
+int sendingShare(const Link& link, const RingShape& shape) {
   return shape.fromRelays != 0 ? link.relayShare : link.viaShare;
 }
-int receivingShare(const Link& link, const StreamShape& shape) {
+int receivingShare(const Link& link, const RingShape& shape) {
   return shape.fromRelays != 0 ? link.viaShare : link.relayShare;
 }
 
 }  // namespace
 
-uint32_t runItems(const StreamShape& shape) {
+uint32_t runItems(const RingShape& shape) {
   return std::max(1U,
                   std::min(shape.depth / kRunsInARing, kLongestRunBytes / std::max(shape.recordBytes, 1U)));
 }
 
-ProxyProgress::ProxyProgress(int rank, const Topology& topology, const WorkspaceMap& map,
-                             std::byte* mailboxes, uint32_t firstStep, net::RmaEndpoint& mesh)
+ProxyProgress::ProxyProgress(int rank, const Topology& topology, const WorkspaceMap& map, std::byte* signals,
+                             uint32_t firstStep, net::RmaEndpoint& endpoint)
     : rank_(rank),
       topology_(topology),
-      port_{map},
-      mailboxes_(port_, mailboxes, firstStep),
-      mesh_(mesh),
+      layout_{map},
+      signals_(layout_, signals, firstStep),
+      endpoint_(endpoint),
       nextStep_(firstStep),
       peers_(map.ranks) {
   for (const NetPath path : {NetPath::kRelay, NetPath::kDirect}) {
@@ -57,14 +57,14 @@ ProxyProgress::Parties ProxyProgress::findParties(NetPath path, bool fromRelays)
   return parties;
 }
 
-const ProxyProgress::Parties& ProxyProgress::partiesOf(const StreamShape& shape) const {
+const ProxyProgress::Parties& ProxyProgress::partiesOf(const RingShape& shape) const {
   return parties_.at(static_cast<uint32_t>(shape.path)).at(shape.fromRelays);
 }
 
-bool ProxyProgress::fitsBank(const StreamShape& shape, int share) const {
+bool ProxyProgress::fitsBank(const RingShape& shape, int share) const {
   const uint64_t shareBytes = uint64_t{shape.depth} * shape.recordBytes;
-  return shareBytes != 0 && shape.depth <= port_.map.mailboxDepth &&
-         (share + 1) * shareBytes <= port_.map.linkBankBytes;
+  return shareBytes != 0 && shape.depth <= layout_.map.mailboxDepth &&
+         (share + 1) * shareBytes <= layout_.map.linkBankBytes;
 }
 
 ProxyProgress::Exchange& ProxyProgress::exchange(int peer, uint32_t step) {
@@ -73,10 +73,11 @@ ProxyProgress::Exchange& ProxyProgress::exchange(int peer, uint32_t step) {
   return found;
 }
 
-void ProxyProgress::send(int peer, const Note& note) {
-  writeNote(note, noteBytes_);
+void ProxyProgress::send(int peer, const ControlMessage& message) {
+  writeControl(message, controlBytes_);
   // Behind a full ring of our own records, a credit would come only once the peer had run dry.
-  note.kind == Note::kCredit ? mesh_.urgentNote(peer, noteBytes_) : mesh_.note(peer, noteBytes_);
+  message.kind == ControlMessage::kCredit ? endpoint_.sendUrgentControl(peer, controlBytes_)
+                                          : endpoint_.sendControl(peer, controlBytes_);
 }
 
 // ---- From the engine
@@ -86,17 +87,18 @@ bool ProxyProgress::collect() {
   for (uint32_t number = nextStep_ - kBanks; number != nextStep_; ++number) {
     Step& step = steps_[number % kBanks];
     if (!step.running) continue;
-    moved |= std::erase_if(step.unopened, [&](int peer) { return isDropped(peer) || open(step, peer); }) != 0;
+    moved |= std::erase_if(step.unstarted,
+                           [&](int peer) { return isDropped(peer) || sendStart(step, peer); }) != 0;
     std::erase_if(step.sending, [&](int peer) {
       moved |= sendRuns(step, peer);
       const Outbound& out = exchange(peer, number).out;
       return isDropped(peer) || out.sent == out.items;
     });
   }
-  std::erase_if(debts_, [&](const Debt& debt) {
-    const Exchange& found = peers_[debt.peer].exchanges[debt.step % kBanks];
-    if (isDropped(debt.peer) || found.step != debt.step) return true;
-    moved |= sendCredit(debt);
+  std::erase_if(pendingCredits_, [&](const PendingCredit& pending) {
+    const Exchange& found = peers_[pending.peer].exchanges[pending.step % kBanks];
+    if (isDropped(pending.peer) || found.step != pending.step) return true;
+    moved |= sendCredit(pending);
     return found.in.credited == found.in.items - found.in.depth;
   });
   return moved;
@@ -105,7 +107,7 @@ bool ProxyProgress::collect() {
 bool ProxyProgress::beginStep() {
   std::array<uint32_t, kCallWords> words{};
   for (int word = 0; word < kCallWords; ++word) {
-    const std::optional<uint32_t> value = mailboxes_.valueAt(port_.call(nextStep_, word), nextStep_);
+    const std::optional<uint32_t> value = signals_.valueAt(layout_.call(nextStep_, word), nextStep_);
     if (!value) return false;
     words[word] = *value;
   }
@@ -117,17 +119,17 @@ bool ProxyProgress::beginStep() {
                 words[kCallDepth]};
   step.counts = words[kCallCounts];
   const Parties& parties = partiesOf(step.shape);
-  step.unopened = parties.addressed;
+  step.unstarted = parties.addressed;
   step.unheard = parties.awaited;
   step.sending.clear();
   for (const int peer : parties.addressed) {
-    if (isDropped(peer)) mailboxes_.post(port_.credited(step.number, peer), step.number, INT32_MAX);
+    if (isDropped(peer)) signals_.post(layout_.credited(step.number, peer), step.number, INT32_MAX);
   }
   for (const int peer : parties.awaited) {
-    if (isDropped(peer)) noteWhatIsMissed(peer, step.number);
+    if (isDropped(peer)) recordMissedStep(peer, step.number);
   }
   // Steps wrap, so nothing that is tagged with one may be left alone for ever.
-  mailboxes_.scrub(step.number);
+  signals_.scrub(step.number);
   exchange(static_cast<int>(step.number / kBanks % peers_.size()), step.number);
   return true;
 }
@@ -136,9 +138,9 @@ bool ProxyProgress::readBoxes(const Step& step, std::span<const int> group) {
   boxWords_.clear();
   for (const int member : group) {
     for (int word = 0; word < kHeaderFields + static_cast<int>(step.counts); ++word) {
-      const std::optional<uint32_t> value = mailboxes_.valueAt(
-          word < kHeaderFields ? port_.map.header(step.number, member, word)
-                               : port_.map.count(step.number, member, word - kHeaderFields),
+      const std::optional<uint32_t> value = signals_.valueAt(
+          word < kHeaderFields ? layout_.map.header(step.number, member, word)
+                               : layout_.map.count(step.number, member, word - kHeaderFields),
           step.number);
       if (!value) return false;
       boxWords_.push_back(*value);
@@ -147,12 +149,12 @@ bool ProxyProgress::readBoxes(const Step& step, std::span<const int> group) {
   return true;
 }
 
-bool ProxyProgress::open(Step& step, int peer) {
-  const auto streamWord = [&](int word) {
-    return mailboxes_.valueAt(port_.map.header(step.number, peer, word), step.number);
+bool ProxyProgress::sendStart(Step& step, int peer) {
+  const auto linkWord = [&](int word) {
+    return signals_.valueAt(layout_.map.header(step.number, peer, word), step.number);
   };
-  const std::optional<uint32_t> items = streamWord(kLinkItems);
-  const std::optional<uint32_t> lastBytes = streamWord(kLinkLastBytes);
+  const std::optional<uint32_t> items = linkWord(kLinkItems);
+  const std::optional<uint32_t> lastBytes = linkWord(kLinkLastBytes);
   const NetPath path = step.shape.path;
   const Link link = topology_.link(rank_, peer, path);
   const std::span<const int> group =
@@ -161,74 +163,74 @@ bool ProxyProgress::open(Step& step, int peer) {
 
   if (*items != 0) {
     if (!fitsBank(step.shape, sendingShare(link, step.shape)) || *lastBytes > step.shape.recordBytes) {
-      fail(ncclInternalError, "the stream of step {} for rank {} does not fit its ring", step.number, peer);
+      fail(ncclInternalError, "the items of step {} for rank {} do not fit their ring", step.number, peer);
     }
     step.sending.push_back(peer);
   }
   exchange(peer, step.number).out = {.items = *items, .lastBytes = *lastBytes};
   send(peer,
-       {.kind = Note::kOpen,
+       {.kind = ControlMessage::kStart,
         .step = step.number,
-        .opening = {step.shape, *items, static_cast<uint32_t>(group.size()), step.counts},
+        .start = {step.shape, *items, static_cast<uint32_t>(group.size()), step.counts},
         .boxes = {reinterpret_cast<const char*>(boxWords_.data()), boxWords_.size() * sizeof(uint32_t)}});
   return true;
 }
 
 bool ProxyProgress::sendRuns(const Step& step, int peer) {
-  const StreamShape& shape = step.shape;
+  const RingShape& shape = step.shape;
   Outbound& out = exchange(peer, step.number).out;
   const uint32_t before = out.sent;
   while (out.sent < out.items) {
-    const uint32_t slot = out.sent % shape.depth;
-    const uint32_t longest = std::min({runItems(shape), shape.depth - slot, out.items - out.sent});
+    const uint32_t cell = out.sent % shape.depth;
+    const uint32_t longest = std::min({runItems(shape), shape.depth - cell, out.items - out.sent});
     uint32_t run = 0;
-    while (run < longest && isReady(mailboxes_.load(port_.map.ready(step.number, peer, slot + run)),
+    while (run < longest && isReady(signals_.load(layout_.map.ready(step.number, peer, cell + run)),
                                     step.number, out.sent + run)) {
       ++run;
     }
     if (run == 0) break;
 
     out.sent += run;
-    const auto slotIn = [&](int share) { return (uint64_t{shape.depth} * share + slot) * shape.recordBytes; };
-    mesh_.put(
+    const auto cellIn = [&](int share) { return (uint64_t{shape.depth} * share + cell) * shape.recordBytes; };
+    endpoint_.put(
         peer,
-        port_.outbound(step.number) + slotIn(sendingShare(topology_.link(rank_, peer, shape.path), shape)),
-        port_.inbound(step.number) + slotIn(receivingShare(topology_.link(peer, rank_, shape.path), shape)),
+        layout_.outbound(step.number) + cellIn(sendingShare(topology_.link(rank_, peer, shape.path), shape)),
+        layout_.inbound(step.number) + cellIn(receivingShare(topology_.link(peer, rank_, shape.path), shape)),
         size_t{run - 1} * shape.recordBytes + (out.sent == out.items ? out.lastBytes : shape.recordBytes));
-    send(peer, {.kind = Note::kArrived, .step = step.number, .count = out.sent});
+    send(peer, {.kind = ControlMessage::kArrived, .step = step.number, .count = out.sent});
   }
   return out.sent != before;
 }
 
 // A run is shorter than the ring, so holding credits back never keeps the oldest unread item from being sent.
-bool ProxyProgress::sendCredit(const Debt& debt) {
-  Inbound& in = exchange(debt.peer, debt.step).in;
+bool ProxyProgress::sendCredit(const PendingCredit& pending) {
+  Inbound& in = exchange(pending.peer, pending.step).in;
   const uint32_t needed = in.items - in.depth;
   const uint32_t before = in.read;
   while (in.read < std::min(needed, in.arrived) &&
-         isCredited(mailboxes_.load(port_.map.credit(debt.step, debt.peer, in.read % in.depth)), debt.step,
-                    in.read)) {
+         isCredited(signals_.load(layout_.map.credit(pending.step, pending.peer, in.read % in.depth)),
+                    pending.step, in.read)) {
     ++in.read;
   }
   if (in.read == needed || in.read - in.credited >= in.run) {
     in.credited = in.read;
-    send(debt.peer, {.kind = Note::kCredit, .step = debt.step, .count = in.credited});
+    send(pending.peer, {.kind = ControlMessage::kCredit, .step = pending.step, .count = in.credited});
   }
   return in.read != before;
 }
 
-// An opening may carry nothing that the engine waits for, so it is awaited here.
+// A step start may carry nothing that the engine waits for, so it is awaited here.
 bool ProxyProgress::finishSteps() {
   bool moved = false;
   for (Step& step : steps_) {
-    if (!step.running || !step.unopened.empty() || !step.sending.empty()) continue;
+    if (!step.running || !step.unstarted.empty() || !step.sending.empty()) continue;
     while (!step.unheard.empty() &&
-           (isDropped(step.unheard.back()) || exchange(step.unheard.back(), step.number).in.opened)) {
+           (isDropped(step.unheard.back()) || exchange(step.unheard.back(), step.number).in.started)) {
       step.unheard.pop_back();
     }
-    if (!step.unheard.empty() || !mesh_.drained()) continue;
+    if (!step.unheard.empty() || !endpoint_.drained()) continue;
     step.running = false;
-    mailboxes_.post(port_.flushed(step.number), step.number, 1);
+    signals_.post(layout_.flushed(step.number), step.number, 1);
     moved = true;
   }
   return moved;
@@ -236,55 +238,55 @@ bool ProxyProgress::finishSteps() {
 
 // ---- From the peers
 
-void ProxyProgress::deliver(int peer, const Note& note) {
+void ProxyProgress::deliver(int peer, const ControlMessage& message) {
   // The two latest steps may be unfinished here, and a peer that has finished them may begin two more.
-  if (note.step - (nextStep_ - EPCCL_SPLIT_DEPTH) >= kBanks) {
-    fail(ncclRemoteError, "it sent a note of step {} to a rank whose next step is {}", note.step,
-         nextStep_.load());
+  if (message.step - (nextStep_ - EPCCL_SPLIT_DEPTH) >= kBanks) {
+    fail(ncclRemoteError, "it sent a control message of step {} to a rank whose next step is {}",
+         message.step, nextStep_.load());
   }
-  if (note.kind == Note::kOpen) return takeOpening(peer, note);
+  if (message.kind == ControlMessage::kStart) return takeStart(peer, message);
 
-  auto& [step, out, in] = exchange(peer, note.step);
-  const bool isCredit = note.kind == Note::kCredit;
+  auto& [step, out, in] = exchange(peer, message.step);
+  const bool isCredit = message.kind == ControlMessage::kCredit;
   uint32_t& count = isCredit ? out.credited : in.arrived;
   const uint64_t most = isCredit ? out.sent : std::min<uint64_t>(in.items, uint64_t{in.credited} + in.depth);
-  if (note.count <= count || note.count > most) {
+  if (message.count <= count || message.count > most) {
     fail(ncclRemoteError, "it {} {} items in step {}, after {} and with at most {} possible",
-         isCredit ? "credited" : "announced", note.count, step, count, most);
+         isCredit ? "credited" : "announced", message.count, step, count, most);
   }
-  count = note.count;
-  mailboxes_.post(isCredit ? port_.credited(step, peer) : port_.arrived(step, peer), step, count);
+  count = message.count;
+  signals_.post(isCredit ? layout_.credited(step, peer) : layout_.arrived(step, peer), step, count);
 }
 
 // The sender's shape counts, not ours: ranks that disagree must still get the headers that tell them so.
-void ProxyProgress::takeOpening(int peer, const Note& note) {
-  const auto& [shape, items, boxes, counts] = note.opening;
+void ProxyProgress::takeStart(int peer, const ControlMessage& message) {
+  const auto& [shape, items, boxes, counts] = message.start;
   const Link link = topology_.link(rank_, peer, shape.path);
   const auto members = static_cast<int>(topology_.groupOf(rank_, shape.path).size());
-  const bool mayStream = shape.fromRelays != 0 ? link.via == peer : link.relay == rank_;
-  Inbound& in = exchange(peer, note.step).in;
-  if (in.opened || static_cast<int>(boxes) != (link.relay == rank_ ? members : 0) ||
-      counts > port_.map.countsStride ||
-      (items != 0 && !(mayStream && fitsBank(shape, receivingShare(link, shape))))) {
-    fail(ncclRemoteError, "it opened step {} with {} items and {} headers, which do not fit", note.step,
+  const bool maySend = shape.fromRelays != 0 ? link.via == peer : link.relay == rank_;
+  Inbound& in = exchange(peer, message.step).in;
+  if (in.started || static_cast<int>(boxes) != (link.relay == rank_ ? members : 0) ||
+      counts > layout_.map.countsStride ||
+      (items != 0 && !(maySend && fitsBank(shape, receivingShare(link, shape))))) {
+    fail(ncclRemoteError, "it started step {} with {} items and {} headers, which do not fit", message.step,
          items, boxes);
   }
-  in = {.opened = true, .depth = shape.depth, .run = runItems(shape), .items = items};
-  if (note.step - nextStep_ < EPCCL_SPLIT_DEPTH) awaited_[note.step % kBanks] = true;
-  if (items > shape.depth) debts_.push_back({peer, note.step});
+  in = {.started = true, .depth = shape.depth, .run = runItems(shape), .items = items};
+  if (message.step - nextStep_ < EPCCL_SPLIT_DEPTH) awaited_[message.step % kBanks] = true;
+  if (items > shape.depth) pendingCredits_.push_back({peer, message.step});
 
   const int self = topology_.memberIndex(rank_, shape.path);
   for (uint32_t turn = 1; turn <= boxes; ++turn) {  // our own box comes last, and stands for all
     const auto member = static_cast<int>((self + turn) % boxes);
     const int box = member == self ? peer : topology_.ranks() + relayPair(link, members, member);
-    const size_t first = member * note.opening.boxWords();
+    const size_t first = member * message.start.boxWords();
     for (int expert = 0; expert < static_cast<int>(counts); ++expert) {
-      mailboxes_.post(port_.count(note.step, box, expert), note.step,
-                      note.boxWord(first + kHeaderFields + expert));
+      signals_.post(layout_.count(message.step, box, expert), message.step,
+                    message.boxWord(first + kHeaderFields + expert));
     }
     static_assert(kFieldHigh == kHeaderFields - 1, "it is written last");
     for (int field = 0; field < kHeaderFields; ++field) {
-      mailboxes_.post(port_.header(note.step, box, field), note.step, note.boxWord(first + field));
+      signals_.post(layout_.header(message.step, box, field), message.step, message.boxWord(first + field));
     }
   }
 }
@@ -294,15 +296,15 @@ void ProxyProgress::drop(int peer) {
   for (uint32_t number = nextStep_ - EPCCL_SPLIT_DEPTH; number != nextStep_; ++number) {
     const Step& step = steps_[number % kBanks];
     if (step.number != number) continue;  // it lies before the first
-    mailboxes_.post(port_.credited(number, peer), number, INT32_MAX);
+    signals_.post(layout_.credited(number, peer), number, INT32_MAX);
     const std::vector<int>& awaited = partiesOf(step.shape).awaited;
-    if (std::ranges::find(awaited, peer) != awaited.end()) noteWhatIsMissed(peer, number);
+    if (std::ranges::find(awaited, peer) != awaited.end()) recordMissedStep(peer, number);
   }
 }
 
-void ProxyProgress::noteWhatIsMissed(int peer, uint32_t step) {
+void ProxyProgress::recordMissedStep(int peer, uint32_t step) {
   const Inbound& in = exchange(peer, step).in;
-  if (!missedStep(peer) && (!in.opened || in.arrived != in.items)) peers_[peer].missedStep = step;
+  if (!missedStep(peer) && (!in.started || in.arrived != in.items)) peers_[peer].missedStep = step;
 }
 
 std::optional<uint32_t> ProxyProgress::missedStep(int peer) const {

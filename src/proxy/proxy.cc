@@ -16,18 +16,18 @@ constexpr auto kRecent = 250ms;
 constexpr auto kNap = 20us;
 constexpr auto kDoze = 1ms;
 constexpr auto kLongestSleep = 100ms;
-constexpr auto kLeavingPatience = 500ms;
+constexpr auto kLeaveTimeout = 500ms;
 
-// The first byte of last words.
-constexpr char kFarewell = 'F';
+// The first byte of a close message.
+constexpr char kLeft = 'F';
 constexpr char kEviction = 'E';
 
 }  // namespace
 
-Proxy::Proxy(Setup setup, net::RmaEndpoint& mesh)
+Proxy::Proxy(Setup setup, net::RmaEndpoint& endpoint)
     : setup_(std::move(setup)),
-      mesh_(mesh),
-      carrier_(setup_.rank, *setup_.topology, setup_.map, setup_.mailboxes, setup_.firstStep, mesh),
+      endpoint_(endpoint),
+      progress_(setup_.rank, *setup_.topology, setup_.map, setup_.signals, setup_.firstStep, endpoint),
       bell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
   if (!bell_) failErrno("cannot open an event descriptor (the limit is `ulimit -n`)");
   thread_ = std::thread(&Proxy::run, this);
@@ -40,18 +40,18 @@ void Proxy::wake() {
   if (asleep_.exchange(false)) (void)eventfd_write(bell_.get(), 1);
 }
 
-void Proxy::leave(const std::optional<std::string>& farewell) {
+void Proxy::leave(const std::optional<std::string>& leaveMessage) {
   std::call_once(left_, [&] {
-    farewell_ = farewell;
+    leaveMessage_ = leaveMessage;
     leaving_ = true;
     wake();
     thread_.join();
   });
 }
 
-std::vector<Parting> Proxy::takePartings() {
+std::vector<Disconnect> Proxy::takeDisconnects() {
   const std::lock_guard lock(mutex_);
-  return std::exchange(partings_, {});
+  return std::exchange(disconnects_, {});
 }
 
 void Proxy::run() {
@@ -67,7 +67,7 @@ void Proxy::run() {
   };
   guarded(&Proxy::serve);
   while (!leaving_) std::this_thread::sleep_for(kDoze);
-  guarded(&Proxy::sayFarewell);
+  guarded(&Proxy::closeAll);
 }
 
 void Proxy::serve() {
@@ -80,16 +80,16 @@ void Proxy::serve() {
     }
   }
   const Clock::time_point began = Clock::now();
-  for (round(); !mesh_.drained() && Clock::now() - began < kLeavingPatience;) {
+  for (round(); !endpoint_.drained() && Clock::now() - began < kLeaveTimeout;) {
     if (!round()) std::this_thread::sleep_for(kDoze);
   }
 }
 
 bool Proxy::round() {
   if (setup_.map.masking) passEvictionsOn();
-  bool moved = carrier_.collect();
-  moved |= mesh_.progress(*this);
-  moved |= carrier_.finishSteps();
+  bool moved = progress_.collect();
+  moved |= endpoint_.progress(*this);
+  moved |= progress_.finishSteps();
   return moved;
 }
 
@@ -99,7 +99,7 @@ void Proxy::idle(Clock::duration quiet) {
 }
 
 void Proxy::sleep(Clock::duration longest) {
-  std::array<pollfd, 2> watched{{{bell_.get(), POLLIN, 0}, {mesh_.prepareToSleep(), POLLIN, 0}}};
+  std::array<pollfd, 2> watched{{{bell_.get(), POLLIN, 0}, {endpoint_.prepareToSleep(), POLLIN, 0}}};
   asleep_.exchange(true);
   const bool moved = round();
   if (!moved && !leaving_) {
@@ -113,36 +113,38 @@ void Proxy::sleep(Clock::duration longest) {
 }
 
 void Proxy::passEvictionsOn() {
-  for (const int peer : mesh_.shape().peers) {
-    if (carrier_.isDropped(peer) || !carrier_.isEvicted(peer)) continue;
-    mesh_.close(peer, std::string(1, kEviction));
-    part({peer, std::nullopt, "it was masked"});
+  for (const int peer : endpoint_.config().peers) {
+    if (progress_.isDropped(peer) || !progress_.isEvicted(peer)) continue;
+    endpoint_.close(peer, std::string(1, kEviction));
+    recordDisconnect({peer, std::nullopt, "it was masked"});
   }
 }
 
-void Proxy::sayFarewell() {
-  for (const int peer : mesh_.shape().peers) mesh_.close(peer, farewell_ ? kFarewell + *farewell_ : "");
+void Proxy::closeAll() {
+  for (const int peer : endpoint_.config().peers)
+    endpoint_.close(peer, leaveMessage_ ? kLeft + *leaveMessage_ : "");
   for (const Clock::time_point began = Clock::now();
-       mesh_.closing() && Clock::now() - began < kLeavingPatience;) {
-    if (!mesh_.progress(*this)) std::this_thread::sleep_for(kDoze);
+       endpoint_.closing() && Clock::now() - began < kLeaveTimeout;) {
+    if (!endpoint_.progress(*this)) std::this_thread::sleep_for(kDoze);
   }
 }
 
-void Proxy::part(Parting parting) {
-  carrier_.drop(parting.peer);
+void Proxy::recordDisconnect(Disconnect disconnect) {
+  progress_.drop(disconnect.peer);
   const std::lock_guard lock(mutex_);
-  partings_.push_back(std::move(parting));
+  disconnects_.push_back(std::move(disconnect));
 }
 
-void Proxy::onNote(int peer, std::string_view note) { carrier_.deliver(peer, parseNote(note)); }
+void Proxy::onControl(int peer, std::string_view message) { progress_.deliver(peer, parseControl(message)); }
 
-void Proxy::onClosed(int peer, const std::optional<std::string>& lastWords, const std::string& reason) {
-  const std::string words = lastWords.value_or("");
+void Proxy::onClosed(int peer, const std::optional<std::string>& closeMessage, const std::string& reason) {
+  const std::string message = closeMessage.value_or("");
   // First, or this rank's call could take the lost link for a flushed one, and end as if all were well.
-  if (words.starts_with(kEviction)) {
+  if (message.starts_with(kEviction)) {
     setup_.onFailure(describe({.kind = FaultKind::kEvicted, .peer = peer}, setup_.rank));
   }
-  part({peer, words.starts_with(kFarewell) ? std::optional(words.substr(1)) : std::nullopt, reason});
+  recordDisconnect(
+      {peer, message.starts_with(kLeft) ? std::optional(message.substr(1)) : std::nullopt, reason});
 }
 
 }  // namespace epccl::proxy

@@ -15,7 +15,7 @@ struct Setup {
   const Topology* topology;
   WorkspaceMap map;
   uint32_t firstStep;
-  std::byte* mailboxes;
+  std::byte* signals;
   bool engineWakes;  // the engine calls wake() after all that it posts, which a GPU cannot
   bool crowded;      // the thread has no core to itself
   // These run on the proxy's thread.
@@ -24,32 +24,32 @@ struct Setup {
 };
 
 // The end of the connection to a peer.
-struct Parting {
+struct Disconnect {
   int peer;
-  std::optional<std::string> farewell;  // what it passed to leave()
-  std::string reason;                   // without a farewell: how the connection ended
+  std::optional<std::string> leaveMessage;  // what it passed to leave()
+  std::string reason;                       // without that: how the connection ended
 };
 
 class Proxy final : private net::RmaEndpoint::Handler {
  public:
-  // `mesh` is connected, and its memory is the link rings. It and what `setup` points to must outlive the
+  // `endpoint` is connected, and its memory is the link rings. It and what `setup` points to must outlive the
   // proxy.
-  Proxy(Setup setup, net::RmaEndpoint& mesh);
+  Proxy(Setup setup, net::RmaEndpoint& endpoint);
   ~Proxy();
 
   // All of these are for any thread.
   void wake();
-  // Sends what is still queued and then the farewell, and ends the thread. A stopped peer delays that by a
+  // Sends what is still queued and then `leaveMessage`, and ends the thread. A stopped peer delays that by a
   // second at most. Only the first call counts.
-  void leave(const std::optional<std::string>& farewell);
+  void leave(const std::optional<std::string>& leaveMessage);
 
-  std::vector<Parting> takePartings();
-  // A step that has begun here and cannot end, because the peer parted before it had sent its part. No step
-  // waits for a peer that this rank has evicted.
+  std::vector<Disconnect> takeDisconnects();
+  // A step that has begun here and cannot end, because the peer disconnected before it had sent its part. No
+  // step waits for a peer that this rank has evicted.
   [[nodiscard]] std::optional<uint32_t> missedStep(int peer) const {
-    return carrier_.isEvicted(peer) ? std::nullopt : carrier_.missedStep(peer);
+    return progress_.isEvicted(peer) ? std::nullopt : progress_.missedStep(peer);
   }
-  [[nodiscard]] bool isAwaited() const { return carrier_.isAwaited(); }
+  [[nodiscard]] bool isAwaited() const { return progress_.isAwaited(); }
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -60,24 +60,24 @@ class Proxy final : private net::RmaEndpoint::Handler {
   void idle(Clock::duration quiet);
   void sleep(Clock::duration longest);
   void passEvictionsOn();
-  void sayFarewell();
-  void part(Parting parting);
+  void closeAll();
+  void recordDisconnect(Disconnect disconnect);
 
-  void onNote(int peer, std::string_view note) override;
-  void onClosed(int peer, const std::optional<std::string>& lastWords, const std::string& reason) override;
+  void onControl(int peer, std::string_view message) override;
+  void onClosed(int peer, const std::optional<std::string>& closeMessage, const std::string& reason) override;
 
   Setup setup_;
-  net::RmaEndpoint& mesh_;
-  ProxyProgress carrier_;
+  net::RmaEndpoint& endpoint_;
+  ProxyProgress progress_;
   Clock::time_point lastWork_;
 
   Descriptor bell_;
   alignas(64) std::atomic<bool> asleep_ = false;
   alignas(64) std::atomic<bool> leaving_ = false;
-  std::optional<std::string> farewell_;  // set before leaving_
+  std::optional<std::string> leaveMessage_;  // set before leaving_
   std::once_flag left_;
   std::mutex mutex_;
-  std::vector<Parting> partings_;
+  std::vector<Disconnect> disconnects_;
   std::thread thread_;
 };
 

@@ -7,12 +7,12 @@
 
 namespace epccl::proxy {
 
-// The proxy's side of a port's signals.
+// The proxy's side of a proxy channel's signals.
 class ProxySignals {
  public:
   // Starts every signal as expired.
-  ProxySignals(const ProxyMap& port, std::byte* memory, uint32_t firstStep)
-      : memory_(memory), signals_((port.bytes() - WorkspaceMap::kSignalsOffset) / sizeof(Signal)) {
+  ProxySignals(const ProxyMap& layout, std::byte* memory, uint32_t firstStep)
+      : memory_(memory), signals_((layout.bytes() - WorkspaceMap::kSignalsOffset) / sizeof(Signal)) {
     for (uint32_t index = 0; index < signals_; ++index) {
       signal(WorkspaceMap::signal(index)).word = expiredWord(firstStep);
     }

@@ -70,7 +70,7 @@ class Ports {
       net::RmaConfig shape{.rank = rank,
                            .ranks = map.ranks,
                            .memory = {rings, layout.ringBytes()},
-                           .windowOffset = layout.inbound(0)};
+                           .targetOffset = layout.inbound(0)};
       for (int peer = 0; peer < map.ranks; ++peer) {
         if (topology.nodeOf(peer) != topology.nodeOf(rank)) shape.peers.push_back(peer);
       }

@@ -38,12 +38,14 @@ struct Pinned {
   [[nodiscard]] uint64_t address() const { return reinterpret_cast<uintptr_t>(bytes.data()); }
 };
 
-Endpoint endpointOf(const net::Connection& end) { return endpointIn(end.describe(), end.peer()); }
+ConnectionInfo connectionInfoOf(const net::Connection& end) {
+  return connectionInfoIn(end.describe(), end.peer());
+}
 
 struct Connected {
   Connected() {
     sender->join(receiver->describe());
-    EXPECT(sender->proven());
+    EXPECT(sender->pathsWork());
   }
   std::unique_ptr<net::Sender> sender = nic().device->makeSender(SocketAddress::loopback(), {});
   std::unique_ptr<net::Receiver> receiver =
@@ -56,53 +58,56 @@ ibv_send_wr writeTo(uint64_t address, uint32_t key, ibv_wr_opcode opcode) {
   return work;
 }
 
-void readEndpoint(std::string_view bytes) {
-  const Endpoint endpoint = endpointIn(padded<net::Details>(bytes), SocketAddress::loopback());
-  EXPECT(endpoint.pairCount <= endpoint.pairNumbers.size() && !endpoint.gid.toString().empty());
+void readConnectionInfo(std::string_view bytes) {
+  const ConnectionInfo info = connectionInfoIn(padded<net::Details>(bytes), SocketAddress::loopback());
+  EXPECT(info.qpCount <= info.qpNumbers.size() && !info.gid.toString().empty());
 }
 
-// An offer lands, and then the sender tries a message.
-struct OfferEvent {
+// A clear-to-send lands, and then the sender tries a message.
+struct ClearToSendEvent {
   uint8_t place;  // in the table
   uint8_t tag;    // of the message
   uint16_t bytes;
-  uint32_t offset;  // The offer's fields follow. Its address and key count from those of a real buffer.
+  // The clear-to-send's fields follow. Its address and key count from those of a real buffer.
+  uint32_t offset;
   uint32_t room;
   uint32_t key;
-  int32_t offeredTag;
+  int32_t clearedTag;
   uint32_t groupSize;
   uint32_t stamp;
 };
 
-// Each message that the sender takes must end, and write only where it was offered room.
-void hearOffers(std::string_view bytes) {
+// Each message that the sender takes must end, and write only where it was given room.
+void hearClearToSend(std::string_view bytes) {
   constexpr size_t kMostEvents = 48;  // the receiver's queue takes so many without being polled
   Pinned source{std::string(kRoom, 'x')};
   Pinned target{std::string(4 * kRoom, '\0')};
-  std::string offered = target.bytes;
+  std::string cleared = target.bytes;
   const Connected ends;
-  const Endpoint sender = endpointOf(*ends.sender);
-  for (const OfferEvent& event : eventsIn<OfferEvent>(bytes.substr(0, kMostEvents * sizeof(OfferEvent)))) {
+  const ConnectionInfo sender = connectionInfoOf(*ends.sender);
+  for (const ClearToSendEvent& event :
+       eventsIn<ClearToSendEvent>(bytes.substr(0, kMostEvents * sizeof(ClearToSendEvent)))) {
     // A region ends with a page, and beyond the buffer its owner would be the one to blame.
     const size_t offset = event.offset % (3 * kRoom);
-    const Offer offer{target.address() + offset, event.room,      target.region->remoteKey ^ event.key << 24U,
-                      event.offeredTag,          event.groupSize, event.stamp};
-    std::fill_n(&offered[offset], std::min<size_t>(event.room, kRoom), 'x');
+    const ClearToSend cts{
+        target.address() + offset, event.room,      target.region->remoteKey ^ event.key << 24U,
+        event.clearedTag,          event.groupSize, event.stamp};
+    std::fill_n(&cleared[offset], std::min<size_t>(event.room, kRoom), 'x');
     EXPECT(fake_verbs::inject(
-        sender.pairNumbers[0],
-        writeTo(sender.tableAddress + event.place * sizeof offer, sender.tableKey, IBV_WR_RDMA_WRITE),
-        toBytes(offer)));
+        sender.qpNumbers[0],
+        writeTo(sender.memoryAddress + event.place * sizeof cts, sender.memoryKey, IBV_WR_RDMA_WRITE),
+        toBytes(cts)));
     net::Request* request = ends.sender->send(source.buffer(event.bytes % (kRoom + 1), event.tag));
     EXPECT(request == nullptr || request->test());
   }
-  EXPECT(std::ranges::equal(target.bytes, offered, std::less_equal()));
+  EXPECT(std::ranges::equal(target.bytes, cleared, std::less_equal()));
 }
 
-Seeds offerSeeds() {
-  return {toBytes(OfferEvent{0, 3, 100, 0, 100, 0, 3, 1, stampOf(0)}) +
-          toBytes(OfferEvent{8, 1, 0, 200, 50, 0, 1, 2, stampOf(1)}) +
-          toBytes(OfferEvent{9, 2, 40, 300, 50, 0, 2, 2, stampOf(1)}) +
-          toBytes(OfferEvent{16, 1, 7, 400, 9, 0, 1, 1, stampOf(2)})};
+Seeds clearToSendSeeds() {
+  return {toBytes(ClearToSendEvent{0, 3, 100, 0, 100, 0, 3, 1, stampOf(0)}) +
+          toBytes(ClearToSendEvent{8, 1, 0, 200, 50, 0, 1, 2, stampOf(1)}) +
+          toBytes(ClearToSendEvent{9, 2, 40, 300, 50, 0, 2, 2, stampOf(1)}) +
+          toBytes(ClearToSendEvent{16, 1, 7, 400, 9, 0, 1, 1, stampOf(2)})};
 }
 
 // The receiver posts a group, unless that has no buffers, and then a piece lands.
@@ -110,11 +115,11 @@ struct PieceEvent {
   uint8_t buffers;
   uint8_t room;  // in each
   uint16_t bytes;
-  Label label;
+  ImmData imm;
 };
 
 // A receive may end only once each of its buffers has had a message, and with sizes that fit.
-void hearLabels(std::string_view bytes) {
+void hearImmData(std::string_view bytes) {
   struct Posted {
     net::Request* request = nullptr;
     size_t room = 0;
@@ -124,7 +129,7 @@ void hearLabels(std::string_view bytes) {
   Pinned target{std::string(kRoom, '\0')};
   const std::string payload(kRoom, 'x');
   const Connected ends;
-  const uint32_t pair = endpointOf(*ends.receiver).pairNumbers[0];
+  const uint32_t pair = connectionInfoOf(*ends.receiver).qpNumbers[0];
   std::array<Posted, net::kMostReceives> rows;
   size_t posts = 0;
   for (const PieceEvent& event : eventsIn<PieceEvent>(bytes)) {
@@ -134,9 +139,9 @@ void hearLabels(std::string_view bytes) {
       row = {request, event.room, row.unspent};
     }
     ibv_send_wr work = writeTo(target.address(), target.region->remoteKey, IBV_WR_RDMA_WRITE_WITH_IMM);
-    work.imm_data = std::bit_cast<uint32_t>(event.label);
+    work.imm_data = std::bit_cast<uint32_t>(event.imm);
     if (fake_verbs::inject(pair, work, std::string_view(payload).substr(0, event.bytes))) {
-      ++rows[event.label.row].unspent[event.label.member];
+      ++rows[event.imm.row].unspent[event.imm.member];
     }
     for (Posted& row : rows) {
       if (row.request == nullptr || !row.request->test()) continue;
@@ -148,16 +153,16 @@ void hearLabels(std::string_view bytes) {
   }
 }
 
-Seeds labelSeeds() {
+Seeds immDataSeeds() {
   return {toBytes(PieceEvent{1, 9, 9, {0, 0, 1}}) + toBytes(PieceEvent{1, 9, 0, {1, 0, 0}}),
           toBytes(PieceEvent{2, 50, 20, {0, 1, 2}}) + toBytes(PieceEvent{0, 0, 20, {0, 1, 2}}) +
               toBytes(PieceEvent{0, 0, 5, {0, 0, 1}})};
 }
 
 // After the first piece for one of two buffers: one piece too many, whatever it claims, or one for no buffer.
-Seeds flawedLabels() {
+Seeds flawedImmData() {
   Seeds inputs;
-  for (const auto& [first, next] : {std::pair{1U, Label{0, 0, 1}},
+  for (const auto& [first, next] : {std::pair{1U, ImmData{0, 0, 1}},
                                     {1, {0, 0, 2}},
                                     {0, {0, 0, 2}},
                                     {3, {0, 0, 2}},
@@ -169,65 +174,67 @@ Seeds flawedLabels() {
 }
 
 struct FragmentEvent {
-  uint8_t lane;
+  uint8_t qp;
   uint8_t kind;
   uint16_t bytes;
 };
 
-// A mesh's notes may hold only what was sent, and no more than the limit.
+// An endpoint's control messages may hold only what was sent, and no more than the limit.
 void hearFragments(std::string_view bytes) {
   struct Counting final : net::RmaEndpoint::Handler {
-    void onNote(int /*peer*/, std::string_view note) override {
-      EXPECT(note.size() <= std::min(unheard, net::kLargestNote) && note.find_first_not_of('x') == note.npos);
-      unheard -= note.size();
+    void onControl(int /*peer*/, std::string_view message) override {
+      EXPECT(message.size() <= std::min(unheard, net::kLargestControlMessage) &&
+             message.find_first_not_of('x') == message.npos);
+      unheard -= message.size();
     }
     void onClosed(int, const std::optional<std::string>&, const std::string&) override {}
     size_t unheard = 0;
   } handler;
   constexpr std::array kKinds{IBV_WR_SEND, IBV_WR_SEND_WITH_IMM, IBV_WR_RDMA_WRITE_WITH_IMM};
-  constexpr uint32_t kLanes = 2;
+  constexpr uint32_t kQps = 2;
   constexpr uint32_t kDepth = 4;
   const auto& port = nic().port;
   Watched watched;
-  const Owned<ibv_cq> completions = port.adapter->createCompletionQueue(2 * kLanes * kDepth, watched);
-  MeshLine::Shared shared{port,   endpointAt(port), 0, false, Retries::fromSettings(),
-                          kDepth, completions.get()};
-  shared.endpoint.pairCount = kLanes;
-  MeshLine line(shared, 0, watched);
-  line.connect(line.local(), SocketAddress::loopback());
+  const Owned<ibv_cq> completions = port.adapter->createCompletionQueue(2 * kQps * kDepth, watched);
+  PeerConnection::Shared shared{port,   connectionInfoAt(port), 0, false, Retries::fromSettings(),
+                                kDepth, completions.get()};
+  shared.info.qpCount = kQps;
+  PeerConnection connection(shared, 0, watched);
+  connection.connect(connection.local(), SocketAddress::loopback());
   for (const FragmentEvent& event : eventsIn<FragmentEvent>(bytes)) {
     const ibv_send_wr work{.opcode = kKinds[event.kind % kKinds.size()]};
-    const std::string payload(event.bytes % (MeshLine::kFragmentBytes + 1), 'x');
-    if (!fake_verbs::inject(line.local().pairNumbers[event.lane % kLanes], work, payload)) continue;
+    const std::string payload(event.bytes % (PeerConnection::kFragmentBytes + 1), 'x');
+    if (!fake_verbs::inject(connection.local().qpNumbers[event.qp % kQps], work, payload)) continue;
     handler.unheard += payload.size();
     ibv_wc completion{};
     EXPECT(ibv_poll_cq(completions.get(), 1, &completion) == 1);
-    line.complete(completion);
-    line.deliver(0, handler);
+    connection.complete(completion);
+    connection.deliver(0, handler);
   }
 }
 
-// The second is the longest note.
+// The second is the longest control message.
 Seeds fragmentSeeds() {
   Seeds seeds{toBytes(FragmentEvent{1, 0, 12}) + toBytes(FragmentEvent{0, 1, 512}), ""};
-  for (size_t left = net::kLargestNote / MeshLine::kFragmentBytes; left > 0; --left) {
-    seeds[1] += toBytes(FragmentEvent{static_cast<uint8_t>(left), left > 1, MeshLine::kFragmentBytes});
+  for (size_t left = net::kLargestControlMessage / PeerConnection::kFragmentBytes; left > 0; --left) {
+    seeds[1] += toBytes(FragmentEvent{static_cast<uint8_t>(left), left > 1, PeerConnection::kFragmentBytes});
   }
   return seeds;
 }
 
-void readLastWords(std::string_view bytes) {
-  const std::optional<std::string> words = lastWordsIn(bytes);
-  if (!words) fail(ncclRemoteError, "none");
-  EXPECT(toBytes(static_cast<uint32_t>(words->size())) + *words == bytes);
+void readCloseMessage(std::string_view bytes) {
+  const std::optional<std::string> message = closeMessageIn(bytes);
+  if (!message) fail(ncclRemoteError, "none");
+  EXPECT(toBytes(static_cast<uint32_t>(message->size())) + *message == bytes);
 }
 
 constexpr std::array kVerbsParsers{
-    Parser{"queue pairs", readEndpoint,
-           [] { return Seeds{toBytes(Endpoint{.largestPiece = 4096, .mtu = 3, .pairCount = 2})}; }},
-    Parser{"offers", hearOffers, offerSeeds}, Parser{"labels", hearLabels, labelSeeds, flawedLabels},
+    Parser{"queue pairs", readConnectionInfo,
+           [] { return Seeds{toBytes(ConnectionInfo{.largestPiece = 4096, .mtu = 3, .qpCount = 2})}; }},
+    Parser{"clear-to-send entries", hearClearToSend, clearToSendSeeds},
+    Parser{"immediate data", hearImmData, immDataSeeds, flawedImmData},
     Parser{"fragments", hearFragments, fragmentSeeds},
-    Parser{"last words", readLastWords, [] { return Seeds{toBytes(uint32_t{3}) + "bye"}; }}};
+    Parser{"close messages", readCloseMessage, [] { return Seeds{toBytes(uint32_t{3}) + "bye"}; }}};
 
 }  // namespace
 

@@ -109,7 +109,7 @@ void receiveMessages(net::Receiver& receiver) {
   }
 }
 
-// A sender's greeting and messages.
+// A sender's hello and messages.
 void hearSender(std::string_view bytes) {
   net::Acceptor acceptor(device());
   const Socket sender = havingSaid(dial(acceptor.invitation(), soon()), bytes);
@@ -119,11 +119,10 @@ void hearSender(std::string_view bytes) {
   receiveMessages(*receiver);
 }
 
-std::string greeting() { return toBytes(net::Greeting{.transport = net::Transport::kTcp}); }
+std::string hello() { return toBytes(net::Hello{.transport = net::Transport::kTcp}); }
 
 Seeds senderSeeds() {
-  return {greeting() + "R" + toBytes(net::tcp::Header{5, 0, 0}) + "hello" +
-          toBytes(net::tcp::Header{0, 0, 1})};
+  return {hello() + "R" + toBytes(net::tcp::Header{5, 0, 0}) + "hello" + toBytes(net::tcp::Header{0, 0, 1})};
 }
 
 void hearReceiver(std::string_view bytes) {
@@ -146,7 +145,7 @@ constexpr std::array kWireParsers{
                           frame(FrameKind::kFailure, toBytes(99))};
            }},
     Parser{"senders", hearSender, senderSeeds},
-    Parser{"receivers", hearReceiver, [] { return Seeds{greeting()}; }}};
+    Parser{"receivers", hearReceiver, [] { return Seeds{hello()}; }}};
 
 }  // namespace
 

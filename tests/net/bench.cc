@@ -93,7 +93,7 @@ void measure(bool sends, int wire, const std::vector<size_t>& sizes) {
                "bytes", "messages", "MiB/s", "us/message");
   }
   // The clock stops at the receiver's answer, since TCP calls a message sent once the kernel has it.
-  const auto stream = [&](size_t bytes, size_t count) {
+  const auto timeMessages = [&](size_t bytes, size_t count) {
     const auto start = Deadline::Clock::now();
     sends ? end.sendAll(bytes, count) : end.receiveAll(bytes, count);
     sends ? end.receiveAll(0, 1) : end.sendAll(0, 1);
@@ -101,8 +101,8 @@ void measure(bool sends, int wire, const std::vector<size_t>& sizes) {
   };
   for (const size_t bytes : sizes) {
     const size_t count = std::clamp(kBytesPerSize / bytes, kMostReceives, kMostMessages);
-    stream(bytes, 2);
-    const double seconds = stream(bytes, count);
+    timeMessages(bytes, 2);
+    const double seconds = timeMessages(bytes, count);
     const double mebibytes = static_cast<double>(bytes) / (1 << 20);
     if (sends) fmt::print("{:10} {:9} {:10.2f} {:12.2f}\n", bytes, count, mebibytes / seconds, seconds * 1e6);
   }

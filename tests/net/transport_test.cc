@@ -101,7 +101,7 @@ TEST(Transport, AdmitsRealPeersPastSilentAndMalformedCallers) {
   const Socket silent = Socket::connect(acceptor.invitation().address, soon());
   const Socket silentAfterToken = dial(acceptor.invitation(), soon());
   const Socket malformed = dial(acceptor.invitation(), soon());
-  const std::vector<char> junk(sizeof(Greeting), -1);
+  const std::vector<char> junk(sizeof(Hello), -1);
   malformed.sendAll(junk.data(), junk.size(), soon());
   dial(acceptor.invitation(), soon());  // Hangs up at once.
 
@@ -120,16 +120,15 @@ TEST(Transport, TellsBothEndsOfAnotherVersionOrTransport) {
   const Devices devices = openDevices();
   const Transport ours = devices[0]->info().transport;
   const Transport other = ours == Transport::kTcp ? Transport::kVerbs : Transport::kTcp;
-  for (auto [greeting, complaint] :
-       {std::pair(Greeting{.transport = other}, "EPCCL_TRANSPORT"),
-        std::pair(Greeting{.version = 99, .transport = ours}, "another version")}) {
+  for (auto [hello, complaint] : {std::pair(Hello{.transport = other}, "EPCCL_TRANSPORT"),
+                                  std::pair(Hello{.version = 99, .transport = ours}, "another version")}) {
     Acceptor acceptor(*devices[0]);
     const Socket caller = dial(acceptor.invitation(), soon());
-    caller.sendAll(&greeting, sizeof greeting, soon());
+    caller.sendAll(&hello, sizeof hello, soon());
     EXPECT_THAT(errorFrom(ncclInvalidUsage, [&] { until([&] { return acceptor.poll() != nullptr; }); }),
                 HasSubstr(complaint));
-    caller.receiveAll(&greeting, sizeof greeting, soon());
-    EXPECT_THAT(greeting.refusal.data(), HasSubstr(complaint));
+    caller.receiveAll(&hello, sizeof hello, soon());
+    EXPECT_THAT(hello.refusal.data(), HasSubstr(complaint));
   }
 }
 
@@ -150,8 +149,8 @@ class Tcp : public testing::Test {
   void SetUp() override {
     Acceptor acceptor(*device_);
     peer_ = dial(acceptor.invitation(), soon());
-    const Greeting greeting{.transport = Transport::kTcp};
-    write(&greeting, sizeof greeting);
+    const Hello hello{.transport = Transport::kTcp};
+    write(&hello, sizeof hello);
     write("R", 1);
     until([&] { return (receiver_ = acceptor.poll()) != nullptr; });
     const Buffer buffer{target_.data(), target_.size(), nullptr, 5};
@@ -174,9 +173,9 @@ class Tcp : public testing::Test {
 TEST_F(Tcp, ReadsAMessageThatArrivesByteByByte) {
   const std::vector<char> payload = pattern(target_.size(), 1);
   const tcp::Header header{payload.size(), 5, 0};
-  std::string stream(reinterpret_cast<const char*>(&header), sizeof header);
-  stream.append(payload.begin(), payload.end());
-  for (const char byte : stream) {
+  std::string wire(reinterpret_cast<const char*>(&header), sizeof header);
+  wire.append(payload.begin(), payload.end());
+  for (const char byte : wire) {
     ASSERT_FALSE(request_->test());
     write(&byte, 1);
   }

@@ -50,10 +50,10 @@ TEST(Gid, FollowsTheIndexOnRoceOnly) {
               AllOf(HasSubstr("NCCL_IB_GID_INDEX=3"), HasSubstr("1 (10.0.0.1, RoCE v2)")));
 }
 
-Endpoint endpointOf(const Connection& connection) {
-  Endpoint endpoint{};
-  std::memcpy(static_cast<void*>(&endpoint), connection.describe().data(), sizeof endpoint);
-  return endpoint;
+ConnectionInfo connectionInfoOf(const Connection& connection) {
+  ConnectionInfo info{};
+  std::memcpy(static_cast<void*>(&info), connection.describe().data(), sizeof info);
+  return info;
 }
 
 std::vector<std::string> deviceNames(const char* list) {
@@ -79,13 +79,13 @@ TEST(Verbs, TakesARoutableGidAndTheSendersClassOfService) {
   const ScopedVariable level("NCCL_IB_SL", "3");
   const ScopedVariable trafficClass("NCCL_IB_TC", "106");
   Pair pair;
-  const Endpoint receiver = endpointOf(*pair.receiver);
+  const ConnectionInfo receiver = connectionInfoOf(*pair.receiver);
   EXPECT_EQ(receiver.gid.toString(), "1 (10.77.0.2, RoCE v2)");
   EXPECT_EQ(receiver.serviceLevel, 3);
   EXPECT_EQ(receiver.trafficClass, 106);
 
   const auto classFor = [&](int wish) {
-    return endpointOf(*pair.from().makeSender(SocketAddress::loopback(), {.trafficClass = wish}))
+    return connectionInfoOf(*pair.from().makeSender(SocketAddress::loopback(), {.trafficClass = wish}))
         .trafficClass;
   };
   EXPECT_EQ(classFor(40), 106);
@@ -96,7 +96,7 @@ TEST(Verbs, TakesARoutableGidAndTheSendersClassOfService) {
 TEST(Verbs, UsesTheSmallerMtu) {
   const GuestNetworkChange small("ip link set roce1 mtu 1500", "ip link set roce1 mtu 9000");
   Pair pair;
-  ASSERT_GT(endpointOf(*pair.sender).mtu, endpointOf(*pair.receiver).mtu);
+  ASSERT_GT(connectionInfoOf(*pair.sender).mtu, connectionInfoOf(*pair.receiver).mtu);
   pair.expectDelivery(100000);
 }
 
@@ -104,7 +104,7 @@ TEST(Verbs, CompletionNeverOvertakesDataOnManyQueuePairs) {
   const ScopedVariable pairs("NCCL_IB_QPS_PER_CONNECTION", "5");
   const ScopedVariable quickResend("NCCL_IB_TIMEOUT", "14");
   Pair pair;
-  ASSERT_EQ(endpointOf(*pair.receiver).pairCount, 5);
+  ASSERT_EQ(connectionInfoOf(*pair.receiver).qpCount, 5);
   const auto disorder = GuestNetworkChange::netem("delay 2ms reorder 90%");
   for (const size_t bytes : {1, 32769, 163840, 300001, 300002, 300003}) {
     Registered source(pair.from(), pattern(bytes, bytes));
@@ -262,7 +262,7 @@ TEST(Verbs, ReportsAMovedGidAndReadsTheTableAnew) {
   pair.sender.reset();
   pair.receiver.reset();
   pair.connect(acceptor);
-  EXPECT_THAT(endpointOf(*pair.receiver).gid.toString(), HasSubstr("10.77.0.3"));
+  EXPECT_THAT(connectionInfoOf(*pair.receiver).gid.toString(), HasSubstr("10.77.0.3"));
   pair.expectDelivery(100);
 }
 

@@ -2,7 +2,7 @@ epccl_add_test(proxy_test LABEL host SOURCES proxy_test.cc LINK epccl_proxy
                ENVIRONMENT EPCCL_SOCKET_IFNAME=lo EPCCL_TRANSPORT=tcp)
 
 # One entry for the whole program, since starting a process takes long in the guest.
-add_test(NAME rdma.proxy_test COMMAND proxy_test "--gtest_filter=Mesh.*")
+add_test(NAME rdma.proxy_test COMMAND proxy_test "--gtest_filter=RmaEndpoint.*")
 set_tests_properties(rdma.proxy_test PROPERTIES LABELS rdma TIMEOUT 200
                      ENVIRONMENT "EPCCL_SOCKET_IFNAME=lo;EPCCL_TRANSPORT=verbs")
 

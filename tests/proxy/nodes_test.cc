@@ -46,9 +46,9 @@ TEST_P(Nodes, InfoAndStatsDescribeTheNetwork) {
     REQUIRE_EQ(info.node, rank.id % 2);
     REQUIRE(info.linkRings != epcclLinkRingsNone && *info.nic != 0);
     REQUIRE_EQ(rank.stats().wireMessages, 0U);
-    void* window = nullptr;
-    REQUIRE_OK(epcclMemAlloc(rank.comm, &window, 1 << 20));
-    Step(rank, randomRouting({3, 6, 2}, {20}), {}, {.rowsAt = window}).runAndCheck();
+    void* registered = nullptr;
+    REQUIRE_OK(epcclMemAlloc(rank.comm, &registered, 1 << 20));
+    Step(rank, randomRouting({3, 6, 2}, {20}), {}, {.rowsAt = registered}).runAndCheck();
     REQUIRE(rank.stats().wireMessages >= 2 && rank.stats().wireBytes > 1000);
   });
 }
@@ -147,17 +147,17 @@ Load loadOf(const Topology& topology, const Tiling& tiling, int experts, int tok
   const double items = tokens * (1 - missed) * tiling.tiles;
   const double run = proxy::runItems({tiling.path, 0, tiling.recordBytes, tiling.linkDepth});
   const double puts = std::max(items / run, std::min(items, 1.0));
-  const double notes = puts + std::ceil(std::max(0.0, items - tiling.linkDepth) / run);
+  const double messages = puts + std::ceil(std::max(0.0, items - tiling.linkDepth) / run);
 
-  std::string opening;
-  std::string note;
-  proxy::writeNote({.kind = proxy::Note::kOpen}, opening);
-  proxy::writeNote({.kind = proxy::Note::kCredit}, note);
+  std::string start;
+  std::string message;
+  proxy::writeControl({.kind = proxy::ControlMessage::kStart}, start);
+  proxy::writeControl({.kind = proxy::ControlMessage::kCredit}, message);
   const int links =
       (topology.ranks() - static_cast<int>(topology.groupOf(0, NetPath::kRelay).size())) / members;
   const double boxBytes = 4.0 * members * (kHeaderFields + countsInBox);
-  return {links * (1 + puts + notes),
-          links * (opening.size() + boxBytes + items * tiling.recordBytes + notes * note.size())};
+  return {links * (1 + puts + messages),
+          links * (start.size() + boxBytes + items * tiling.recordBytes + messages * message.size())};
 }
 
 TEST(ClustersPage, GivesTheSizesThatTheLibraryWorksOut) {

@@ -17,20 +17,22 @@ constexpr int64_t kRingBytes = 8 * kPutBytes;  // in each direction
 
 BareTransport::BareTransport(Rank& rank, const Options& options)
     : rank_(rank), options_(options), memory_(2 * kRingBytes, std::byte{1}), heard_(rank.count()) {
-  net::RmaConfig shape{rank.index(), rank.count(), {}, {memory_.data(), memory_.size()}, kRingBytes};
+  net::RmaConfig config{rank.index(), rank.count(), {}, {memory_.data(), memory_.size()}, kRingBytes};
   for (int peer = 0; peer < rank.count(); ++peer) {
-    if (rank.nodes().apart(rank.index(), peer)) shape.peers.push_back(peer);
+    if (rank.nodes().apart(rank.index(), peer)) config.peers.push_back(peer);
   }
   const std::vector<int> cpus = net::allowedCpus();
   const size_t place = std::hash<std::string>()(hostName() + std::to_string(cpus.front()));
   const auto cores = static_cast<int>(std::ssize(cpus) / std::ranges::count(rank.gather(place), place));
-  shape.cores = net::coresForRma(cores, rank.onGpu());
+  config.cores = net::coresForRma(cores, rank.onGpu());
   for (const auto& device : net::openDevices()) {
-    if (device->info().name == rank.info().nic) mesh_ = device->makeRmaEndpoint(shape);
+    if (device->info().name == rank.info().nic) endpoint_ = device->makeRmaEndpoint(config);
   }
-  if (!mesh_) fail(ncclSystemError, "{} is no longer usable", rank.info().nic);
-  mesh_->connect(rank.gather(mesh_->invitation()), [deadline = Deadline::after(options.patienceSeconds())](
-                                                       const std::string& doing) { deadline.check(doing); });
+  if (!endpoint_) fail(ncclSystemError, "{} is no longer usable", rank.info().nic);
+  endpoint_->connect(rank.gather(endpoint_->invitation()),
+                     [deadline = Deadline::after(options.patienceSeconds())](const std::string& doing) {
+                       deadline.check(doing);
+                     });
   rank.barrier();
 }
 
@@ -38,8 +40,8 @@ BareTransport::BareTransport(Rank& rank, const Options& options)
 void BareTransport::exchange(std::span<const int64_t> bytesToPeer, std::span<const int> sources) {
   struct Counter final : net::RmaEndpoint::Handler {
     explicit Counter(std::vector<int64_t>& counts) : heard(counts) {}
-    void onNote(int peer, std::string_view /*note*/) override { ++heard[peer]; }
-    void onClosed(int peer, const std::optional<std::string>& /*lastWords*/,
+    void onControl(int peer, std::string_view /*message*/) override { ++heard[peer]; }
+    void onClosed(int peer, const std::optional<std::string>& /*closeMessage*/,
                   const std::string& reason) override {
       fail(ncclRemoteError, "the bare connection to rank {} ended: {}", peer, reason);
     }
@@ -47,16 +49,16 @@ void BareTransport::exchange(std::span<const int64_t> bytesToPeer, std::span<con
   } counter(heard_);
 
   int64_t place = 0;
-  for (const int peer : mesh_->shape().peers) {
+  for (const int peer : endpoint_->config().peers) {
     for (int64_t left = bytesToPeer[peer]; left > 0;
          left -= kPutBytes, place = (place + kPutBytes) % kRingBytes) {
-      mesh_->put(peer, place, kRingBytes + place, std::min(left, kPutBytes));
+      endpoint_->put(peer, place, kRingBytes + place, std::min(left, kPutBytes));
     }
-    if (bytesToPeer[peer] > 0) mesh_->note(peer, {});
+    if (bytesToPeer[peer] > 0) endpoint_->sendControl(peer, {});
   }
   const Deadline deadline = Deadline::after(options_.patienceSeconds());
-  while (!mesh_->drained() || std::ranges::any_of(sources, [&](int peer) { return heard_[peer] == 0; })) {
-    if (mesh_->progress(counter)) continue;
+  while (!endpoint_->drained() || std::ranges::any_of(sources, [&](int peer) { return heard_[peer] == 0; })) {
+    if (endpoint_->progress(counter)) continue;
     deadline.check("timing the bare transport");
     std::this_thread::yield();
   }
@@ -65,7 +67,7 @@ void BareTransport::exchange(std::span<const int64_t> bytesToPeer, std::span<con
 
 double BareTransport::time(const Traffic& traffic) {
   std::vector<int> sources;
-  for (const int peer : mesh_->shape().peers) {
+  for (const int peer : endpoint_->config().peers) {
     if (traffic.from[peer] > 0) sources.push_back(peer);
   }
   const auto repeat = [&](int times) {

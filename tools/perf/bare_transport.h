@@ -22,9 +22,9 @@ class BareTransport {
   Rank& rank_;
   const Options& options_;
   std::vector<std::byte> memory_;
-  std::unique_ptr<net::RmaEndpoint> mesh_;
-  std::vector<int64_t>
-      heard_;  // for each peer: exchanges whose bytes have all come, and that have yet to end here
+  std::unique_ptr<net::RmaEndpoint> endpoint_;
+  // For each peer: exchanges whose bytes have all come, and that have yet to end here.
+  std::vector<int64_t> heard_;
 };
 
 }  // namespace epccl::perf

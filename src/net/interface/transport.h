@@ -128,7 +128,7 @@ class Sender : public Connection {
 
   // For the handshake: takes in the receiver's details, then says whether the path has been shown to work.
   virtual void join(const Details& /*receiver*/) {}
-  virtual bool proven() { return true; }
+  virtual bool pathsWork() { return true; }
 
  private:
   virtual Request* post(const Buffer& buffer) = 0;
@@ -163,7 +163,7 @@ class Device : public std::enable_shared_from_this<Device> {
   // Registering memory that a live region covers is cheap, and shares that region.
   virtual std::shared_ptr<const Region> registerMemory(const Memory& memory) = 0;
 
-  virtual std::unique_ptr<RmaEndpoint> makeRmaEndpoint(const RmaConfig& shape) = 0;
+  virtual std::unique_ptr<RmaEndpoint> makeRmaEndpoint(const RmaConfig& config) = 0;
 
   // For the handshake.
   virtual std::unique_ptr<Sender> makeSender(const SocketAddress& peer, const Options& options) = 0;

@@ -27,7 +27,7 @@ void copyInOrder(char* to, const char* from, size_t bytes) {
 
 }  // namespace
 
-Request* StreamSender::post(const Buffer& buffer) {
+Request* SocketSender::post(const Buffer& buffer) {
   Message& next = message(posted_);
   if (next.request.busy) return nullptr;
   next.request.start(*this, 1);
@@ -37,7 +37,7 @@ Request* StreamSender::post(const Buffer& buffer) {
   return &next.request;
 }
 
-void StreamSender::progress() {
+void SocketSender::progress() {
   if (finished_ == posted_) return;
   std::array<iovec, 2 * kMostReceives> pieces;  // Only the first `count` are set.
   size_t count = 0;
@@ -61,7 +61,7 @@ void StreamSender::progress() {
   }
 }
 
-Request* StreamReceiver::post(std::span<const Buffer> group) {
+Request* SocketReceiver::post(std::span<const Buffer> group) {
   Message& next = messages_[posted_ % messages_.size()];
   if (next.request.busy) return nullptr;
   next.request.start(*this, 1);
@@ -70,7 +70,7 @@ Request* StreamReceiver::post(std::span<const Buffer> group) {
   return &next.request;
 }
 
-bool StreamReceiver::readHeader(Message& message) {
+bool SocketReceiver::readHeader(Message& message) {
   if (staged() < sizeof(Header)) {
     std::memmove(stage_.data(), stage_.data() + stageBegin_, staged());
     stageEnd_ = staged();
@@ -95,7 +95,7 @@ bool StreamReceiver::readHeader(Message& message) {
   return true;
 }
 
-bool StreamReceiver::readPayload(Message& message) {
+bool SocketReceiver::readPayload(Message& message) {
   char* data = static_cast<char*>(message.buffer.data);
   const size_t bytes = message.request.sizes[0];
   if (const size_t ready = std::min(staged(), bytes - received_); ready != 0) {
@@ -116,7 +116,7 @@ bool StreamReceiver::readPayload(Message& message) {
 }
 
 // At most one message a call: its owner can then pass it on while the next is read.
-void StreamReceiver::progress() {
+void SocketReceiver::progress() {
   if (finished_ == posted_) return;
   Message& message = messages_[finished_ % messages_.size()];
   inPayload_ = inPayload_ || readHeader(message);

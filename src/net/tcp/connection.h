@@ -9,10 +9,10 @@ namespace epccl::net::tcp {
 struct Header {
   uint64_t bytes;
   int32_t tag;
-  uint32_t sequence;  // Catches a stream that has lost its framing.
+  uint32_t sequence;  // Catches a connection that has lost its framing.
 };
 
-class StreamSender final : public Sender {
+class SocketSender final : public Sender {
  public:
   using Sender::Sender;
   void attach(Socket socket) override { socket_ = std::move(socket); }
@@ -35,7 +35,7 @@ class StreamSender final : public Sender {
   size_t sent_ = 0;  // Of the oldest unfinished message, header included.
 };
 
-class StreamReceiver final : public Receiver {
+class SocketReceiver final : public Receiver {
  public:
   using Receiver::Receiver;
   void attach(Socket socket) override { socket_ = std::move(socket); }

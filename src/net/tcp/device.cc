@@ -21,17 +21,17 @@ class TcpDevice final : public Device {
     return std::make_shared<Region>(Region{.begin = begin, .end = begin + memory.bytes});
   }
 
-  std::unique_ptr<RmaEndpoint> makeRmaEndpoint(const RmaConfig& shape) override {
-    return tcp::makeRmaEndpoint(shared_from_this(), shape);
+  std::unique_ptr<RmaEndpoint> makeRmaEndpoint(const RmaConfig& config) override {
+    return tcp::makeRmaEndpoint(shared_from_this(), config);
   }
 
   std::unique_ptr<Sender> makeSender(const SocketAddress& peer, const Options& /*options*/) override {
-    return std::make_unique<StreamSender>(shared_from_this(), peer);
+    return std::make_unique<SocketSender>(shared_from_this(), peer);
   }
 
   std::unique_ptr<Receiver> makeReceiver(const SocketAddress& peer, const Options& /*options*/,
                                          const Details& /*sender*/) override {
-    return std::make_unique<StreamReceiver>(shared_from_this(), peer);
+    return std::make_unique<SocketReceiver>(shared_from_this(), peer);
   }
 };
 

@@ -11,7 +11,7 @@ namespace {
 // Moved to or from one peer before the others get their turn.
 constexpr size_t kTurnBytes = 256 << 10;
 constexpr size_t kStageBytes = 4096;
-// Read along with the end of a put: enough for the note that follows it and the next frame.
+// Read along with the end of a put: enough for the control message that follows it and the next frame.
 constexpr size_t kLookAheadBytes = 128;
 
 }  // namespace
@@ -54,9 +54,9 @@ FrameWriter::Turn FrameWriter::write(const Socket& socket) {
   return {taken, taken < offered};
 }
 
-FrameReader::FrameReader(const RmaEndpoint& mesh) : mesh_(mesh), stage_(kStageBytes, '\0') {}
+FrameReader::FrameReader(const RmaEndpoint& endpoint) : endpoint_(endpoint), stage_(kStageBytes, '\0') {}
 
-size_t FrameReader::read(const Socket& socket, const TakeNote& takeNote) {
+size_t FrameReader::read(const Socket& socket, const TakeControl& takeControl) {
   for (size_t turn = 0;;) {
     const size_t room = missing_ != 0 ? kLookAheadBytes : stage_.size() - staged_;
     const size_t wanted = missing_ + room;
@@ -67,36 +67,36 @@ size_t FrameReader::read(const Socket& socket, const TakeNote& takeNote) {
     missing_ -= placed;
     staged_ += got - placed;
     turn += got;
-    takeFrames(socket, takeNote);
-    if (lastWords_ || got < wanted || turn >= kTurnBytes) return turn;
+    takeFrames(socket, takeControl);
+    if (closeMessage_ || got < wanted || turn >= kTurnBytes) return turn;
   }
 }
 
 void FrameReader::discard(const Socket& socket) { (void)socket.receiveSome(stage_.data(), stage_.size()); }
 
 // Empties the stage of all but an unfinished frame.
-void FrameReader::takeFrames(const Socket& socket, const TakeNote& takeNote) {
+void FrameReader::takeFrames(const Socket& socket, const TakeControl& takeControl) {
   std::string_view rest(stage_.data(), staged_);
   size_t needed = 0;
-  for (Frame frame{}; !lastWords_ && rest.size() >= sizeof frame;) {
+  for (Frame frame{}; !closeMessage_ && rest.size() >= sizeof frame;) {
     std::memcpy(&frame, rest.data(), sizeof frame);
-    const bool isText = frame.kind == Frame::kNote || frame.kind == Frame::kLastWords;
-    if (isText ? frame.bytes > kLargestNote
-               : frame.kind != Frame::kPut || !mesh_.isInWindow(frame.offset, frame.bytes)) {
+    const bool isText = frame.kind == Frame::kControl || frame.kind == Frame::kClose;
+    if (isText ? frame.bytes > kLargestControlMessage
+               : frame.kind != Frame::kPut || !endpoint_.isInTarget(frame.offset, frame.bytes)) {
       fail(ncclRemoteError, "{} sent a malformed frame", socket.peer().toString());
     }
     const std::string_view body = rest.substr(sizeof frame, frame.bytes);
     if (!isText) {
-      char* place = static_cast<char*>(mesh_.shape().memory.data) + frame.offset;
+      char* place = static_cast<char*>(endpoint_.config().memory.data) + frame.offset;
       target_ = place + body.copy(place, body.size());
       missing_ = frame.bytes - body.size();
     } else if (body.size() < frame.bytes) {
       needed = sizeof frame + frame.bytes;
       break;
-    } else if (frame.kind == Frame::kLastWords) {
-      lastWords_ = body;
+    } else if (frame.kind == Frame::kClose) {
+      closeMessage_ = body;
     } else {
-      takeNote(body);
+      takeControl(body);
     }
     rest.remove_prefix(sizeof frame + body.size());
   }

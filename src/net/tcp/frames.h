@@ -1,4 +1,4 @@
-// The two directions of a mesh's socket. Each class serves one thread at a time.
+// The two directions of an endpoint's socket. Each class serves one thread at a time.
 #pragma once
 
 #include <deque>
@@ -26,7 +26,7 @@ class FrameWriter {
 
   void queue(Outgoing next);
   Turn write(const Socket& socket);
-  // A frame that has begun must end. If it is a put, the note that would vouch for it is dropped.
+  // A frame that has begun must end. If it is a put, the control message that would vouch for it is dropped.
   void dropUnbegun();
   // Of the frames that have not wholly left.
   [[nodiscard]] size_t queuedBytes() const { return queuedBytes_; }
@@ -40,26 +40,26 @@ class FrameWriter {
 // A put is read straight into its place.
 class FrameReader {
  public:
-  using TakeNote = std::function<void(std::string_view)>;
+  using TakeControl = std::function<void(std::string_view)>;
 
-  explicit FrameReader(const RmaEndpoint& mesh);
+  explicit FrameReader(const RmaEndpoint& endpoint);
 
   // Both read a turn's worth at most, and throw once the connection has ended. This gives the bytes read, and
-  // stops at last words.
-  size_t read(const Socket& socket, const TakeNote& takeNote);
+  // stops at a close message.
+  size_t read(const Socket& socket, const TakeControl& takeControl);
   void discard(const Socket& socket);
 
-  [[nodiscard]] const std::optional<std::string>& lastWords() const { return lastWords_; }
+  [[nodiscard]] const std::optional<std::string>& closeMessage() const { return closeMessage_; }
 
  private:
-  void takeFrames(const Socket& socket, const TakeNote& takeNote);
+  void takeFrames(const Socket& socket, const TakeControl& takeControl);
 
-  const RmaEndpoint& mesh_;
+  const RmaEndpoint& endpoint_;
   std::string stage_;  // Bytes whose place was not known when they were read.
   size_t staged_ = 0;
   char* target_ = nullptr;  // Of the rest of a put.
   size_t missing_ = 0;
-  std::optional<std::string> lastWords_;
+  std::optional<std::string> closeMessage_;
 };
 
 }  // namespace epccl::net::tcp

@@ -7,14 +7,14 @@
 
 namespace epccl::net::tcp {
 
-// Things on their way from one thread to another. Nobody sleeps here, since waking takes far longer than the
+// Values on their way from any threads to one. Nobody sleeps here, since waking takes far longer than the
 // lock is held.
 template <class T>
-class Tray {
+class MpscQueue {
  public:
-  void add(T thing) {
+  void add(T value) {
     const auto lock = spinLock();
-    things_.push_back(std::move(thing));
+    values_.push_back(std::move(value));
     isEmpty_ = false;
   }
 
@@ -27,10 +27,10 @@ class Tray {
     {
       const auto lock = spinLock();
       taken_.clear();
-      taken_.swap(things_);
+      taken_.swap(values_);
       isEmpty_ = true;
     }
-    for (T& thing : taken_) take(thing);
+    for (T& value : taken_) take(value);
     return true;
   }
 
@@ -42,7 +42,7 @@ class Tray {
   }
 
   std::mutex mutex_;
-  std::vector<T> things_;
+  std::vector<T> values_;
   std::vector<T> taken_;
   std::atomic<bool> isEmpty_ = true;
 };

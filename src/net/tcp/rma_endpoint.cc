@@ -1,8 +1,9 @@
 // A socket for each peer.
 //
 // TCP costs a copy and much of the kernel's work in each direction, and the kernel serves a socket for one
-// thread at a time. So given cores to spare, a crew of threads takes turns at the sockets along with the
-// mesh's own. Whichever reads a note leaves it for the mesh's thread, which alone calls the handler.
+// thread at a time. So given cores to spare, a pool of workers takes turns at the sockets along with the
+// endpoint's own. Whichever reads a control message leaves it for the endpoint's thread, which alone calls
+// the handler.
 #include "net/tcp/rma_endpoint.h"
 
 #include <sys/epoll.h>
@@ -21,73 +22,76 @@ namespace epccl::net::tcp {
 namespace {
 
 // Less than this at a time is not worth a second thread.
-constexpr size_t kCrewBytes = 64 << 10;
+constexpr size_t kWorkerBytes = 64 << 10;
 constexpr int kMostAutomaticThreads = 4;
 constexpr size_t kWordBits = 64;
 
-int crewSize(const RmaConfig& shape) {
+int workerCount(const RmaConfig& config) {
   auto threads = static_cast<int>(settings::integer("EPCCL_SOCKET_THREADS"));
-  if (threads == 0) threads = std::min(shape.cores, kMostAutomaticThreads);
-  return std::min(threads, static_cast<int>(shape.peers.size())) - 1;
+  if (threads == 0) threads = std::min(config.cores, kMostAutomaticThreads);
+  return std::min(threads, static_cast<int>(config.peers.size())) - 1;
 }
 
-class StreamMesh final : public RmaEndpoint {
+class TcpEndpoint final : public RmaEndpoint {
  public:
-  StreamMesh(std::shared_ptr<Device> device, RmaConfig meshShape)
-      : RmaEndpoint(std::move(device), std::move(meshShape)),
+  TcpEndpoint(std::shared_ptr<Device> device, RmaConfig rmaConfig)
+      : RmaEndpoint(std::move(device), std::move(rmaConfig)),
         epoll_(epoll_create1(EPOLL_CLOEXEC)),
-        lines_(shape().ranks),
-        due_(shape().ranks / kWordBits + 1),
-        crew_(crewSize(shape()), [this] { return takeTurns([] {}) != 0; }) {
+        sockets_(config().ranks),
+        due_(config().ranks / kWordBits + 1),
+        workers_(workerCount(config()), [this] { return takeTurns([] {}) != 0; }) {
     if (!epoll_) failErrno("cannot open an event descriptor (the limit is `ulimit -n`)");
-    if (shape().memory.onGpu)
+    if (config().memory.onGpu)
       fail(ncclInvalidArgument, "TCP cannot reach GPU memory; stage it through the host");
   }
 
   bool progress(Handler& handler) override {
-    // Only now, so that a put and its note leave together.
+    // Only now, so that a put and its control message leave together.
     for (const int peer : addressed_) markDue(peer);
     addressed_.clear();
-    if (std::exchange(freshBytes_, 0) >= kCrewBytes) crew_.engage();
+    if (std::exchange(freshBytes_, 0) >= kWorkerBytes) workers_.engage();
 
     bool heard = false;
-    const auto hear = [&] { heard |= news_.takeAll([&](const News& news) { deliver(news, handler); }); };
+    const auto hear = [&] {
+      heard |= received_.takeAll([&](const Received& received) { deliver(received, handler); });
+    };
     const size_t bytes = takeTurns(hear);
-    if (bytes >= kCrewBytes) crew_.engage();
+    if (bytes >= kWorkerBytes) workers_.engage();
     hear();
     return heard || bytes != 0;
   }
 
   // What was dropped with a connection does not count as gone until the handler knows.
-  bool drained() const override { return unsent_ == 0 && news_.isEmpty(); }
+  bool drained() const override { return unsent_ == 0 && received_.isEmpty(); }
   bool closing() const override { return unsentClosing_ != 0; }
 
   int prepareToSleep() override {
-    crew_.dismiss();  // what it read would wake nobody
+    workers_.dismiss();  // what it read would wake nobody
     return epoll_.get();
   }
 
-  void close(int peer, std::string_view lastWords) override {
-    Line& line = *lines_[peer];
-    if (!std::exchange(line.isOpen, false)) return;
-    const std::lock_guard lock(line.turn);
-    collectFrames(line);
-    if (line.canSend) {
-      unsent_ -= line.writer.queuedBytes();
-      line.writer.dropUnbegun();
-      line.writer.queue(textFrame(Frame::kLastWords, lastWords));
-      unsentClosing_ += line.writer.queuedBytes();
+  void close(int peer, std::string_view closeMessage) override {
+    PeerSocket& state = *sockets_[peer];
+    if (!std::exchange(state.isOpen, false)) return;
+    const std::lock_guard lock(state.turn);
+    collectFrames(state);
+    if (state.canSend) {
+      unsent_ -= state.writer.queuedBytes();
+      state.writer.dropUnbegun();
+      state.writer.queue(textFrame(Frame::kClose, closeMessage));
+      unsentClosing_ += state.writer.queuedBytes();
     }
-    line.isClosing = true;
+    state.isClosing = true;
     send(peer);
   }
 
  private:
-  struct Line {
-    Line(const RmaEndpoint& mesh, Socket connected) : socket(std::move(connected)), reader(mesh) {}
+  struct PeerSocket {
+    PeerSocket(const RmaEndpoint& endpoint, Socket connected)
+        : socket(std::move(connected)), reader(endpoint) {}
 
-    bool isOpen = true;  // As far as the mesh's thread has heard.
-    Tray<Outgoing> fresh;
+    bool isOpen = true;  // As far as the endpoint's thread has heard.
+    MpscQueue<Outgoing> fresh;
 
     std::mutex turn;  // For the rest.
     Socket socket;    // Empty once the connection has ended.
@@ -98,8 +102,8 @@ class StreamMesh final : public RmaEndpoint {
     bool isClosing = false;
   };
 
-  // A note, or with a reason the end of a connection.
-  struct News {
+  // A control message, or with a reason the end of a connection.
+  struct Received {
     int peer;
     std::optional<std::string> text;
     std::optional<std::string> reason;
@@ -109,51 +113,53 @@ class StreamMesh final : public RmaEndpoint {
     return {{kind, static_cast<uint32_t>(text.size()), 0}, nullptr, std::string(text)};
   }
 
-  // ---- The mesh's thread
+  // ---- The endpoint's thread
 
   void attach(int peer, Socket socket) override {
-    lines_[peer] = std::make_unique<Line>(*this, std::move(socket));
+    sockets_[peer] = std::make_unique<PeerSocket>(*this, std::move(socket));
     if (!watch(EPOLL_CTL_ADD, peer, EPOLLIN)) failErrno("epoll_ctl");
   }
 
   void queuePut(int peer, size_t from, size_t to, size_t bytes) override {
     queue(peer, {{Frame::kPut, static_cast<uint32_t>(bytes), to},
-                 static_cast<const char*>(shape().memory.data) + from,
+                 static_cast<const char*>(config().memory.data) + from,
                  {}});
   }
-  void queueNote(int peer, std::string_view note) override { queue(peer, textFrame(Frame::kNote, note)); }
+  void queueControl(int peer, std::string_view message) override {
+    queue(peer, textFrame(Frame::kControl, message));
+  }
 
-  void queueUrgentNote(int peer, std::string_view note) override {
-    Outgoing next = textFrame(Frame::kNote, note);
+  void queueUrgentControl(int peer, std::string_view message) override {
+    Outgoing next = textFrame(Frame::kControl, message);
     next.isUrgent = true;
     queue(peer, std::move(next));
   }
 
   void queue(int peer, Outgoing next) {
-    Line& line = *lines_[peer];
-    if (!line.isOpen) return;
+    PeerSocket& state = *sockets_[peer];
+    if (!state.isOpen) return;
     count(next.bytes());
     freshBytes_ += next.bytes();
     unsent_ += next.bytes();
-    line.fresh.add(std::move(next));
+    state.fresh.add(std::move(next));
     if (addressed_.empty() || addressed_.back() != peer) addressed_.push_back(peer);
   }
 
-  void deliver(const News& news, Handler& handler) {
-    Line& line = *lines_[news.peer];
-    if (!line.isOpen) return;
-    if (news.reason) {
-      line.isOpen = false;
-      return handler.onClosed(news.peer, news.text, *news.reason);
+  void deliver(const Received& received, Handler& handler) {
+    PeerSocket& state = *sockets_[received.peer];
+    if (!state.isOpen) return;
+    if (received.reason) {
+      state.isOpen = false;
+      return handler.onClosed(received.peer, received.text, *received.reason);
     }
     try {
-      handler.onNote(news.peer, *news.text);
+      handler.onControl(received.peer, *received.text);
     } catch (const Error& error) {
       {
-        const std::lock_guard lock(line.turn);
-        end(news.peer);
+        const std::lock_guard lock(state.turn);
+        end(received.peer);
       }
-      deliver({news.peer, std::nullopt, error.what()}, handler);
+      deliver({received.peer, std::nullopt, error.what()}, handler);
     }
   }
 
@@ -161,7 +167,7 @@ class StreamMesh final : public RmaEndpoint {
 
   // Ranks count from their neighbour, so that no rank is everyone's first.
   void markDue(int peer) {
-    const size_t place = (peer + shape().ranks - shape().rank) % shape().ranks;
+    const size_t place = (peer + config().ranks - config().rank) % config().ranks;
     due_[place / kWordBits] |= uint64_t{1} << place % kWordBits;
   }
 
@@ -174,8 +180,8 @@ class StreamMesh final : public RmaEndpoint {
       for (uint64_t left = due_[word]; left != 0; left &= left - 1) {
         const uint64_t bit = left & -left;
         const auto peer =
-            static_cast<int>((word * kWordBits + std::countr_zero(left) + shape().rank) % shape().ranks);
-        const std::unique_lock lock(lines_[peer]->turn, std::try_to_lock);
+            static_cast<int>((word * kWordBits + std::countr_zero(left) + config().rank) % config().ranks);
+        const std::unique_lock lock(sockets_[peer]->turn, std::try_to_lock);
         if (lock && (due_[word].fetch_and(~bit) & bit) != 0) bytes += 1 + send(peer);
       }
     }
@@ -184,8 +190,8 @@ class StreamMesh final : public RmaEndpoint {
     const int count = epoll_wait(epoll_.get(), events.data(), events.size(), 0);
     for (const epoll_event& event : std::span(events.data(), std::max(count, 0))) {
       const auto peer = static_cast<int>(event.data.u32);
-      std::unique_lock lock(lines_[peer]->turn, std::try_to_lock);
-      if (!lock || !lines_[peer]->socket) continue;
+      std::unique_lock lock(sockets_[peer]->turn, std::try_to_lock);
+      if (!lock || !sockets_[peer]->socket) continue;
       if ((event.events & EPOLLOUT) != 0) {
         setFull(peer, false);
         bytes += 1 + send(peer);
@@ -197,98 +203,100 @@ class StreamMesh final : public RmaEndpoint {
     return bytes;
   }
 
-  // ---- Whoever has the line's turn
+  // ---- Whoever has the socket's turn
 
   bool watch(int operation, int peer, uint32_t events) {
     epoll_event event{.events = events, .data = {.u32 = static_cast<uint32_t>(peer)}};
-    return epoll_ctl(epoll_.get(), operation, lines_[peer]->socket.fd(), &event) == 0;
+    return epoll_ctl(epoll_.get(), operation, sockets_[peer]->socket.fd(), &event) == 0;
   }
 
   // A socket that cannot be watched for room is tried again in every round instead.
   void setFull(int peer, bool isFull) {
-    Line& line = *lines_[peer];
-    if (line.isFull != isFull)
-      line.isFull = watch(EPOLL_CTL_MOD, peer, isFull ? EPOLLIN | EPOLLOUT : EPOLLIN) && isFull;
+    PeerSocket& state = *sockets_[peer];
+    if (state.isFull != isFull)
+      state.isFull = watch(EPOLL_CTL_MOD, peer, isFull ? EPOLLIN | EPOLLOUT : EPOLLIN) && isFull;
   }
 
-  std::atomic<size_t>& unsentOf(const Line& line) { return line.isClosing ? unsentClosing_ : unsent_; }
+  std::atomic<size_t>& unsentOf(const PeerSocket& state) {
+    return state.isClosing ? unsentClosing_ : unsent_;
+  }
 
-  void collectFrames(Line& line) {
-    line.fresh.takeAll([&](Outgoing& next) {
-      line.canSend ? line.writer.queue(std::move(next)) : void(unsent_ -= next.bytes());
+  void collectFrames(PeerSocket& state) {
+    state.fresh.takeAll([&](Outgoing& next) {
+      state.canSend ? state.writer.queue(std::move(next)) : void(unsent_ -= next.bytes());
     });
   }
 
-  void stopSending(Line& line) {
-    line.canSend = false;
-    unsentOf(line) -= std::exchange(line.writer, {}).queuedBytes();
-    collectFrames(line);
+  void stopSending(PeerSocket& state) {
+    state.canSend = false;
+    unsentOf(state) -= std::exchange(state.writer, {}).queuedBytes();
+    collectFrames(state);
   }
 
   size_t send(int peer) {
-    Line& line = *lines_[peer];
-    collectFrames(line);
-    const size_t before = line.writer.queuedBytes();
-    if (before == 0 || line.isFull) return 0;
+    PeerSocket& state = *sockets_[peer];
+    collectFrames(state);
+    const size_t before = state.writer.queuedBytes();
+    if (before == 0 || state.isFull) return 0;
     try {
-      const FrameWriter::Turn turn = line.writer.write(line.socket);
-      unsentOf(line) -= before - line.writer.queuedBytes();
+      const FrameWriter::Turn turn = state.writer.write(state.socket);
+      unsentOf(state) -= before - state.writer.queuedBytes();
       setFull(peer, turn.filledSocket);
-      if (line.writer.queuedBytes() != 0 && !line.isFull) markDue(peer);
+      if (state.writer.queuedBytes() != 0 && !state.isFull) markDue(peer);
       return turn.bytes;
     } catch (const Error&) {
       // What the peer sent before can still be read. Then reading ends too, and reports it.
-      shutdown(line.socket.fd(), SHUT_RDWR);
-      stopSending(line);
+      shutdown(state.socket.fd(), SHUT_RDWR);
+      stopSending(state);
       return 0;
     }
   }
 
   size_t receive(int peer) {
-    Line& line = *lines_[peer];
+    PeerSocket& state = *sockets_[peer];
     std::string reason = "it closed the connection";
     try {
-      if (line.isClosing) {
-        line.reader.discard(
-            line.socket);  // unread bytes would reset the socket, and could lose our last words
+      if (state.isClosing) {
+        // Unread bytes would reset the socket, and could lose our close message.
+        state.reader.discard(state.socket);
         return 0;
       }
-      const size_t bytes = line.reader.read(line.socket, [&](std::string_view note) {
-        news_.add({peer, std::string(note), std::nullopt});
+      const size_t bytes = state.reader.read(state.socket, [&](std::string_view message) {
+        received_.add({peer, std::string(message), std::nullopt});
       });
-      if (!line.reader.lastWords()) return bytes;
+      if (!state.reader.closeMessage()) return bytes;
     } catch (const Error& error) {
       reason = error.what();
     }
-    news_.add({peer, line.reader.lastWords(), reason});
+    received_.add({peer, state.reader.closeMessage(), reason});
     end(peer);
     return 0;
   }
 
   void end(int peer) {
-    Line& line = *lines_[peer];
-    if (!line.socket) return;
-    stopSending(line);
+    PeerSocket& state = *sockets_[peer];
+    if (!state.socket) return;
+    stopSending(state);
     (void)watch(EPOLL_CTL_DEL, peer, 0);
-    line.socket = {};
+    state.socket = {};
   }
 
   Descriptor epoll_;
-  std::vector<std::unique_ptr<Line>> lines_;  // By rank.
-  std::vector<int> addressed_;                // Since the last progress(), with so many bytes.
+  std::vector<std::unique_ptr<PeerSocket>> sockets_;  // By rank.
+  std::vector<int> addressed_;                        // Since the last progress(), with so many bytes.
   size_t freshBytes_ = 0;
 
-  std::vector<std::atomic<uint64_t>> due_;  // A bit for each line that may have something to send.
+  std::vector<std::atomic<uint64_t>> due_;  // A bit for each socket that may have something to send.
   std::atomic<size_t> unsent_ = 0;          // Bytes of queued frames.
   std::atomic<size_t> unsentClosing_ = 0;
-  Tray<News> news_;
-  Crew crew_;  // Last, since its threads use the rest.
+  MpscQueue<Received> received_;
+  WorkerPool workers_;  // Last, since its threads use the rest.
 };
 
 }  // namespace
 
-std::unique_ptr<RmaEndpoint> makeRmaEndpoint(std::shared_ptr<Device> device, RmaConfig shape) {
-  return std::make_unique<StreamMesh>(std::move(device), std::move(shape));
+std::unique_ptr<RmaEndpoint> makeRmaEndpoint(std::shared_ptr<Device> device, RmaConfig config) {
+  return std::make_unique<TcpEndpoint>(std::move(device), std::move(config));
 }
 
 }  // namespace epccl::net::tcp

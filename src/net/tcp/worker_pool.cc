@@ -10,40 +10,40 @@ constexpr std::chrono::milliseconds kEngagement{10};
 
 }  // namespace
 
-Crew::Crew(int threads, std::function<bool()> work) : work_(std::move(work)) {
+WorkerPool::WorkerPool(int threads, std::function<bool()> work) : work_(std::move(work)) {
   try {
-    while (std::ssize(threads_) < threads) threads_.emplace_back(&Crew::run, this);
+    while (std::ssize(threads_) < threads) threads_.emplace_back(&WorkerPool::run, this);
   } catch (...) {
     stop();
     throw;
   }
 }
 
-Crew::~Crew() { stop(); }
+WorkerPool::~WorkerPool() { stop(); }
 
-void Crew::stop() {
+void WorkerPool::stop() {
   stopping_ = true;
   wake();
   for (std::thread& thread : threads_) thread.join();
 }
 
-void Crew::wake() {
+void WorkerPool::wake() {
   ++wakeUps_;
   wakeUps_.notify_all();
 }
 
-void Crew::engage() {
+void WorkerPool::engage() {
   if (threads_.empty()) return;
   engagedUntil_ = Clock::now() + kEngagement;
   wake();
 }
 
-void Crew::dismiss() {
+void WorkerPool::dismiss() {
   engagedUntil_ = Clock::time_point{};
   while (atWork_ != 0) std::this_thread::yield();
 }
 
-void Crew::run() {
+void WorkerPool::run() {
   pthread_setname_np(pthread_self(), "epccl-socket");
   for (uint32_t seen = wakeUps_; !stopping_; seen = wakeUps_) {
     ++atWork_;  // first, so that either dismiss() sees it or this sees the dismissal

@@ -8,15 +8,15 @@
 
 namespace epccl::net::tcp {
 
-// Threads that help with a mesh's work while there is much of it, and sleep otherwise. One thread commands
-// them.
-class Crew {
+// Threads that help with an endpoint's work while there is much of it, and sleep otherwise. One thread
+// commands them.
+class WorkerPool {
  public:
   // `work` says whether it found anything to do.
-  Crew(int threads, std::function<bool()> work);
-  Crew(const Crew&) = delete;
-  Crew& operator=(const Crew&) = delete;
-  ~Crew();
+  WorkerPool(int threads, std::function<bool()> work);
+  WorkerPool(const WorkerPool&) = delete;
+  WorkerPool& operator=(const WorkerPool&) = delete;
+  ~WorkerPool();
 
   // Keeps them at work for a short while from now.
   void engage();

@@ -33,7 +33,7 @@ const char* remedyFor(ibv_wc_status status) {
 
 }  // namespace
 
-Endpoint endpointAt(const Port& port) {
+ConnectionInfo connectionInfoAt(const Port& port) {
   const ibv_port_attr state = port.adapter->queryPort(port.number);
   if (state.state != IBV_PORT_ACTIVE) {
     fail(ncclSystemError, "{} is down; check its cable, switch and `rdma link`", port.name());
@@ -46,31 +46,31 @@ Endpoint endpointAt(const Port& port) {
       .mtu = static_cast<uint8_t>(state.active_mtu)};
 }
 
-void chooseService(Endpoint& endpoint, const Options& options) {
+void chooseService(ConnectionInfo& info, const Options& options) {
   // A communicator's traffic class means the service level on InfiniBand, as it does in NCCL.
-  const bool infiniBand = endpoint.gid.kind == Gid::Kind::kInfiniBand;
-  endpoint.trafficClass = settingOr("EPCCL_IB_TC", infiniBand ? 0 : options.trafficClass);
-  endpoint.serviceLevel = settingOr("EPCCL_IB_SL", infiniBand ? options.trafficClass : 0);
-  endpoint.pairCount = static_cast<uint8_t>(settings::integer("EPCCL_IB_QPS_PER_CONNECTION"));
+  const bool infiniBand = info.gid.kind == Gid::Kind::kInfiniBand;
+  info.trafficClass = settingOr("EPCCL_IB_TC", infiniBand ? 0 : options.trafficClass);
+  info.serviceLevel = settingOr("EPCCL_IB_SL", infiniBand ? options.trafficClass : 0);
+  info.qpCount = static_cast<uint8_t>(settings::integer("EPCCL_IB_QPS_PER_CONNECTION"));
 }
 
-Details detailsOf(const Endpoint& endpoint) {
+Details detailsOf(const ConnectionInfo& info) {
   Details details{};
-  std::memcpy(details.data(), &endpoint, sizeof endpoint);
+  std::memcpy(details.data(), &info, sizeof info);
   return details;
 }
 
-Endpoint endpointIn(const Details& details, const SocketAddress& peer) {
-  Endpoint endpoint{};
-  std::memcpy(static_cast<void*>(&endpoint), details.data(), sizeof endpoint);
-  if (endpoint.pairCount == 0 || endpoint.pairCount > kMostQueuePairs || endpoint.mtu < IBV_MTU_256 ||
-      endpoint.mtu > IBV_MTU_4096 || endpoint.largestPiece < kLargestMtu) {
+ConnectionInfo connectionInfoIn(const Details& details, const SocketAddress& peer) {
+  ConnectionInfo info{};
+  std::memcpy(static_cast<void*>(&info), details.data(), sizeof info);
+  if (info.qpCount == 0 || info.qpCount > kMostQueuePairs || info.mtu < IBV_MTU_256 ||
+      info.mtu > IBV_MTU_4096 || info.largestPiece < kLargestMtu) {
     fail(ncclRemoteError, "{} sent a malformed description of its queue pairs", peer.host());
   }
-  return endpoint;
+  return info;
 }
 
-void checkReachable(const Port& port, const Endpoint& local, const Endpoint& remote,
+void checkReachable(const Port& port, const ConnectionInfo& local, const ConnectionInfo& remote,
                     const SocketAddress& peer) {
   if (remote.gid.kind != local.gid.kind || remote.gid.isIpv4() != local.gid.isIpv4()) {
     fail(ncclInvalidUsage,

@@ -24,8 +24,8 @@ class VerbsDevice final : public Device {
     return port_.adapter->registerMemory(memory);
   }
 
-  std::unique_ptr<RmaEndpoint> makeRmaEndpoint(const RmaConfig& shape) override {
-    return verbs::makeRmaEndpoint(shared_from_this(), port_, shape);
+  std::unique_ptr<RmaEndpoint> makeRmaEndpoint(const RmaConfig& config) override {
+    return verbs::makeRmaEndpoint(shared_from_this(), port_, config);
   }
 
   std::unique_ptr<Sender> makeSender(const SocketAddress& peer, const Options& options) override {

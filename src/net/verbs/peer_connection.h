@@ -8,16 +8,16 @@
 
 namespace epccl::net::verbs {
 
-// The queue pairs between two ranks of a mesh. A put is an RDMA write, and a note is one or more sends. Sends
-// go round the pairs and are taken in that order, and a write uses the pair of the next send. So no note
-// overtakes a put.
-class MeshLine {
+// The queue pairs between two RMA endpoints. A put is an RDMA write, and a control message is one or more
+// sends. Sends go round the pairs and are taken in that order, and a write uses the pair of the next send. So
+// no control message overtakes a put.
+class PeerConnection {
  public:
   static constexpr uint32_t kFragmentBytes = 512;
 
   struct Shared {
     Port port;
-    Endpoint endpoint;  // Its table is the mesh's memory.
+    ConnectionInfo info;  // Its memory is the endpoint's memory.
     uint32_t localKey;
     bool onGpu;
     Retries retries;
@@ -30,36 +30,36 @@ class MeshLine {
   }
 
   // `watched` is the pairs' context, and must outlive them.
-  MeshLine(const Shared& shared, int peer, Watched& watched);
+  PeerConnection(const Shared& shared, int peer, Watched& watched);
 
-  [[nodiscard]] const Endpoint& local() const { return local_; }
-  void connect(const Endpoint& remote, const SocketAddress& address);
+  [[nodiscard]] const ConnectionInfo& local() const { return local_; }
+  void connect(const ConnectionInfo& remote, const SocketAddress& address);
   // A full-size packet on every path finds a bad route or a switch's small MTU now, not in mid-run.
   void probe(size_t offset);
 
   void put(size_t from, size_t to, size_t bytes);
-  void note(std::string_view note);
+  void sendControl(std::string_view message);
   // Hands the device what it has room for, and says whether that was anything.
   bool issue();
   [[nodiscard]] bool isIdle() const { return backlog_.empty() && unfinished_ == 0; }
 
   // Takes a successful completion.
   void complete(const ibv_wc& completion);
-  // Hands over the notes that are whole.
+  // Hands over the control messages that are whole.
   void deliver(int peer, RmaEndpoint::Handler& handler);
 
  private:
   struct Work {
     size_t from;
     size_t to;
-    size_t bytes;  // Of a put; zero for a note.
-    std::string note;
+    size_t bytes;  // Of a put; zero for a control message.
+    std::string message;
   };
   struct Arrival {
     uint32_t bytes;
-    bool endsNote;
+    bool endsMessage;
   };
-  struct Lane {
+  struct Qp {
     QueuePair pair;
     std::deque<Arrival> arrivals;
   };
@@ -75,11 +75,11 @@ class MeshLine {
   bool issueOne(Work& work, QueuePair& pair);
 
   const Shared& shared_;
-  Endpoint local_;
-  Endpoint remote_{};
+  ConnectionInfo local_;
+  ConnectionInfo remote_{};
   std::vector<Page> pages_;
   Owned<ibv_mr> pagesRegion_;
-  std::vector<Lane> lanes_;
+  std::vector<Qp> qps_;
 
   std::deque<Work> backlog_;
   uint32_t unfinished_ = 0;

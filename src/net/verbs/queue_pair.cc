@@ -12,7 +12,7 @@ namespace {
 
 constexpr uint8_t kMostRetries = 7;  // For a receiver that is not ready, 7 means without end.
 
-ibv_ah_attr pathBetween(const Port& port, const Endpoint& local, const Endpoint& remote) {
+ibv_ah_attr pathBetween(const Port& port, const ConnectionInfo& local, const ConnectionInfo& remote) {
   ibv_ah_attr path{};
   path.dlid = remote.lid;
   path.sl = local.serviceLevel;
@@ -45,7 +45,7 @@ double Retries::seconds() const {
 QueuePair::QueuePair(const Port& port, ibv_cq* completions, void* context, const Shape& shape)
     : port_(port), idBase_(uint64_t{shape.index} << 32U), owners_(shape.sendDepth) {
   // Devices do not report how much they take inline; they refuse what is too much.
-  for (const uint32_t inlineBytes : {uint32_t{sizeof(Offer) * kLargestGroup}, 64U, 0U}) {
+  for (const uint32_t inlineBytes : {uint32_t{sizeof(ClearToSend) * kLargestGroup}, 64U, 0U}) {
     ibv_qp_init_attr wanted{.qp_context = context,
                             .send_cq = completions,
                             .recv_cq = completions,
@@ -70,7 +70,7 @@ void QueuePair::modify(ibv_qp_attr& attributes, int mask, const char* what) {
   if (errno != 0) port_.adapter->failTo(what);
 }
 
-void QueuePair::connect(const Endpoint& local, const Endpoint& remote, uint32_t remoteNumber,
+void QueuePair::connect(const ConnectionInfo& local, const ConnectionInfo& remote, uint32_t remoteNumber,
                         const Retries& retries) {
   constexpr uint8_t kNotReadyPause = 12;  // 0.64 ms
   ibv_qp_attr attributes{};

@@ -28,7 +28,8 @@ class QueuePair {
   QueuePair(const Port& port, ibv_cq* completions, void* context, const Shape& shape);
 
   [[nodiscard]] uint32_t number() const { return pair_->qp_num; }
-  void connect(const Endpoint& local, const Endpoint& remote, uint32_t remoteNumber, const Retries& retries);
+  void connect(const ConnectionInfo& local, const ConnectionInfo& remote, uint32_t remoteNumber,
+               const Retries& retries);
 
   [[nodiscard]] bool hasRoom() const { return posted_ - retired_ < owners_.size(); }
   // Whether the device owes a completion.

@@ -10,44 +10,46 @@
 
 namespace epccl::net::verbs {
 
-Link::Link(const Port& port, const SocketAddress& peer)
+QueuePairSet::QueuePairSet(const Port& port, const SocketAddress& peer)
     : port_(port),
       peer_(peer),
       retries_(Retries::fromSettings()),
       timeout_(settings::seconds("EPCCL_TIMEOUT")),
-      local_(endpointAt(port)),
+      local_(connectionInfoAt(port)),
       watcher_(port.adapter->watcher()),
-      table_(std::make_unique<OfferTable>()),
-      tableRegion_(port.adapter->pin({table_.get(), sizeof(OfferTable)},
+      table_(std::make_unique<ClearToSendTable>()),
+      tableRegion_(port.adapter->pin({table_.get(), sizeof(ClearToSendTable)},
                                      IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE)) {
-  local_.tableAddress = reinterpret_cast<uintptr_t>(table_.get());
-  local_.tableKey = tableRegion_->rkey;
+  local_.memoryAddress = reinterpret_cast<uintptr_t>(table_.get());
+  local_.memoryKey = tableRegion_->rkey;
   watched_.port = port.number;
   watched_.gid = local_.gid;
   watched_.retrySeconds = std::min(retries_.seconds(), timeout_);
 }
 
-Link::Link(const Port& port, const SocketAddress& peer, const Options& options) : Link(port, peer) {
+QueuePairSet::QueuePairSet(const Port& port, const SocketAddress& peer, const Options& options)
+    : QueuePairSet(port, peer) {
   chooseService(local_, options);
   createQueues(false, false);
 }
 
-Link::Link(const Port& port, const SocketAddress& peer, const Options& options, const Details& sender)
-    : Link(port, peer) {
-  const Endpoint theirs = endpointIn(sender, peer);
+QueuePairSet::QueuePairSet(const Port& port, const SocketAddress& peer, const Options& options,
+                           const Details& sender)
+    : QueuePairSet(port, peer) {
+  const ConnectionInfo theirs = connectionInfoIn(sender, peer);
   local_.trafficClass = theirs.trafficClass;
   local_.serviceLevel = theirs.serviceLevel;
-  local_.pairCount = theirs.pairCount;
+  local_.qpCount = theirs.qpCount;
   createQueues(true, options.flushes);
   connect(sender);
   if (QueuePair* self = loop()) self->connect(local_, local_, self->number(), retries_);
 }
 
-Link::~Link() { watcher_->remove(watched_); }
+QueuePairSet::~QueuePairSet() { watcher_->remove(watched_); }
 
-void Link::createQueues(bool receives, bool withLoop) {
+void QueuePairSet::createQueues(bool receives, bool withLoop) {
   const ibv_device_attr& limits = port_.adapter->limits();
-  const auto pairs = static_cast<uint32_t>(pairCount() + (withLoop ? 1 : 0));
+  const auto pairs = static_cast<uint32_t>(qpCount() + (withLoop ? 1 : 0));
   // Every place in every queue may hold a completion at once, when an error flushes them.
   const uint32_t most =
       std::min(static_cast<uint32_t>(limits.max_qp_wr), static_cast<uint32_t>(limits.max_cqe) / (2 * pairs));
@@ -58,11 +60,11 @@ void Link::createQueues(bool receives, bool withLoop) {
   completions_ = port_.adapter->createCompletionQueue(size_t{pairs} * (sendDepth + receiveDepth), watched_);
 
   pairs_.reserve(pairs);
-  for (uint32_t index = 0; index < pairCount(); ++index) {
+  for (uint32_t index = 0; index < qpCount(); ++index) {
     QueuePair& pair =
         pairs_.emplace_back(port_, completions_.get(), &watched_,
                             QueuePair::Shape{index, sendDepth, receiveDepth, IBV_ACCESS_REMOTE_WRITE});
-    local_.pairNumbers[index] = pair.number();
+    local_.qpNumbers[index] = pair.number();
     if (receives) pair.postReceives(receiveDepth);
   }
   if (withLoop) {
@@ -71,25 +73,25 @@ void Link::createQueues(bool receives, bool withLoop) {
   }
 }
 
-Details Link::describe() const { return detailsOf(local_); }
+Details QueuePairSet::describe() const { return detailsOf(local_); }
 
-void Link::connect(const Details& peer) {
-  remote_ = endpointIn(peer, peer_);
+void QueuePairSet::connect(const Details& peer) {
+  remote_ = connectionInfoIn(peer, peer_);
   checkReachable(port_, local_, remote_, peer_);
-  for (size_t index = 0; index < pairCount(); ++index) {
-    pairs_[index].connect(local_, remote_, remote_.pairNumbers[index], retries_);
+  for (size_t index = 0; index < qpCount(); ++index) {
+    pairs_[index].connect(local_, remote_, remote_.qpNumbers[index], retries_);
   }
   logInfo("{}: GID {} to GID {} of {}, MTU {}, {} queue pairs", port_.name(), local_.gid.toString(),
-          remote_.gid.toString(), peer_.host(), mtuBytes(std::min(local_.mtu, remote_.mtu)), pairCount());
+          remote_.gid.toString(), peer_.host(), mtuBytes(std::min(local_.mtu, remote_.mtu)), qpCount());
 }
 
-void Link::attach(Socket socket) {
+void QueuePairSet::attach(Socket socket) {
   socket_ = std::move(socket);
   watched_.socket = socket_.fd();
   watcher_->add(watched_);
 }
 
-std::span<const ibv_wc> Link::poll() {
+std::span<const ibv_wc> QueuePairSet::poll() {
   if (failedStatus_ != IBV_WC_SUCCESS) failCompletion();
   const int count = ibv_poll_cq(completions_.get(), static_cast<int>(polled_.size()), polled_.data());
   if (count < 0) failWith("the completion queue is broken; see dmesg");
@@ -116,7 +118,7 @@ std::span<const ibv_wc> Link::poll() {
   return {polled_.data(), arrivals};
 }
 
-void Link::checkHealth() {
+void QueuePairSet::checkHealth() {
   const bool owed = std::any_of(pairs_.begin(), pairs_.end(), std::mem_fn(&QueuePair::awaitsCompletion));
   // A flush is local, and still finishes after the peer has left.
   const bool flushing = loop() != nullptr && loop()->awaitsCompletion();
@@ -132,9 +134,9 @@ void Link::checkHealth() {
   }
 }
 
-void Link::failCompletion() const { failWith(describeFailure(failedStatus_, vendorError_)); }
+void QueuePairSet::failCompletion() const { failWith(describeFailure(failedStatus_, vendorError_)); }
 
-void Link::failWith(std::string_view reason) const {
+void QueuePairSet::failWith(std::string_view reason) const {
   fail(ncclRemoteError, "{}, peer {} at GID {}: {}", port_.name(), peer_.host(), remote_.gid.toString(),
        reason);
 }

@@ -5,30 +5,30 @@
 
 namespace epccl::net::verbs {
 
-// What both ends of a verbs connection have: queue pairs on one completion queue, an offer table, and the
-// means to notice that the connection is lost.
-class Link {
+// What both ends of a verbs connection have: queue pairs on one completion queue, a clear-to-send table, and
+// the means to notice that the connection is lost.
+class QueuePairSet {
  public:
   // The sending end.
-  Link(const Port& port, const SocketAddress& peer, const Options& options);
+  QueuePairSet(const Port& port, const SocketAddress& peer, const Options& options);
   // The receiving end, connected at once.
-  Link(const Port& port, const SocketAddress& peer, const Options& options, const Details& sender);
-  Link(const Link&) = delete;
-  Link& operator=(const Link&) = delete;
-  ~Link();
+  QueuePairSet(const Port& port, const SocketAddress& peer, const Options& options, const Details& sender);
+  QueuePairSet(const QueuePairSet&) = delete;
+  QueuePairSet& operator=(const QueuePairSet&) = delete;
+  ~QueuePairSet();
 
   [[nodiscard]] Details describe() const;
   void connect(const Details& peer);
   void attach(Socket socket);
 
-  [[nodiscard]] const Endpoint& local() const { return local_; }
-  [[nodiscard]] const Endpoint& remote() const { return remote_; }
-  [[nodiscard]] OfferTable& table() const { return *table_; }
+  [[nodiscard]] const ConnectionInfo& local() const { return local_; }
+  [[nodiscard]] const ConnectionInfo& remote() const { return remote_; }
+  [[nodiscard]] ClearToSendTable& table() const { return *table_; }
   [[nodiscard]] uint32_t tableKey() const { return tableRegion_->lkey; }
-  [[nodiscard]] size_t pairCount() const { return local_.pairCount; }
+  [[nodiscard]] size_t qpCount() const { return local_.qpCount; }
   QueuePair& pair(size_t index) { return pairs_[index]; }
   // The pair that is connected to itself; null unless Options::flushes.
-  QueuePair* loop() { return pairs_.size() > pairCount() ? &pairs_.back() : nullptr; }
+  QueuePair* loop() { return pairs_.size() > qpCount() ? &pairs_.back() : nullptr; }
 
   // Retires finished sends and returns the pieces that have arrived, valid until the next call. Throws once
   // nothing good is left to report and the connection is lost.
@@ -40,7 +40,7 @@ class Link {
   [[noreturn]] void failWith(std::string_view reason) const;
 
  private:
-  Link(const Port& port, const SocketAddress& peer);
+  QueuePairSet(const Port& port, const SocketAddress& peer);
   void createQueues(bool receives, bool withLoop);
   void checkHealth();
   [[noreturn]] void failCompletion() const;
@@ -49,13 +49,13 @@ class Link {
   SocketAddress peer_;
   Retries retries_;
   double timeout_;
-  Endpoint local_{};
-  Endpoint remote_{};
+  ConnectionInfo local_{};
+  ConnectionInfo remote_{};
 
   Socket socket_;
   Watched watched_;
   std::shared_ptr<Watcher> watcher_;
-  std::unique_ptr<OfferTable> table_;
+  std::unique_ptr<ClearToSendTable> table_;
   Owned<ibv_mr> tableRegion_;
   Owned<ibv_cq> completions_;
   std::vector<QueuePair> pairs_;

@@ -23,7 +23,7 @@ size_t registeredRoom(const Buffer& buffer) {
 
 WriteReceiver::WriteReceiver(std::shared_ptr<Device> device, const Port& port, const SocketAddress& peer,
                              const Options& options, const Details& sender)
-    : Receiver(std::move(device), peer), link_(port, peer, options, sender) {
+    : Receiver(std::move(device), peer), queues_(port, peer, options, sender) {
   if (options.flushes) sink_.emplace(*port.adapter);
 }
 
@@ -31,16 +31,16 @@ Request* WriteReceiver::post(std::span<const Buffer> group) {
   const size_t row = posted_ % kMostReceives;
   Group& next = groups_[row];
   if (next.request.busy) return nullptr;
-  // The row's last offers have been answered, so the device is done with reading it.
+  // The row's last clear-to-send entries have been answered, so the device is done with reading it.
   for (size_t member = 0; member < group.size(); ++member) {
     const Buffer& buffer = group[member];
     const size_t room = registeredRoom(buffer);
-    link_.table().rows[row][member] = {.address = reinterpret_cast<uintptr_t>(buffer.data),
-                                       .bytes = room,
-                                       .key = room != 0 ? buffer.region->remoteKey : 0,
-                                       .tag = buffer.tag,
-                                       .groupSize = static_cast<uint32_t>(group.size()),
-                                       .stamp = stampOf(posted_)};
+    queues_.table().rows[row][member] = {.address = reinterpret_cast<uintptr_t>(buffer.data),
+                                         .bytes = room,
+                                         .key = room != 0 ? buffer.region->remoteKey : 0,
+                                         .tag = buffer.tag,
+                                         .groupSize = static_cast<uint32_t>(group.size()),
+                                         .stamp = stampOf(posted_)};
   }
   next = {.unfilled = group.size()};
   next.request.start(*this, group.size());
@@ -52,7 +52,7 @@ Request* WriteReceiver::post(std::span<const Buffer> group) {
 Request* WriteReceiver::flush(const Buffer& buffer) {
   throwIfFailed();
   if (registeredRoom(buffer) == 0) return nullptr;
-  if (link_.loop() == nullptr) {
+  if (queues_.loop() == nullptr) {
     if (!buffer.region->onGpu) return nullptr;
     fail(ncclInvalidUsage, "flush() needs a connection that was accepted with Options::flushes");
   }
@@ -67,39 +67,39 @@ Request* WriteReceiver::flush(const Buffer& buffer) {
 }
 
 void WriteReceiver::issue() {
-  for (; offered_ != posted_ && link_.pair(0).hasRoom(); ++offered_) {
-    const size_t row = offered_ % kMostReceives;
-    const size_t offset = row * sizeof(link_.table().rows[0]);
-    ibv_sge offers{link_.local().tableAddress + offset,
-                   static_cast<uint32_t>(groups_[row].request.count * sizeof(Offer)), link_.tableKey()};
-    ibv_send_wr work{.sg_list = &offers, .num_sge = 1, .opcode = IBV_WR_RDMA_WRITE};
-    work.wr.rdma = {link_.remote().tableAddress + offset, link_.remote().tableKey};
-    link_.pair(0).post(work, true, false, nullptr);
+  for (; cleared_ != posted_ && queues_.pair(0).hasRoom(); ++cleared_) {
+    const size_t row = cleared_ % kMostReceives;
+    const size_t offset = row * sizeof(queues_.table().rows[0]);
+    ibv_sge cts{queues_.local().memoryAddress + offset,
+                static_cast<uint32_t>(groups_[row].request.count * sizeof(ClearToSend)), queues_.tableKey()};
+    ibv_send_wr work{.sg_list = &cts, .num_sge = 1, .opcode = IBV_WR_RDMA_WRITE};
+    work.wr.rdma = {queues_.remote().memoryAddress + offset, queues_.remote().memoryKey};
+    queues_.pair(0).post(work, true, false, nullptr);
   }
-  for (; flushesIssued_ != flushesPosted_ && link_.loop()->hasRoom(); ++flushesIssued_) {
+  for (; flushesIssued_ != flushesPosted_ && queues_.loop()->hasRoom(); ++flushesIssued_) {
     Flush& next = flushes_[flushesIssued_ % flushes_.size()];
-    sink_->postRead(*link_.loop(), next.source.addr, next.source.lkey, &next.unfinished);
+    sink_->postRead(*queues_.loop(), next.source.addr, next.source.lkey, &next.unfinished);
   }
 }
 
 void WriteReceiver::onPiece(const ibv_wc& completion) {
-  const auto label = std::bit_cast<Label>(completion.imm_data);
-  Group& group = groups_[label.row];
-  const uint32_t pieces = std::max<uint32_t>(label.pieces, 1);
-  uint32_t& seen = group.piecesSeen[label.member];
-  if (seen == 0) group.pieces[label.member] = pieces;
-  if (label.member >= group.request.count || pieces != group.pieces[label.member] || seen == pieces) {
-    link_.failWith("the peer wrote a message that no receive was waiting for");
+  const auto imm = std::bit_cast<ImmData>(completion.imm_data);
+  Group& group = groups_[imm.row];
+  const uint32_t pieces = std::max<uint32_t>(imm.pieces, 1);
+  uint32_t& seen = group.piecesSeen[imm.member];
+  if (seen == 0) group.pieces[imm.member] = pieces;
+  if (imm.member >= group.request.count || pieces != group.pieces[imm.member] || seen == pieces) {
+    queues_.failWith("the peer wrote a message that no receive was waiting for");
   }
-  size_t& size = group.request.sizes[label.member];
-  if (label.pieces != 0) size += completion.byte_len;
-  const size_t room = link_.table().rows[label.row][label.member].bytes;
+  size_t& size = group.request.sizes[imm.member];
+  if (imm.pieces != 0) size += completion.byte_len;
+  const size_t room = queues_.table().rows[imm.row][imm.member].bytes;
   if (size > room) failOversized(*this, size, room);
   if (++seen == pieces && --group.unfilled == 0) group.request.complete = true;
 }
 
 void WriteReceiver::progress() {
-  for (const ibv_wc& completion : link_.poll()) onPiece(completion);
+  for (const ibv_wc& completion : queues_.poll()) onPiece(completion);
   for (; flushesFinished_ != flushesIssued_; ++flushesFinished_) {
     Flush& oldest = flushes_[flushesFinished_ % flushes_.size()];
     if (oldest.unfinished != 0) break;

@@ -10,8 +10,8 @@ class WriteReceiver final : public Receiver {
   WriteReceiver(std::shared_ptr<Device> device, const Port& port, const SocketAddress& peer,
                 const Options& options, const Details& sender);
 
-  [[nodiscard]] Details describe() const override { return link_.describe(); }
-  void attach(Socket socket) override { link_.attach(std::move(socket)); }
+  [[nodiscard]] Details describe() const override { return queues_.describe(); }
+  void attach(Socket socket) override { queues_.attach(std::move(socket)); }
   Request* flush(const Buffer& buffer) override;
 
  private:
@@ -33,11 +33,11 @@ class WriteReceiver final : public Receiver {
   void onPiece(const ibv_wc& completion);
 
   std::optional<FlushSink> sink_;  // First, so that it outlives the queues.
-  Link link_;
+  QueuePairSet queues_;
 
   std::array<Group, kMostReceives> groups_;
   uint64_t posted_ = 0;
-  uint64_t offered_ = 0;
+  uint64_t cleared_ = 0;
 
   std::array<Flush, kMostReceives> flushes_;
   uint64_t flushesPosted_ = 0;

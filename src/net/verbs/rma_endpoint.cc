@@ -1,7 +1,7 @@
-// All lines share one completion queue, so idle ones cost nothing. The socket over which a line was made
-// stays open: last words travel on it, and its closing is the only sign of a death that a receiver gets. A
-// peer that only acknowledges nothing may be stopped in a debugger, so that is for the caller's time-out to
-// judge.
+// All connections share one completion queue, so idle ones cost nothing. The socket over which a connection
+// was made stays open: a close message travels on it, and its closing is the only sign of a death that a
+// receiver gets. A peer that only acknowledges nothing may be stopped in a debugger, so that is for the
+// caller's time-out to judge.
 #include "net/verbs/rma_endpoint.h"
 
 #include <fcntl.h>
@@ -20,19 +20,19 @@ namespace epccl::net::verbs {
 namespace {
 
 constexpr double kInspectionSeconds = 0.02;
-// A peer that closes may break the queue pairs before its last words arrive.
-constexpr double kLastWordsSeconds = 0.25;
-// They must fit an idle socket.
-constexpr size_t kLongestLastWords = 2048;
+// A peer that closes may break the queue pairs before its close message arrives.
+constexpr double kCloseMessageSeconds = 0.25;
+// It must fit an idle socket.
+constexpr size_t kLongestCloseMessage = 2048;
 
 // Makes what the NIC has written to a GPU safe to read there.
 class Flusher {
  public:
-  Flusher(const MeshLine::Shared& shared, Watched& watched)
+  Flusher(const PeerConnection::Shared& shared, Watched& watched)
       : sink_(*shared.port.adapter),
         completions_(shared.port.adapter->createCompletionQueue(2, watched)),
         pair_(shared.port, completions_.get(), &watched, {0, 1, 1, IBV_ACCESS_REMOTE_READ}) {
-    pair_.connect(shared.endpoint, shared.endpoint, pair_.number(), shared.retries);
+    pair_.connect(shared.info, shared.info, pair_.number(), shared.retries);
   }
 
   // It never leaves the machine, so it takes microseconds.
@@ -55,44 +55,45 @@ class Flusher {
   QueuePair pair_;
 };
 
-class PairMesh final : public RmaEndpoint {
+class VerbsEndpoint final : public RmaEndpoint {
  public:
-  PairMesh(std::shared_ptr<Device> device, const Port& port, RmaConfig meshShape)
-      : RmaEndpoint(std::move(device), std::move(meshShape)),
+  VerbsEndpoint(std::shared_ptr<Device> device, const Port& port, RmaConfig rmaConfig)
+      : RmaEndpoint(std::move(device), std::move(rmaConfig)),
         timeout_(settings::seconds("EPCCL_TIMEOUT")),
-        region_(port.adapter->registerMemory(shape().memory)),
-        shared_{port, endpointAt(port), region_->localKey, region_->onGpu, Retries::fromSettings()},
+        region_(port.adapter->registerMemory(config().memory)),
+        shared_{port, connectionInfoAt(port), region_->localKey, region_->onGpu, Retries::fromSettings()},
         watcher_(port.adapter->watcher()),
         channel_(ibv().createChannel(port.adapter->context())),
-        peers_(shape().ranks) {
+        peers_(config().ranks) {
     if (!channel_ || fcntl(channel_->fd, F_SETFL, O_NONBLOCK) != 0)
       port.adapter->failTo("create a completion channel");
-    chooseService(shared_.endpoint, {});
-    shared_.endpoint.tableAddress = reinterpret_cast<uintptr_t>(shape().memory.data);
-    shared_.endpoint.tableKey = region_->remoteKey;
+    chooseService(shared_.info, {});
+    shared_.info.memoryAddress = reinterpret_cast<uintptr_t>(config().memory.data);
+    shared_.info.memoryKey = region_->remoteKey;
     createCompletionQueue();
-    if (shape().flushes) flusher_.emplace(shared_, watched_);
-    logInfo("rank {}: {} uses GID {}, MTU {}", shape().rank, port.name(), shared_.endpoint.gid.toString(),
-            mtuBytes(shared_.endpoint.mtu));
+    if (config().flushes) flusher_.emplace(shared_, watched_);
+    logInfo("rank {}: {} uses GID {}, MTU {}", config().rank, port.name(), shared_.info.gid.toString(),
+            mtuBytes(shared_.info.mtu));
   }
 
-  ~PairMesh() override {
+  ~VerbsEndpoint() override {
     for (const Peer& peer : peers_) watcher_->remove(peer.watched);
   }
 
   bool progress(Handler& handler) override {
     bool moved = false;
-    for (const int peer : sending_) guard(peer, [&](MeshLine& line) { moved |= line.issue(); });
+    for (const int peer : sending_)
+      guard(peer, [&](PeerConnection& connection) { moved |= connection.issue(); });
     moved |= takeCompletions(handler);
     std::erase_if(sending_, [&](int peer) {
-      peers_[peer].listed = peers_[peer].line && !peers_[peer].line->isIdle();
+      peers_[peer].listed = peers_[peer].connection && !peers_[peer].connection->isIdle();
       return !peers_[peer].listed;
     });
     if (const double now = coarseNow(); !moved && now - inspected_ > kInspectionSeconds) {
       inspected_ = now;
       if (watched_.broken.ringing())
         fail(ncclSystemError, "{}: {}", shared_.port.name(), watched_.broken.reason());
-      for (const int peer : shape().peers) moved |= inspect(peer, handler);
+      for (const int peer : config().peers) moved |= inspect(peer, handler);
     }
     return moved;
   }
@@ -109,12 +110,12 @@ class PairMesh final : public RmaEndpoint {
     return channel_->fd;
   }
 
-  void close(int rank, std::string_view lastWords) override {
+  void close(int rank, std::string_view closeMessage) override {
     Peer& peer = peers_[rank];
     if (!peer.socket) return;
-    const auto bytes = static_cast<uint32_t>(std::min(lastWords.size(), kLongestLastWords));
+    const auto bytes = static_cast<uint32_t>(std::min(closeMessage.size(), kLongestCloseMessage));
     std::string message(reinterpret_cast<const char*>(&bytes), sizeof bytes);
-    message.append(lastWords.substr(0, bytes));
+    message.append(closeMessage.substr(0, bytes));
     try {
       (void)peer.socket.sendSome(message.data(), message.size());
     } catch (const Error& error) {
@@ -128,8 +129,8 @@ class PairMesh final : public RmaEndpoint {
     Socket socket;  // Until the end has been reported.
     Watched watched;
     Alarm failed;
-    std::unique_ptr<MeshLine> line;  // Until it fails.
-    bool listed = false;             // In sending_.
+    std::unique_ptr<PeerConnection> connection;  // Until it fails.
+    bool listed = false;                         // In sending_.
   };
 
   // Every place in every queue may hold a completion at once, when an error flushes them.
@@ -138,7 +139,7 @@ class PairMesh final : public RmaEndpoint {
     constexpr size_t kLeastDepth = 32;
     constexpr size_t kMostDepth = 256;
     const Adapter& adapter = *shared_.port.adapter;
-    const size_t pairs = std::max<size_t>(shape().peers.size(), 1) * shared_.endpoint.pairCount;
+    const size_t pairs = std::max<size_t>(config().peers.size(), 1) * shared_.info.qpCount;
     shared_.depth =
         std::min({std::clamp(kPlaces / pairs, kLeastDepth, kMostDepth),
                   static_cast<size_t>(adapter.limits().max_qp_wr), adapter.limits().max_cqe / (2 * pairs)});
@@ -153,14 +154,14 @@ class PairMesh final : public RmaEndpoint {
   Details describe(int rank) override {
     Peer& peer = peers_[rank];
     peer.watched.port = shared_.port.number;
-    peer.watched.gid = shared_.endpoint.gid;
+    peer.watched.gid = shared_.info.gid;
     peer.watched.retrySeconds = shared_.retries.seconds();
-    peer.line = std::make_unique<MeshLine>(shared_, rank, peer.watched);
-    return detailsOf(peer.line->local());
+    peer.connection = std::make_unique<PeerConnection>(shared_, rank, peer.watched);
+    return detailsOf(peer.connection->local());
   }
 
   void join(int rank, const SocketAddress& address, const Details& theirs) override {
-    peers_[rank].line->connect(endpointIn(theirs, address), address);
+    peers_[rank].connection->connect(connectionInfoIn(theirs, address), address);
   }
 
   void attach(int rank, Socket socket) override {
@@ -170,56 +171,57 @@ class PairMesh final : public RmaEndpoint {
     watcher_->add(peer.watched);
   }
 
-  void prove(const Patience& patience) override {
+  void testPaths(const CancelCheck& cancelCheck) override {
     struct Strict final : Handler {
-      void onNote(int /*peer*/, std::string_view /*note*/) override {
-        fail(ncclRemoteError, "it sent a note too soon");
+      void onControl(int /*peer*/, std::string_view /*message*/) override {
+        fail(ncclRemoteError, "it sent a control message too soon");
       }
-      void onClosed(int peer, const std::optional<std::string>& /*lastWords*/,
+      void onClosed(int peer, const std::optional<std::string>& /*closeMessage*/,
                     const std::string& reason) override {
         fail(ncclRemoteError, "cannot reach rank {}: {}", peer, reason);
       }
     } strict;
-    for (const int peer : shape().peers)
-      sendTo(peer, [&](MeshLine& line) { line.probe(shape().windowOffset); });
-    while (!drained() || std::ranges::any_of(shape().peers, [&](int peer) { return !peers_[peer].line; })) {
+    for (const int peer : config().peers)
+      sendTo(peer, [&](PeerConnection& connection) { connection.probe(config().targetOffset); });
+    while (!drained() ||
+           std::ranges::any_of(config().peers, [&](int peer) { return !peers_[peer].connection; })) {
       pollfd completion{prepareToSleep(), POLLIN, 0};
       if (progress(strict) || poll(&completion, 1, static_cast<int>(kInspectionSeconds * 1000)) > 0) continue;
-      patience(drained() ? "proving the paths"
-                         : fmt::format("proving the path to rank {}", sending_.front()));
+      cancelCheck(drained() ? "testing the paths"
+                            : fmt::format("testing the path to rank {}", sending_.front()));
     }
   }
 
   void queuePut(int peer, size_t from, size_t to, size_t bytes) override {
-    sendTo(peer, [&](MeshLine& line) {
-      line.put(from, to, bytes);
+    sendTo(peer, [&](PeerConnection& connection) {
+      connection.put(from, to, bytes);
       count(bytes);
     });
   }
-  void queueNote(int peer, std::string_view note) override {
-    sendTo(peer, [&](MeshLine& line) {
-      line.note(note);
-      count(note.size());
+  void queueControl(int peer, std::string_view message) override {
+    sendTo(peer, [&](PeerConnection& connection) {
+      connection.sendControl(message);
+      count(message.size());
     });
   }
 
   template <class Use>
   void sendTo(int rank, const Use& use) {
     Peer& peer = peers_[rank];
-    if (!peer.line) return;
-    use(*peer.line);
+    if (!peer.connection) return;
+    use(*peer.connection);
     if (!std::exchange(peer.listed, true)) sending_.push_back(rank);
   }
 
-  // A failure ends only that line.
+  // A failure ends only that connection.
   template <class Use>
   void guard(int rank, const Use& use) {
     Peer& peer = peers_[rank];
     try {
-      if (peer.line) use(*peer.line);
+      if (peer.connection) use(*peer.connection);
     } catch (const Error& error) {
-      peer.failed.raise(error.what(), kLastWordsSeconds);
-      peer.line.reset();
+      peer.failed.raise(error.what(), kCloseMessageSeconds);
+      peer.connection.reset();
     }
   }
 
@@ -229,21 +231,20 @@ class PairMesh final : public RmaEndpoint {
     if (count < 0)
       fail(ncclSystemError, "{}: the completion queue is broken; see dmesg", shared_.port.name());
     const std::span completions(polled.data(), count);
-    const auto isNote = [](const ibv_wc& one) {
+    const auto isControl = [](const ibv_wc& one) {
       return one.status == IBV_WC_SUCCESS && one.opcode == IBV_WC_RECV;
     };
-    if (flusher_ && std::ranges::any_of(completions, isNote)) {
-      flusher_->flush(shared_.endpoint.tableAddress + shape().windowOffset, shared_.endpoint.tableKey,
-                      timeout_);
+    if (flusher_ && std::ranges::any_of(completions, isControl)) {
+      flusher_->flush(shared_.info.memoryAddress + config().targetOffset, shared_.info.memoryKey, timeout_);
     }
     for (const ibv_wc& completion : completions) {
-      const int rank = MeshLine::peerOf(completion);
-      guard(rank, [&](MeshLine& line) {
+      const int rank = PeerConnection::peerOf(completion);
+      guard(rank, [&](PeerConnection& connection) {
         if (completion.status != IBV_WC_SUCCESS) {
           throw Error(ncclRemoteError, describeFailure(completion.status, completion.vendor_err));
         }
-        line.complete(completion);
-        if (isNote(completion)) line.deliver(rank, handler);
+        connection.complete(completion);
+        if (isControl(completion)) connection.deliver(rank, handler);
       });
     }
     return count != 0;
@@ -258,42 +259,42 @@ class PairMesh final : public RmaEndpoint {
       if (!alarm->ringing()) continue;
       const std::string reason =
           fmt::format("{}, peer {}: {}", shared_.port.name(), peer.socket.peer().host(), alarm->reason());
-      const std::optional<std::string> lastWords = readLastWords(peer.socket);
+      const std::optional<std::string> closeMessage = readCloseMessage(peer.socket);
       end(peer);
-      handler.onClosed(rank, lastWords, reason);
+      handler.onClosed(rank, closeMessage, reason);
       return true;
     }
     return false;
   }
 
-  static std::optional<std::string> readLastWords(const Socket& socket) {
-    std::string message(sizeof(uint32_t) + kLongestLastWords, '\0');
+  static std::optional<std::string> readCloseMessage(const Socket& socket) {
+    std::string message(sizeof(uint32_t) + kLongestCloseMessage, '\0');
     message.resize(std::max<ssize_t>(recv(socket.fd(), message.data(), message.size(), MSG_DONTWAIT), 0));
-    return lastWordsIn(message);
+    return closeMessageIn(message);
   }
 
   void end(Peer& peer) {
     watcher_->remove(peer.watched);
     peer.socket = {};
-    peer.line.reset();
+    peer.connection.reset();
   }
 
   double timeout_;
   std::shared_ptr<const Region> region_;
-  MeshLine::Shared shared_;
+  PeerConnection::Shared shared_;
   std::shared_ptr<Watcher> watcher_;
-  Watched watched_;  // The context of what all lines share.
+  Watched watched_;  // The context of what all connections share.
   Owned<ibv_comp_channel> channel_;
   Owned<ibv_cq> completions_;
   std::optional<Flusher> flusher_;
   std::vector<Peer> peers_;
-  std::vector<int> sending_;  // Includes every peer whose line is not idle.
+  std::vector<int> sending_;  // Includes every peer whose connection is not idle.
   double inspected_ = 0;
 };
 
 }  // namespace
 
-std::optional<std::string> lastWordsIn(std::string_view message) {
+std::optional<std::string> closeMessageIn(std::string_view message) {
   uint32_t bytes = 0;
   message.copy(reinterpret_cast<char*>(&bytes), sizeof bytes);
   if (message.size() != sizeof bytes + bytes) return std::nullopt;
@@ -301,8 +302,8 @@ std::optional<std::string> lastWordsIn(std::string_view message) {
 }
 
 std::unique_ptr<RmaEndpoint> makeRmaEndpoint(std::shared_ptr<Device> device, const Port& port,
-                                             RmaConfig shape) {
-  return std::make_unique<PairMesh>(std::move(device), port, std::move(shape));
+                                             RmaConfig config) {
+  return std::make_unique<VerbsEndpoint>(std::move(device), port, std::move(config));
 }
 
 }  // namespace epccl::net::verbs

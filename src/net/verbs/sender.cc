@@ -13,7 +13,7 @@ constexpr uint32_t kPieceAlignment = 4096;
 // Below this, spreading a message over queue pairs costs more than it gains.
 constexpr uint32_t kSmallestPiece = 32 * 1024;
 
-uint32_t stampIn(Offer& offer) { return std::atomic_ref(offer.stamp).load(std::memory_order_acquire); }
+uint32_t stampIn(ClearToSend& cts) { return std::atomic_ref(cts.stamp).load(std::memory_order_acquire); }
 
 uint64_t divideUp(uint64_t a, uint64_t b) { return (a + b - 1) / b; }
 
@@ -21,37 +21,37 @@ uint64_t divideUp(uint64_t a, uint64_t b) { return (a + b - 1) / b; }
 
 WriteSender::WriteSender(std::shared_ptr<Device> device, const Port& port, const SocketAddress& peer,
                          const Options& options)
-    : Sender(std::move(device), peer), link_(port, peer, options) {}
+    : Sender(std::move(device), peer), queues_(port, peer, options) {}
 
 void WriteSender::join(const Details& receiver) {
-  link_.connect(receiver);
-  const Endpoint& remote = link_.remote();
+  queues_.connect(receiver);
+  const ConnectionInfo& remote = queues_.remote();
   largestPiece_ =
-      std::min(link_.local().largestPiece, remote.largestPiece) / kPieceAlignment * kPieceAlignment;
+      std::min(queues_.local().largestPiece, remote.largestPiece) / kPieceAlignment * kPieceAlignment;
 
   // A full-size packet on every path finds a bad route or a switch's small MTU now, not in mid-run. Both
   // tables still hold only zeros.
-  static_assert(sizeof(OfferTable) >= 4096);
-  for (size_t index = 0; index < link_.pairCount(); ++index) {
-    ibv_sge zeros{link_.local().tableAddress, 4096, link_.tableKey()};
+  static_assert(sizeof(ClearToSendTable) >= 4096);
+  for (size_t index = 0; index < queues_.qpCount(); ++index) {
+    ibv_sge zeros{queues_.local().memoryAddress, 4096, queues_.tableKey()};
     ibv_send_wr probe{.sg_list = &zeros, .num_sge = 1, .opcode = IBV_WR_RDMA_WRITE};
-    probe.wr.rdma = {remote.tableAddress, remote.tableKey};
-    link_.pair(index).post(probe, false, true, &probes_);
+    probe.wr.rdma = {remote.memoryAddress, remote.memoryKey};
+    queues_.pair(index).post(probe, false, true, &probes_);
     ++probes_;
   }
 }
 
-bool WriteSender::proven() {
-  link_.poll();
+bool WriteSender::pathsWork() {
+  queues_.poll();
   return probes_ == 0;
 }
 
-Offer* WriteSender::findOffer(int tag) {
-  auto& row = link_.table().rows[receive_ % kMostReceives];
+ClearToSend* WriteSender::findClearToSend(int tag) {
+  auto& row = queues_.table().rows[receive_ % kMostReceives];
   if (groupSize_ == 0) {
     if (stampIn(row[0]) != stampOf(receive_)) return nullptr;
     const uint32_t size = row[0].groupSize;
-    if (size == 0 || size > kLargestGroup) link_.failWith("the peer offered a malformed group of buffers");
+    if (size == 0 || size > kLargestGroup) queues_.failWith("the peer sent a malformed clear-to-send");
     for (uint32_t member = 1; member < size; ++member) {
       if (stampIn(row[member]) != stampOf(receive_)) return nullptr;
     }
@@ -63,15 +63,15 @@ Offer* WriteSender::findOffer(int tag) {
   return nullptr;
 }
 
-void WriteSender::takeOffer(Offer& offer, Message& message) {
+void WriteSender::takeClearToSend(ClearToSend& cts, Message& message) {
   const auto row = static_cast<uint32_t>(receive_ % kMostReceives);
-  const auto member = static_cast<uint32_t>(&offer - link_.table().rows[row].data());
-  message.target = offer.address;
-  message.targetKey = offer.key;
-  message.label.row = row;
-  message.label.member = member;
+  const auto member = static_cast<uint32_t>(&cts - queues_.table().rows[row].data());
+  message.target = cts.address;
+  message.targetKey = cts.key;
+  message.imm.row = row;
+  message.imm.member = member;
   // The receiver cannot write here again before this message has reached it.
-  std::atomic_ref(offer.stamp).store(0, std::memory_order_release);
+  std::atomic_ref(cts.stamp).store(0, std::memory_order_release);
   taken_ |= 1U << member;
   if (taken_ + 1 == 1U << groupSize_) {
     ++receive_;
@@ -88,17 +88,17 @@ Request* WriteSender::post(const Buffer& buffer) {
          buffer.data);
   }
   Message& next = message(accepted_);
-  Offer* offer = next.request.busy ? nullptr : findOffer(buffer.tag);
-  if (offer == nullptr) return nullptr;
-  if (buffer.bytes > offer->bytes) failOversized(*this, buffer.bytes, offer->bytes);
+  ClearToSend* cts = next.request.busy ? nullptr : findClearToSend(buffer.tag);
+  if (cts == nullptr) return nullptr;
+  if (buffer.bytes > cts->bytes) failOversized(*this, buffer.bytes, cts->bytes);
 
-  takeOffer(*offer, next);
+  takeClearToSend(*cts, next);
   const uint64_t share =
-      divideUp(divideUp(buffer.bytes, link_.pairCount()), kPieceAlignment) * kPieceAlignment;
+      divideUp(divideUp(buffer.bytes, queues_.qpCount()), kPieceAlignment) * kPieceAlignment;
   next.pieceBytes =
       static_cast<uint32_t>(std::min<uint64_t>(std::max<uint64_t>(share, kSmallestPiece), largestPiece_));
-  next.label.pieces = static_cast<uint32_t>(divideUp(buffer.bytes, next.pieceBytes));
-  next.unposted = next.unfinished = std::max<uint32_t>(next.label.pieces, 1);
+  next.imm.pieces = static_cast<uint32_t>(divideUp(buffer.bytes, next.pieceBytes));
+  next.unposted = next.unfinished = std::max<uint32_t>(next.imm.pieces, 1);
   next.source = {address, static_cast<uint32_t>(buffer.bytes), region != nullptr ? region->localKey : 0};
   next.onHost = region != nullptr && !region->onGpu;
   next.request.start(*this, 1);
@@ -108,23 +108,23 @@ Request* WriteSender::post(const Buffer& buffer) {
 }
 
 bool WriteSender::postPiece(Message& message) {
-  QueuePair& pair = link_.pair(nextPair_);
+  QueuePair& pair = queues_.pair(nextPair_);
   if (!pair.hasRoom()) return false;
   ibv_sge piece = message.source;
   piece.length = std::min(piece.length, message.pieceBytes);
   ibv_send_wr work{
       .sg_list = &piece, .num_sge = piece.length != 0 ? 1 : 0, .opcode = IBV_WR_RDMA_WRITE_WITH_IMM};
-  work.imm_data = std::bit_cast<uint32_t>(message.label);
+  work.imm_data = std::bit_cast<uint32_t>(message.imm);
   work.wr.rdma = {message.target, message.targetKey};
-  // Pieces go round the pairs, so the last on each is among the message's last pairCount(). Inline data is
+  // Pieces go round the pairs, so the last on each is among the message's last qpCount(). Inline data is
   // read by the CPU.
-  pair.post(work, message.onHost, message.unposted <= link_.pairCount(), &message.unfinished);
+  pair.post(work, message.onHost, message.unposted <= queues_.qpCount(), &message.unfinished);
 
   message.source.addr += piece.length;
   message.source.length -= piece.length;
   message.target += piece.length;
   --message.unposted;
-  nextPair_ = (nextPair_ + 1) % link_.pairCount();
+  nextPair_ = (nextPair_ + 1) % queues_.qpCount();
   return true;
 }
 
@@ -133,11 +133,11 @@ void WriteSender::progress() {
     if (message(issued_).unposted == 0) ++issued_;
   }
   try {
-    link_.poll();
+    queues_.poll();
   } catch (const Error&) {
     // A receiver may leave as soon as it has its last message, and if the acknowledgement is lost, nobody is
     // there to repeat it. As on TCP, what was sent then counts as done, and only a later send fails.
-    if (link_.closedByPeer()) {
+    if (queues_.closedByPeer()) {
       while (finished_ != issued_) message(finished_++).request.complete = true;
     }
     throw;
