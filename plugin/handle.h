@@ -3,14 +3,14 @@
 
 #include <cstring>
 
-#include "abi.h"
 #include "base/error.h"
-#include "net/handshake.h"
+#include "plugin/abi.h"
+#include "plugin/interface/handshake.h"
 
 namespace epccl::plugin {
 
 struct Handle {
-  uint64_t magic = net::Hello::kMagic;
+  uint64_t magic = Hello::kMagic;
   Invitation invitation;
   uint32_t unused = 0;
   uint64_t attempt = 0;  // NCCL retries with the same buffer, so the sender notes its connector here.
@@ -20,7 +20,7 @@ static_assert(sizeof(Handle) <= abi::kHandleBytes);
 inline Handle readHandle(const void* handle) {
   Handle contents;
   std::memcpy(static_cast<void*>(&contents), handle, sizeof contents);
-  if (contents.magic != net::Hello::kMagic || !contents.invitation.address.valid()) {
+  if (contents.magic != Hello::kMagic || !contents.invitation.address.valid()) {
     fail(ncclInvalidUsage,
          "the peer's handle is not epccl's; set NCCL_NET_PLUGIN=epccl and NCCL_NET=epccl on every rank");
   }

@@ -1,4 +1,4 @@
-#include "state.h"
+#include "plugin/state.h"
 
 #include <unistd.h>
 
@@ -9,8 +9,8 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/settings.h"
-#include "handle.h"
-#include "net/devices.h"
+#include "plugin/devices.h"
+#include "plugin/handle.h"
 
 namespace epccl::plugin {
 namespace {
@@ -18,9 +18,9 @@ namespace {
 struct Session {
   pid_t process = getpid();
   int users = 0;
-  net::Devices devices = net::openDevices();
+  Devices devices = openDevices();
   uint64_t attempts = 0;
-  std::map<uint64_t, std::unique_ptr<net::Connector>> connectors;
+  std::map<uint64_t, std::unique_ptr<Connector>> connectors;
 };
 
 // A forked child that exits shares the parent's device descriptors, and must not destroy what they hold.
@@ -80,26 +80,26 @@ int deviceCount() {
   return static_cast<int>(current().devices.size());
 }
 
-net::Device& device(int index) {
+Device& device(int index) {
   const std::lock_guard lock(mutex);
-  const net::Devices& devices = current().devices;
+  const Devices& devices = current().devices;
   if (index < 0 || static_cast<size_t>(index) >= devices.size()) {
     fail(ncclInvalidArgument, "there is no device {}, only {}", index, devices.size());
   }
   return *devices[static_cast<size_t>(index)];
 }
 
-void writeHandle(void* handle, const net::Acceptor& acceptor) {
+void writeHandle(void* handle, const Acceptor& acceptor) {
   const Handle contents{.invitation = acceptor.invitation()};
   std::memset(handle, 0, abi::kHandleBytes);
   std::memcpy(handle, &contents, sizeof contents);
 }
 
-std::unique_ptr<net::Sender> connect(int deviceIndex, void* handle, const net::Options& options) {
+std::unique_ptr<Sender> connect(int deviceIndex, void* handle, const Options& options) {
   Handle contents = readHandle(handle);
 
   // The connector leaves the map while it runs: other threads need not wait, and one that fails is gone.
-  std::unique_ptr<net::Connector> connector;
+  std::unique_ptr<Connector> connector;
   {
     const std::lock_guard lock(mutex);
     if (auto resumed = current().connectors.extract(contents.attempt)) {
@@ -108,9 +108,8 @@ std::unique_ptr<net::Sender> connect(int deviceIndex, void* handle, const net::O
       contents.attempt = ++current().attempts;
     }
   }
-  if (!connector)
-    connector = std::make_unique<net::Connector>(device(deviceIndex), contents.invitation, options);
-  if (std::unique_ptr<net::Sender> sender = connector->poll()) return sender;
+  if (!connector) connector = std::make_unique<Connector>(device(deviceIndex), contents.invitation, options);
+  if (std::unique_ptr<Sender> sender = connector->poll()) return sender;
 
   std::memcpy(handle, &contents, sizeof contents);
   const std::lock_guard lock(mutex);

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "abi.h"
-#include "net/handshake.h"
+#include "plugin/abi.h"
+#include "plugin/interface/handshake.h"
 
 // What the plugin keeps between calls. Any thread may call these.
 namespace epccl::plugin {
@@ -11,12 +11,12 @@ void open(abi::Logger logger);
 void close();
 
 int deviceCount();
-net::Device& device(int index);
+Device& device(int index);
 
 // Fills NCCL's handle with the way to `acceptor`.
-void writeHandle(void* handle, const net::Acceptor& acceptor);
+void writeHandle(void* handle, const Acceptor& acceptor);
 
 // Begins or resumes the connection that `handle` leads to; null until it is made.
-std::unique_ptr<net::Sender> connect(int deviceIndex, void* handle, const net::Options& options);
+std::unique_ptr<Sender> connect(int deviceIndex, void* handle, const Options& options);
 
 }  // namespace epccl::plugin

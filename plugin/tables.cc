@@ -1,16 +1,17 @@
-// The exported tables: each entry converts its arguments, calls src/net, and turns errors into results.
+// The exported tables: each entry converts its arguments, calls the two-sided stack, and turns errors into
+// results.
 
 #include <utility>
 
 #include "base/error.h"
 #include "base/log.h"
-#include "state.h"
+#include "plugin/state.h"
 
 namespace epccl::plugin {
 namespace {
 
-// What NCCL's opaque pointers are. A send or receive comm is a net::Connection, a request a net::Request.
-using Context = net::Options;
+// What NCCL's opaque pointers are. A send or receive comm is a Connection, a request a Request.
+using Context = Options;
 using MemoryHandle = std::shared_ptr<const net::Region>;
 
 template <typename Body>
@@ -29,12 +30,12 @@ ncclResult_t guarded(const Body& body) noexcept {
 
 template <typename End>
 End& as(void* comm) {
-  return static_cast<End&>(*static_cast<net::Connection*>(comm));
+  return static_cast<End&>(*static_cast<Connection*>(comm));
 }
 
 // An empty buffer may come with any memory handle.
 template <typename Size>
-net::Buffer bufferOf(void* data, Size size, int tag, void* memory) {
+Buffer bufferOf(void* data, Size size, int tag, void* memory) {
   if (std::cmp_less(size, 0)) fail(ncclInvalidArgument, "a buffer cannot have {} bytes", size);
   const bool registered = size != 0 && memory != nullptr;
   return {data, static_cast<size_t>(size), registered ? static_cast<MemoryHandle*>(memory)->get() : nullptr,
@@ -47,7 +48,7 @@ ncclResult_t initV8(abi::Logger logger) {
 
 ncclResult_t initV10(abi::Logger logger, abi::Profiler /*profiler*/) { return initV8(logger); }
 
-net::Options optionsOf(const abi::Config* config) {
+Options optionsOf(const abi::Config* config) {
   return {.trafficClass = config != nullptr ? config->trafficClass : -1};
 }
 
@@ -91,11 +92,11 @@ ncclResult_t getProperties(int index, Properties* properties) {
                      .speed = info.megabitsPerSecond,
                      .port = info.port,
                      .maxComms = kMostComms,
-                     .maxRecvs = static_cast<int>(info.largestGroup)};
+                     .maxRecvs = static_cast<int>(device(index).largestGroup())};
       if constexpr (requires { properties->fused; }) {
         properties->fusedCount = 1;
         properties->fused[0] = index;
-        properties->maxP2pBytes = properties->maxCollBytes = net::kLargestMessage;
+        properties->maxP2pBytes = properties->maxCollBytes = kLargestMessage;
       }
     });
   }
@@ -103,9 +104,9 @@ ncclResult_t getProperties(int index, Properties* properties) {
 
 ncclResult_t listenV8(int index, void* handle, void** listenComm) {
   return guarded([&] {
-    net::Device& chosen = device(index);
+    Device& chosen = device(index);
     const bool reachesGpu = chosen.info().gpuByPeerMemory || chosen.info().gpuByDmaBuf;
-    auto acceptor = std::make_unique<net::Acceptor>(chosen, net::Options{.flushes = reachesGpu});
+    auto acceptor = std::make_unique<Acceptor>(chosen, Options{.flushes = reachesGpu});
     writeHandle(handle, *acceptor);
     *listenComm = acceptor.release();
   });
@@ -115,10 +116,9 @@ ncclResult_t listenV11(void* /*context*/, int index, void* handle, void** listen
   return listenV8(index, handle, listenComm);
 }
 
-ncclResult_t connectWith(const net::Options& options, int index, void* handle, void** sendComm) {
+ncclResult_t connectWith(const Options& options, int index, void* handle, void** sendComm) {
   *sendComm = nullptr;
-  return guarded(
-      [&] { *sendComm = static_cast<net::Connection*>(connect(index, handle, options).release()); });
+  return guarded([&] { *sendComm = static_cast<Connection*>(connect(index, handle, options).release()); });
 }
 
 ncclResult_t connectV8(int index, void* handle, void** sendComm, void** /*deviceHandle*/) {
@@ -137,16 +137,15 @@ ncclResult_t connectV11(void* context, int index, void* handle, void** sendComm,
 
 ncclResult_t accept(void* listenComm, void** recvComm, void** /*deviceHandle*/) {
   *recvComm = nullptr;
-  return guarded([&] {
-    *recvComm = static_cast<net::Connection*>(static_cast<net::Acceptor*>(listenComm)->poll().release());
-  });
+  return guarded(
+      [&] { *recvComm = static_cast<Connection*>(static_cast<Acceptor*>(listenComm)->poll().release()); });
 }
 
 ncclResult_t regMrDmaBuf(void* comm, void* data, size_t size, int type, uint64_t offset, int fd,
                          void** memory) {
   return guarded([&] {
     const net::Memory wanted{data, size, type != abi::kHostPointer, fd, offset};
-    *memory = new MemoryHandle(as<net::Connection>(comm).device().registerMemory(wanted));
+    *memory = new MemoryHandle(as<Connection>(comm).device().registerMemory(wanted));
   });
 }
 
@@ -165,7 +164,7 @@ ncclResult_t deregMr(void* /*comm*/, void* memory) { return destroy<MemoryHandle
 template <typename Size>
 ncclResult_t isendV8(void* sendComm, void* data, Size size, int tag, void* memory, void** request) {
   *request = nullptr;
-  return guarded([&] { *request = as<net::Sender>(sendComm).send(bufferOf(data, size, tag, memory)); });
+  return guarded([&] { *request = as<Sender>(sendComm).send(bufferOf(data, size, tag, memory)); });
 }
 
 ncclResult_t isendV10(void* sendComm, void* data, size_t size, int tag, void* memory, void* /*profile*/,
@@ -178,11 +177,11 @@ ncclResult_t irecvV8(void* recvComm, int n, void** data, Size* sizes, int* tags,
                      void** request) {
   *request = nullptr;  // It may arrive holding a hint.
   return guarded([&] {
-    std::array<net::Buffer, net::kLargestGroup> group;
+    std::array<Buffer, kLargestGroup> group;
     const auto count = static_cast<size_t>(n);
     if (count > group.size()) fail(ncclInvalidArgument, "a receive cannot have {} buffers", n);
     for (size_t i = 0; i < count; ++i) group[i] = bufferOf(data[i], sizes[i], tags[i], memories[i]);
-    *request = as<net::Receiver>(recvComm).receive({group.data(), count});
+    *request = as<Receiver>(recvComm).receive({group.data(), count});
   });
 }
 
@@ -197,15 +196,14 @@ ncclResult_t iflush(void* recvComm, int n, void** data, int* sizes, void** memor
   int last = n - 1;
   while (last >= 0 && sizes[last] == 0) --last;
   if (last < 0) return ncclSuccess;
-  return guarded([&] {
-    *request = as<net::Receiver>(recvComm).flush(bufferOf(data[last], sizes[last], 0, memories[last]));
-  });
+  return guarded(
+      [&] { *request = as<Receiver>(recvComm).flush(bufferOf(data[last], sizes[last], 0, memories[last])); });
 }
 
 ncclResult_t test(void* opaque, int* done, int* sizes) {
   *done = 0;
   return guarded([&] {
-    auto& request = *static_cast<net::Request*>(opaque);
+    auto& request = *static_cast<Request*>(opaque);
     if (!request.test()) return;
     *done = 1;
     for (size_t i = 0; sizes != nullptr && i < request.count; ++i)
@@ -216,8 +214,8 @@ ncclResult_t test(void* opaque, int* done, int* sizes) {
 constexpr const char* kName = "epccl";
 constexpr abi::Setup kSetup{accept, regMr, regMrDmaBuf, deregMr};
 constexpr abi::TransferFromV10 kTransfer{isendV10, irecvV10};
-constexpr abi::Completion kCompletion{iflush, test, destroy<net::Connection>, destroy<net::Connection>,
-                                      destroy<net::Acceptor>};
+constexpr abi::Completion kCompletion{iflush, test, destroy<Connection>, destroy<Connection>,
+                                      destroy<Acceptor>};
 
 template <typename Size, typename Properties>
 constexpr abi::TableUpToV9<Size, Properties> kUpToV9{kName,     initV8, devices, getProperties, listenV8,

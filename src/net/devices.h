@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "net/interface/transport.h"
+#include "net/interface/device.h"
 
 namespace epccl::net {
 

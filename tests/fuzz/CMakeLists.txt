@@ -1,6 +1,6 @@
 # `make fuzz` builds this with clang and libFuzzer. In other builds it makes a short seeded pass.
 add_executable(fuzz_test main.cc proxy.cc text.cc verbs.cc wire.cc)
-target_link_libraries(fuzz_test PRIVATE fake_verbs epccl_health)
+target_link_libraries(fuzz_test PRIVATE fake_verbs epccl_health epccl_two_sided)
 epccl_add_include_roots(fuzz_test PRIVATE)
 set_target_properties(fuzz_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests")
 

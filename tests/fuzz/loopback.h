@@ -24,9 +24,9 @@ inline Socket havingSaid(Socket socket, std::string_view bytes) {
   return socket;
 }
 
-inline net::Device& device() {
+inline const std::shared_ptr<net::Device>& device() {
   static const std::shared_ptr<net::Device> loopback = net::tcp::openDevices().front();
-  return *loopback;
+  return loopback;
 }
 
 template <class Step>

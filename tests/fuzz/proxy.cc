@@ -38,7 +38,7 @@ void hearProxy(std::string_view bytes) {
     std::optional<bool> saidWhy;
   } handler;
   std::string memory(2 * kTargetOffset, '\0');
-  const auto endpoint = device().makeRmaEndpoint({1, 2, {0}, {memory.data(), memory.size()}, kTargetOffset});
+  const auto endpoint = device()->makeRmaEndpoint({1, 2, {0}, {memory.data(), memory.size()}, kTargetOffset});
   const Socket peer = havingSaid(dial(endpoint->invitation(), soon()), bytes);
   endpoint->connect({}, [deadline = soon()](const std::string& /*doing*/) { EXPECT(!deadline.expired()); });
   until([&] {
@@ -65,7 +65,7 @@ Seeds proxySeeds() {
 constexpr uint32_t kNextStep = UINT32_MAX;
 void deliverControl(std::string_view bytes) {
   static const Topology topology({0, 0, 1, 1, 2});
-  static const std::unique_ptr<net::RmaEndpoint> unused = device().makeRmaEndpoint({0, 5});
+  static const std::unique_ptr<net::RmaEndpoint> unused = device()->makeRmaEndpoint({0, 5});
   ProxyMap layout{WorkspaceMap::make({.ranks = 5, .topology = &topology})};
   layout.map.countsStride = 4;  // few signals, so that an input is quick
   layout.map.bankSignals = 16;

@@ -8,18 +8,23 @@
 #include "net/verbs/device.h"
 #include "net/verbs/peer_connection.h"
 #include "net/verbs/rma_endpoint.h"
+#include "plugin/verbs/device.h"
+#include "plugin/verbs/wire.h"
 
 namespace epccl::fuzz {
 namespace {
 
 using namespace net::verbs;
+using plugin::verbs::ClearToSend;
+using plugin::verbs::ImmData;
+using plugin::verbs::stampOf;
 
 constexpr size_t kRoom = 4096;
 
 struct Nic {
   net::verbs::Port port = surveyPorts().usable.at(0);
   std::shared_ptr<Watcher> watcher = port.adapter->watcher();  // or each input would start a thread
-  std::shared_ptr<net::Device> device = openDevices({port}).front();
+  std::shared_ptr<plugin::Device> device = plugin::verbs::makeDevice(openDevices({port}).front());
 };
 
 const Nic& nic() {
@@ -34,11 +39,11 @@ struct Pinned {
   std::string bytes;
   std::shared_ptr<const net::Region> region = nic().device->registerMemory({bytes.data(), bytes.size()});
 
-  net::Buffer buffer(size_t length, int tag) { return {bytes.data(), length, region.get(), tag}; }
+  plugin::Buffer buffer(size_t length, int tag) { return {bytes.data(), length, region.get(), tag}; }
   [[nodiscard]] uint64_t address() const { return reinterpret_cast<uintptr_t>(bytes.data()); }
 };
 
-ConnectionInfo connectionInfoOf(const net::Connection& end) {
+ConnectionInfo connectionInfoOf(const plugin::Connection& end) {
   return connectionInfoIn(end.describe(), end.peer());
 }
 
@@ -47,8 +52,8 @@ struct Connected {
     sender->join(receiver->describe());
     EXPECT(sender->pathsWork());
   }
-  std::unique_ptr<net::Sender> sender = nic().device->makeSender(SocketAddress::loopback(), {});
-  std::unique_ptr<net::Receiver> receiver =
+  std::unique_ptr<plugin::Sender> sender = nic().device->makeSender(SocketAddress::loopback(), {});
+  std::unique_ptr<plugin::Receiver> receiver =
       nic().device->makeReceiver(sender->peer(), {}, sender->describe());
 };
 
@@ -97,7 +102,7 @@ void hearClearToSend(std::string_view bytes) {
         sender.qpNumbers[0],
         writeTo(sender.memoryAddress + event.place * sizeof cts, sender.memoryKey, IBV_WR_RDMA_WRITE),
         toBytes(cts)));
-    net::Request* request = ends.sender->send(source.buffer(event.bytes % (kRoom + 1), event.tag));
+    plugin::Request* request = ends.sender->send(source.buffer(event.bytes % (kRoom + 1), event.tag));
     EXPECT(request == nullptr || request->test());
   }
   EXPECT(std::ranges::equal(target.bytes, cleared, std::less_equal()));
@@ -121,20 +126,20 @@ struct PieceEvent {
 // A receive may end only once each of its buffers has had a message, and with sizes that fit.
 void hearImmData(std::string_view bytes) {
   struct Posted {
-    net::Request* request = nullptr;
+    plugin::Request* request = nullptr;
     size_t room = 0;
-    std::array<int, net::kLargestGroup>
+    std::array<int, plugin::kLargestGroup>
         unspent{};  // pieces for each buffer, some perhaps ahead of their receive
   };
   Pinned target{std::string(kRoom, '\0')};
   const std::string payload(kRoom, 'x');
   const Connected ends;
   const uint32_t pair = connectionInfoOf(*ends.receiver).qpNumbers[0];
-  std::array<Posted, net::kMostReceives> rows;
+  std::array<Posted, plugin::kMostReceives> rows;
   size_t posts = 0;
   for (const PieceEvent& event : eventsIn<PieceEvent>(bytes)) {
-    const std::vector group(event.buffers % (net::kLargestGroup + 1), target.buffer(event.room, 0));
-    if (net::Request* request = group.empty() ? nullptr : ends.receiver->receive(group)) {
+    const std::vector group(event.buffers % (plugin::kLargestGroup + 1), target.buffer(event.room, 0));
+    if (plugin::Request* request = group.empty() ? nullptr : ends.receiver->receive(group)) {
       Posted& row = rows[posts++ % rows.size()];
       row = {request, event.room, row.unspent};
     }

@@ -1,12 +1,14 @@
 // Ids and handles are only read, never dialled. The other bytes go to listeners made here, on loopback.
 #include <thread>
 
-#include "../../plugin/handle.h"
 #include "bootstrap/client.h"
 #include "bootstrap/root.h"
 #include "bootstrap/unique_id.h"
 #include "fuzz/loopback.h"
-#include "net/tcp/connection.h"
+#include "plugin/handle.h"
+#include "plugin/interface/handshake.h"
+#include "plugin/tcp/connection.h"
+#include "plugin/tcp/device.h"
 
 namespace epccl::fuzz {
 namespace {
@@ -99,11 +101,16 @@ Seeds hubSeeds() {
       frame(FrameKind::kAnswer, part + part) + frame(FrameKind::kFailure, toBytes(ncclRemoteError) + "gone")};
 }
 
-void receiveMessages(net::Receiver& receiver) {
+plugin::Device& twoSidedDevice() {
+  static const std::shared_ptr<plugin::Device> made = plugin::tcp::makeDevice(device());
+  return *made;
+}
+
+void receiveMessages(plugin::Receiver& receiver) {
   std::vector<char> room(300);
-  const net::Buffer buffer{room.data(), room.size()};
+  const plugin::Buffer buffer{room.data(), room.size()};
   for (int message = 0; message < 2; ++message) {
-    net::Request* request = receiver.receive({&buffer, 1});
+    plugin::Request* request = receiver.receive({&buffer, 1});
     until([&] { return request->test(); });
     EXPECT(request->sizes[0] <= room.size());
   }
@@ -111,22 +118,23 @@ void receiveMessages(net::Receiver& receiver) {
 
 // A sender's hello and messages.
 void hearSender(std::string_view bytes) {
-  net::Acceptor acceptor(device());
+  plugin::Acceptor acceptor(twoSidedDevice());
   const Socket sender = havingSaid(dial(acceptor.invitation(), soon()), bytes);
-  std::unique_ptr<net::Receiver> receiver;
+  std::unique_ptr<plugin::Receiver> receiver;
   until([&] { return (receiver = acceptor.poll()) != nullptr || hasLeft(sender); });
   if (!receiver) fail(ncclRemoteError, "dropped");
   receiveMessages(*receiver);
 }
 
-std::string hello() { return toBytes(net::Hello{.transport = net::Transport::kTcp}); }
+std::string hello() { return toBytes(plugin::Hello{.transport = net::Transport::kTcp}); }
 
 Seeds senderSeeds() {
-  return {hello() + "R" + toBytes(net::tcp::Header{5, 0, 0}) + "hello" + toBytes(net::tcp::Header{0, 0, 1})};
+  return {hello() + "R" + toBytes(plugin::tcp::Header{5, 0, 0}) + "hello" +
+          toBytes(plugin::tcp::Header{0, 0, 1})};
 }
 
 void hearReceiver(std::string_view bytes) {
-  net::Connector connector(device(), listener().invitation());
+  plugin::Connector connector(twoSidedDevice(), listener().invitation());
   std::optional<Socket> receiver;
   until([&] { return connector.poll() != nullptr || (receiver = listener().tryAccept()); });
   EXPECT(receiver);

@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "net/devices.h"
 #include "net/fake_verbs.h"
+#include "net/verbs/device.h"
 #include "support/step.h"
 #include "support/world.h"
 
@@ -184,12 +185,14 @@ TEST(GpuMemory, IsRegisteredByDmaBufThenByAddressOrElseExplained) {
     fabric.nics[0].dmaBufError = each.dmaBufError;
     fabric.peerMemory = each.peerMemory;
     fake_verbs::install(fabric);
-    const std::shared_ptr<net::Device> device = net::openDevices().front();
+    const auto device = std::dynamic_pointer_cast<net::verbs::VerbsDevice>(net::openDevices().front());
     EXPECT_EQ(device->info().gpuByDmaBuf, each.dmaBufError != EOPNOTSUPP);
     EXPECT_EQ(device->info().gpuByPeerMemory, each.peerMemory);
     fake_verbs::takeRegistrations();
     std::vector<char> memory(8192);
-    const auto pin = [&] { device->registerMemory({memory.data(), memory.size(), true, STDIN_FILENO}); };
+    const auto pin = [&] {
+      device->port().adapter->registerMemory({memory.data(), memory.size(), true, STDIN_FILENO});
+    };
     if (each.complaint.empty()) {
       pin();
     } else {

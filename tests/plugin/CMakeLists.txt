@@ -10,3 +10,13 @@ set_tests_properties(rdma.plugin_test PROPERTIES LABELS rdma TIMEOUT 400
 add_test(NAME host.Plugin.ExportsOnlyItsTablesAndNeedsNoDriver
          COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/symbols_test" $<TARGET_FILE:nccl-net-epccl>)
 set_tests_properties(host.Plugin.ExportsOnlyItsTablesAndNeedsNoDriver PROPERTIES LABELS host)
+
+epccl_add_test(two_sided_test LABEL host SOURCES connection_test.cc verbs_test.cc LINK epccl_two_sided
+               FILTER "-Verbs.*" ENVIRONMENT EPCCL_SOCKET_IFNAME=lo EPCCL_TRANSPORT=tcp)
+add_test(NAME rdma.two_sided_test COMMAND two_sided_test "--gtest_filter=Connection.*:Verbs.*")
+set_tests_properties(rdma.two_sided_test PROPERTIES LABELS rdma TIMEOUT 400
+                     ENVIRONMENT "EPCCL_SOCKET_IFNAME=lo;EPCCL_TRANSPORT=verbs")
+
+add_executable(net_bench bench.cc)
+target_link_libraries(net_bench PRIVATE epccl_two_sided epccl_topology)
+set_target_properties(net_bench PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests")

@@ -1,11 +1,6 @@
 epccl_add_test(proxy_test LABEL host SOURCES proxy_test.cc LINK epccl_proxy
                ENVIRONMENT EPCCL_SOCKET_IFNAME=lo EPCCL_TRANSPORT=tcp)
 
-# One entry for the whole program, since starting a process takes long in the guest.
-add_test(NAME rdma.proxy_test COMMAND proxy_test "--gtest_filter=RmaEndpoint.*")
-set_tests_properties(rdma.proxy_test PROPERTIES LABELS rdma TIMEOUT 200
-                     ENVIRONMENT "EPCCL_SOCKET_IFNAME=lo;EPCCL_TRANSPORT=verbs")
-
 epccl_add_test(nodes_test LABEL host FILTER "-Gpu*" SOURCES nodes_test.cc LINK epccl_test_support epccl_api)
 epccl_register_tests(nodes_test LABEL gpu FILTER "Gpu*")
 target_compile_definitions(nodes_test PRIVATE EPCCL_CLUSTERS_PAGE="${PROJECT_SOURCE_DIR}/docs/clusters.md")

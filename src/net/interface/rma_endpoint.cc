@@ -138,7 +138,7 @@ void RmaEndpoint::count(size_t bytes) {
 }
 
 void RmaEndpoint::put(int peer, size_t from, size_t to, size_t bytes) {
-  if (bytes > kLargestMessage || !isInTarget(to, bytes) || from > config_.memory.bytes - bytes) {
+  if (bytes > kLargestPut || !isInTarget(to, bytes) || from > config_.memory.bytes - bytes) {
     fail(ncclInternalError, "a put of {} bytes from offset {} to offset {} is out of bounds", bytes, from,
          to);
   }

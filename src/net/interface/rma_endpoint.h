@@ -1,12 +1,14 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <optional>
+#include <span>
 #include <string_view>
 #include <vector>
 
 #include "base/listener.h"
-#include "net/interface/transport.h"
+#include "net/interface/device.h"
 
 // One-sided communication (RMA): one rank's connections to many others, for ranks that have agreed in advance
 // where data belongs. This is all that the library asks of a transport.
@@ -17,6 +19,7 @@
 // of a call to progress() follows the busy connections. An endpoint serves one thread at a time.
 namespace epccl::net {
 
+constexpr size_t kLargestPut = INT32_MAX;
 constexpr size_t kLargestControlMessage = 64 << 10;
 
 struct RmaConfig {

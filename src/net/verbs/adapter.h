@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "net/interface/transport.h"
+#include "net/interface/device.h"
 #include "net/verbs/gid.h"
 #include "net/verbs/library.h"
 

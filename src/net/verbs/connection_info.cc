@@ -46,11 +46,11 @@ ConnectionInfo connectionInfoAt(const Port& port) {
       .mtu = static_cast<uint8_t>(state.active_mtu)};
 }
 
-void chooseService(ConnectionInfo& info, const Options& options) {
+void chooseService(ConnectionInfo& info, int trafficClass) {
   // A communicator's traffic class means the service level on InfiniBand, as it does in NCCL.
   const bool infiniBand = info.gid.kind == Gid::Kind::kInfiniBand;
-  info.trafficClass = settingOr("EPCCL_IB_TC", infiniBand ? 0 : options.trafficClass);
-  info.serviceLevel = settingOr("EPCCL_IB_SL", infiniBand ? options.trafficClass : 0);
+  info.trafficClass = settingOr("EPCCL_IB_TC", infiniBand ? 0 : trafficClass);
+  info.serviceLevel = settingOr("EPCCL_IB_SL", infiniBand ? trafficClass : 0);
   info.qpCount = static_cast<uint8_t>(settings::integer("EPCCL_IB_QPS_PER_CONNECTION"));
 }
 

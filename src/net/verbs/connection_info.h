@@ -1,15 +1,35 @@
 #pragma once
 
 #include "net/verbs/adapter.h"
-#include "net/verbs/wire.h"
 
-// What connections and endpoints share: the description of an end, and the words for its failures.
+// The description of one end of a connection, and the words for its failures.
 namespace epccl::net::verbs {
+
+constexpr size_t kMostQueuePairs = 128;
+
+// What each end tells the other.
+struct ConnectionInfo {
+  uint64_t memoryAddress;  // Of the memory that the other end may write.
+  uint32_t memoryKey;
+  uint32_t largestPiece;
+  uint32_t firstPacket;
+  uint16_t lid;
+  Gid gid;
+  uint8_t mtu;  // An ibv_mtu.
+  uint8_t trafficClass;
+  uint8_t serviceLevel;
+  uint8_t qpCount;
+  uint32_t unused;
+  std::array<uint32_t, kMostQueuePairs> qpNumbers;
+};
+static_assert(sizeof(ConnectionInfo) <= sizeof(Details) &&
+              std::has_unique_object_representations_v<ConnectionInfo>);
 
 // The port's part of it, as it is now. Throws if the port is down.
 ConnectionInfo connectionInfoAt(const Port& port);
-// Sets the class of service and the number of queue pairs.
-void chooseService(ConnectionInfo& info, const Options& options);
+// Sets the class of service and the number of queue pairs. The settings override `trafficClass`, which is -1
+// for no wish.
+void chooseService(ConnectionInfo& info, int trafficClass);
 
 Details detailsOf(const ConnectionInfo& info);
 ConnectionInfo connectionInfoIn(const Details& details, const SocketAddress& peer);

@@ -8,38 +8,10 @@
 #include "base/error.h"
 #include "base/name_filter.h"
 #include "base/settings.h"
-#include "net/verbs/receiver.h"
 #include "net/verbs/rma_endpoint.h"
-#include "net/verbs/sender.h"
 
 namespace epccl::net::verbs {
 namespace {
-
-class VerbsDevice final : public Device {
- public:
-  VerbsDevice(const Port& port, const SocketAddress& listenAddress)
-      : Device(infoOf(port), listenAddress), port_(port) {}
-
-  std::shared_ptr<const Region> registerMemory(const Memory& memory) override {
-    return port_.adapter->registerMemory(memory);
-  }
-
-  std::unique_ptr<RmaEndpoint> makeRmaEndpoint(const RmaConfig& config) override {
-    return verbs::makeRmaEndpoint(shared_from_this(), port_, config);
-  }
-
-  std::unique_ptr<Sender> makeSender(const SocketAddress& peer, const Options& options) override {
-    return std::make_unique<WriteSender>(shared_from_this(), port_, peer, options);
-  }
-
-  std::unique_ptr<Receiver> makeReceiver(const SocketAddress& peer, const Options& options,
-                                         const Details& sender) override {
-    return std::make_unique<WriteReceiver>(shared_from_this(), port_, peer, options, sender);
-  }
-
- private:
-  Port port_;
-};
 
 // Width and speed are each one bit of a mask.
 int megabitsOf(const ibv_port_attr& state) {
@@ -106,10 +78,16 @@ DeviceInfo infoOf(const Port& port) {
           .guid = be64toh(adapter.limits().node_guid),
           .port = port.number,
           .megabitsPerSecond = megabitsOf(adapter.queryPort(port.number)),
-          .largestGroup = kLargestGroup,
           // A software device copies with the CPU, whatever module is loaded.
           .gpuByPeerMemory = !adapter.pciPath().empty() && peerMemoryLoaded(),
           .gpuByDmaBuf = adapter.takesDmaBuf()};
+}
+
+VerbsDevice::VerbsDevice(const Port& port, const SocketAddress& listenAddress)
+    : Device(infoOf(port), listenAddress), port_(port) {}
+
+std::unique_ptr<RmaEndpoint> VerbsDevice::makeRmaEndpoint(const RmaConfig& config) {
+  return verbs::makeRmaEndpoint(shared_from_this(), port_, config);
 }
 
 std::vector<std::shared_ptr<Device>> openDevices(const std::vector<Port>& ports) {

@@ -13,6 +13,18 @@ struct Survey {
 Survey surveyPorts();
 
 DeviceInfo infoOf(const Port& port);
+
+class VerbsDevice final : public Device {
+ public:
+  VerbsDevice(const Port& port, const SocketAddress& listenAddress);
+
+  [[nodiscard]] const Port& port() const { return port_; }
+  std::unique_ptr<RmaEndpoint> makeRmaEndpoint(const RmaConfig& config) override;
+
+ private:
+  Port port_;
+};
+
 std::vector<std::shared_ptr<Device>> openDevices(const std::vector<Port>& ports);
 
 }  // namespace epccl::net::verbs

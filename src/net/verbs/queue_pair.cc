@@ -45,7 +45,7 @@ double Retries::seconds() const {
 QueuePair::QueuePair(const Port& port, ibv_cq* completions, void* context, const Shape& shape)
     : port_(port), idBase_(uint64_t{shape.index} << 32U), owners_(shape.sendDepth) {
   // Devices do not report how much they take inline; they refuse what is too much.
-  for (const uint32_t inlineBytes : {uint32_t{sizeof(ClearToSend) * kLargestGroup}, 64U, 0U}) {
+  for (const uint32_t inlineBytes : {kMostInlineBytes, 64U, 0U}) {
     ibv_qp_init_attr wanted{.qp_context = context,
                             .send_cq = completions,
                             .recv_cq = completions,

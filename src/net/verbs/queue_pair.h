@@ -1,7 +1,7 @@
 #pragma once
 
 #include "net/verbs/adapter.h"
-#include "net/verbs/wire.h"
+#include "net/verbs/connection_info.h"
 
 namespace epccl::net::verbs {
 
@@ -18,6 +18,8 @@ struct Retries {
 // A reliable connection, and the count of what its send queue holds.
 class QueuePair {
  public:
+  static constexpr uint32_t kMostInlineBytes = 256;
+
   struct Shape {
     uint32_t index;  // Comes back in the upper half of each completion's wr_id.
     uint32_t sendDepth;

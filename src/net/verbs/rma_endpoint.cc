@@ -67,7 +67,7 @@ class VerbsEndpoint final : public RmaEndpoint {
         peers_(config().ranks) {
     if (!channel_ || fcntl(channel_->fd, F_SETFL, O_NONBLOCK) != 0)
       port.adapter->failTo("create a completion channel");
-    chooseService(shared_.info, {});
+    chooseService(shared_.info, -1);
     shared_.info.memoryAddress = reinterpret_cast<uintptr_t>(config().memory.data);
     shared_.info.memoryKey = region_->remoteKey;
     createCompletionQueue();

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "net/interface/transport.h"
+#include "plugin/interface/connection.h"
 
 // Messages as header and payload on one socket. System calls are the cost that can be saved, so a header
 // travels in the same call as its payload, and a short message is also read in one.
-namespace epccl::net::tcp {
+namespace epccl::plugin::tcp {
 
 struct Header {
   uint64_t bytes;
@@ -65,4 +65,4 @@ class SocketReceiver final : public Receiver {
   size_t stageEnd_ = 0;
 };
 
-}  // namespace epccl::net::tcp
+}  // namespace epccl::plugin::tcp

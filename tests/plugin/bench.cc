@@ -1,5 +1,5 @@
-// Measures the transport from this machine's first device to its last, with a process at each end, as
-// perftest's tools run. The settings choose transport and devices.
+// Measures the plugin's connections from this machine's first device to its last, with a process at each end,
+// as perftest's tools run. The settings choose transport and devices.
 
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -10,12 +10,12 @@
 
 #include "base/error.h"
 #include "base/text.h"
-#include "net/devices.h"
-#include "net/handshake.h"
 #include "net/interface/sysfs.h"
+#include "plugin/devices.h"
+#include "plugin/interface/handshake.h"
 #include "topology/machine.h"
 
-namespace epccl::net {
+namespace epccl::plugin {
 namespace {
 
 constexpr size_t kBytesPerSize = 64 << 20;
@@ -27,7 +27,7 @@ class End {
   End(bool first, int wire, size_t largest) : memory_(largest) {
     const Devices devices = openDevices();
     device_ = first ? devices.front() : devices.back();
-    Machine::discover().bindThreadNear(std::string(busIdOf(device_->info().pciPath)));
+    net::Machine::discover().bindThreadNear(std::string(net::busIdOf(device_->info().pciPath)));
     region_ = device_->registerMemory({memory_.data(), memory_.size()});
 
     Acceptor acceptor(*device_);
@@ -43,7 +43,7 @@ class End {
     }
   }
 
-  [[nodiscard]] const DeviceInfo& info() const { return device_->info(); }
+  [[nodiscard]] const net::DeviceInfo& info() const { return device_->info(); }
 
   // Both keep as many messages in flight as the connection allows, all in the one buffer.
   void sendAll(size_t bytes, size_t count) {
@@ -130,11 +130,11 @@ int run(std::span<char*> arguments) {
 }
 
 }  // namespace
-}  // namespace epccl::net
+}  // namespace epccl::plugin
 
 int main(int argc, char** argv) {
   try {
-    return epccl::net::run({argv + 1, argv + argc});
+    return epccl::plugin::run({argv + 1, argv + argc});
   } catch (const std::exception& error) {
     fmt::print(stderr, "net_bench: {}\n", error.what());
     return 1;

@@ -1,11 +1,11 @@
-#include "net/verbs/receiver.h"
+#include "plugin/verbs/receiver.h"
 
 #include <algorithm>
 #include <bit>
 
 #include "base/error.h"
 
-namespace epccl::net::verbs {
+namespace epccl::plugin::verbs {
 namespace {
 
 // Callers may name more room than they registered, as long as no message needs it.
@@ -108,4 +108,4 @@ void WriteReceiver::progress() {
   issue();
 }
 
-}  // namespace epccl::net::verbs
+}  // namespace epccl::plugin::verbs

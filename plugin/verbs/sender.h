@@ -1,8 +1,8 @@
 #pragma once
 
-#include "net/verbs/queue_pair_set.h"
+#include "plugin/verbs/queue_pair_set.h"
 
-namespace epccl::net::verbs {
+namespace epccl::plugin::verbs {
 
 class WriteSender final : public Sender {
  public:
@@ -50,4 +50,4 @@ class WriteSender final : public Sender {
   uint64_t finished_ = 0;
 };
 
-}  // namespace epccl::net::verbs
+}  // namespace epccl::plugin::verbs

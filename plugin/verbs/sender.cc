@@ -1,11 +1,11 @@
-#include "net/verbs/sender.h"
+#include "plugin/verbs/sender.h"
 
 #include <algorithm>
 #include <bit>
 
 #include "base/error.h"
 
-namespace epccl::net::verbs {
+namespace epccl::plugin::verbs {
 namespace {
 
 // Pieces start at multiples of this, so that none parts a flag of NCCL's from the data that it guards.
@@ -146,4 +146,4 @@ void WriteSender::progress() {
     message(finished_++).request.complete = true;
 }
 
-}  // namespace epccl::net::verbs
+}  // namespace epccl::plugin::verbs

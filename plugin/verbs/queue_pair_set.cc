@@ -1,4 +1,4 @@
-#include "net/verbs/queue_pair_set.h"
+#include "plugin/verbs/queue_pair_set.h"
 
 #include <algorithm>
 #include <functional>
@@ -8,14 +8,14 @@
 #include "base/settings.h"
 #include "net/verbs/connection_info.h"
 
-namespace epccl::net::verbs {
+namespace epccl::plugin::verbs {
 
 QueuePairSet::QueuePairSet(const Port& port, const SocketAddress& peer)
     : port_(port),
       peer_(peer),
-      retries_(Retries::fromSettings()),
+      retries_(net::verbs::Retries::fromSettings()),
       timeout_(settings::seconds("EPCCL_TIMEOUT")),
-      local_(connectionInfoAt(port)),
+      local_(net::verbs::connectionInfoAt(port)),
       watcher_(port.adapter->watcher()),
       table_(std::make_unique<ClearToSendTable>()),
       tableRegion_(port.adapter->pin({table_.get(), sizeof(ClearToSendTable)},
@@ -29,14 +29,14 @@ QueuePairSet::QueuePairSet(const Port& port, const SocketAddress& peer)
 
 QueuePairSet::QueuePairSet(const Port& port, const SocketAddress& peer, const Options& options)
     : QueuePairSet(port, peer) {
-  chooseService(local_, options);
+  chooseService(local_, options.trafficClass);
   createQueues(false, false);
 }
 
 QueuePairSet::QueuePairSet(const Port& port, const SocketAddress& peer, const Options& options,
                            const Details& sender)
     : QueuePairSet(port, peer) {
-  const ConnectionInfo theirs = connectionInfoIn(sender, peer);
+  const ConnectionInfo theirs = net::verbs::connectionInfoIn(sender, peer);
   local_.trafficClass = theirs.trafficClass;
   local_.serviceLevel = theirs.serviceLevel;
   local_.qpCount = theirs.qpCount;
@@ -76,13 +76,14 @@ void QueuePairSet::createQueues(bool receives, bool withLoop) {
 Details QueuePairSet::describe() const { return detailsOf(local_); }
 
 void QueuePairSet::connect(const Details& peer) {
-  remote_ = connectionInfoIn(peer, peer_);
+  remote_ = net::verbs::connectionInfoIn(peer, peer_);
   checkReachable(port_, local_, remote_, peer_);
   for (size_t index = 0; index < qpCount(); ++index) {
     pairs_[index].connect(local_, remote_, remote_.qpNumbers[index], retries_);
   }
   logInfo("{}: GID {} to GID {} of {}, MTU {}, {} queue pairs", port_.name(), local_.gid.toString(),
-          remote_.gid.toString(), peer_.host(), mtuBytes(std::min(local_.mtu, remote_.mtu)), qpCount());
+          remote_.gid.toString(), peer_.host(), net::verbs::mtuBytes(std::min(local_.mtu, remote_.mtu)),
+          qpCount());
 }
 
 void QueuePairSet::attach(Socket socket) {
@@ -128,17 +129,19 @@ void QueuePairSet::checkHealth() {
 
   // Some devices retry for ever.
   if (!owed) return;
-  if (waitingSince_ == 0) waitingSince_ = coarseNow();
-  if (coarseNow() - waitingSince_ > timeout_) {
-    failWith(describeSilence(timeout_));
+  if (waitingSince_ == 0) waitingSince_ = net::verbs::coarseNow();
+  if (net::verbs::coarseNow() - waitingSince_ > timeout_) {
+    failWith(net::verbs::describeSilence(timeout_));
   }
 }
 
-void QueuePairSet::failCompletion() const { failWith(describeFailure(failedStatus_, vendorError_)); }
+void QueuePairSet::failCompletion() const {
+  failWith(net::verbs::describeFailure(failedStatus_, vendorError_));
+}
 
 void QueuePairSet::failWith(std::string_view reason) const {
   fail(ncclRemoteError, "{}, peer {} at GID {}: {}", port_.name(), peer_.host(), remote_.gid.toString(),
        reason);
 }
 
-}  // namespace epccl::net::verbs
+}  // namespace epccl::plugin::verbs

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "base/listener.h"
-#include "net/interface/transport.h"
+#include "plugin/interface/connection.h"
 
 // Makes connections without ever waiting: poll each end until it yields one. After the token,
 //
@@ -14,7 +14,7 @@
 //   tests the paths; "ready"   ->
 //
 // Either end gives up EPCCL_TIMEOUT after it was first polled.
-namespace epccl::net {
+namespace epccl::plugin {
 
 struct Hello {
   static constexpr uint64_t kMagic = 0x74656e6c63637065;  // "epcclnet"
@@ -77,4 +77,4 @@ class Acceptor {
   std::optional<Deadline> deadline_;
 };
 
-}  // namespace epccl::net
+}  // namespace epccl::plugin

@@ -1,10 +1,10 @@
 #pragma once
 
-#include "net/devices.h"
-#include "net/handshake.h"
 #include "net/helpers.h"
+#include "plugin/devices.h"
+#include "plugin/interface/handshake.h"
 
-namespace epccl::net {
+namespace epccl::plugin {
 
 struct Registered {
   Registered(Device& device, std::vector<char> contents)
@@ -66,4 +66,4 @@ struct Pair {
   std::unique_ptr<Receiver> receiver;
 };
 
-}  // namespace epccl::net
+}  // namespace epccl::plugin

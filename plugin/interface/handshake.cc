@@ -1,4 +1,4 @@
-#include "net/handshake.h"
+#include "plugin/interface/handshake.h"
 
 #include <bit>
 #include <cstring>
@@ -7,7 +7,7 @@
 #include "base/log.h"
 #include "base/settings.h"
 
-namespace epccl::net {
+namespace epccl::plugin {
 namespace {
 
 static_assert(std::endian::native == std::endian::little, "wire formats are little-endian structs");
@@ -154,4 +154,4 @@ std::unique_ptr<Receiver> Acceptor::poll() {
   return nullptr;
 }
 
-}  // namespace epccl::net
+}  // namespace epccl::plugin

@@ -1,33 +1,12 @@
 #pragma once
 
-#include "net/interface/transport.h"
-#include "net/verbs/gid.h"
+#include "plugin/interface/connection.h"
 
 // The verbs protocol. The receiver writes a clear-to-send for each buffer into the sender's clear-to-send
 // table. The sender writes the message into that buffer in one or more pieces, on any of its queue pairs,
 // each with immediate data that says where it belongs. A message is complete when all its pieces are, so a
 // completion cannot overtake data.
-namespace epccl::net::verbs {
-
-constexpr size_t kMostQueuePairs = 128;
-
-// What each end tells the other. The sender chooses the number of queue pairs and the class of service.
-struct ConnectionInfo {
-  uint64_t memoryAddress;
-  uint32_t memoryKey;
-  uint32_t largestPiece;
-  uint32_t firstPacket;
-  uint16_t lid;
-  Gid gid;
-  uint8_t mtu;  // An ibv_mtu.
-  uint8_t trafficClass;
-  uint8_t serviceLevel;
-  uint8_t qpCount;
-  uint32_t unused;
-  std::array<uint32_t, kMostQueuePairs> qpNumbers;
-};
-static_assert(sizeof(ConnectionInfo) <= sizeof(Details) &&
-              std::has_unique_object_representations_v<ConnectionInfo>);
+namespace epccl::plugin::verbs {
 
 // Small and aligned enough to arrive in one PCIe write, so that whoever sees the stamp sees the rest.
 struct alignas(32) ClearToSend {
@@ -54,4 +33,4 @@ struct ImmData {
 };
 static_assert(sizeof(ImmData) == 4 && kMostReceives == 32 && kLargestGroup == 8);
 
-}  // namespace epccl::net::verbs
+}  // namespace epccl::plugin::verbs

@@ -1,9 +1,9 @@
 #pragma once
 
 #include "net/verbs/flush_sink.h"
-#include "net/verbs/queue_pair_set.h"
+#include "plugin/verbs/queue_pair_set.h"
 
-namespace epccl::net::verbs {
+namespace epccl::plugin::verbs {
 
 class WriteReceiver final : public Receiver {
  public:
@@ -32,7 +32,7 @@ class WriteReceiver final : public Receiver {
   void issue();
   void onPiece(const ibv_wc& completion);
 
-  std::optional<FlushSink> sink_;  // First, so that it outlives the queues.
+  std::optional<net::verbs::FlushSink> sink_;  // First, so that it outlives the queues.
   QueuePairSet queues_;
 
   std::array<Group, kMostReceives> groups_;
@@ -45,4 +45,4 @@ class WriteReceiver final : public Receiver {
   uint64_t flushesFinished_ = 0;
 };
 
-}  // namespace epccl::net::verbs
+}  // namespace epccl::plugin::verbs

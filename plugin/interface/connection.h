@@ -8,51 +8,24 @@
 #include <span>
 #include <string>
 
-#include "base/socket.h"
+#include "net/interface/device.h"
 
-// Messages between processes, over verbs or TCP. devices.h finds devices and handshake.h connects them.
+// Two-sided communication, as NCCL wants it: sends that meet posted receives. handshake.h makes connections.
 //
 // A connection carries messages one way, in order. Nothing here waits: a null request means "try again", and
 // work advances only inside send() and Request::test(). Posting and testing allocate nothing. A connection
 // serves one thread at a time; a device serves any number.
-namespace epccl::net {
+namespace epccl::plugin {
+
+using net::Details;
+using net::Memory;
+using net::Region;
+using net::Transport;
 
 constexpr size_t kMostReceives = 32;  // In flight on one connection.
 constexpr size_t kLargestGroup = 8;   // Buffers in one receive.
 constexpr size_t kMostSends = kMostReceives * kLargestGroup;
 constexpr size_t kLargestMessage = INT32_MAX;
-
-enum class Transport : uint8_t { kTcp = 1, kVerbs = 2 };
-const char* nameOf(Transport transport);
-
-struct DeviceInfo {
-  Transport transport = Transport::kTcp;
-  std::string name;     // Unique in this process.
-  std::string pciPath;  // In sysfs, ending in the bus id; empty for a virtual device.
-  uint64_t guid = 0;
-  int port = 0;
-  int megabitsPerSecond = 0;
-  size_t largestGroup = 1;
-  bool gpuByPeerMemory = false;
-  bool gpuByDmaBuf = false;
-};
-
-struct Memory {
-  void* data = nullptr;
-  size_t bytes = 0;
-  bool onGpu = false;
-  int dmaBuf = -1;  // A descriptor for the same memory, which the caller may close after registering.
-  uint64_t dmaBufOffset = 0;
-};
-
-// Registered memory, good for every connection of the device that registered it.
-struct Region {
-  uintptr_t begin = 0;
-  uintptr_t end = 0;
-  uint32_t localKey = 0;
-  uint32_t remoteKey = 0;
-  bool onGpu = false;
-};
 
 struct Buffer {
   void* data = nullptr;
@@ -66,13 +39,8 @@ struct Options {
   bool flushes = false;   // Whether the receiver will call flush().
 };
 
-// What one end tells the other while they connect; each transport has its own layout.
-using Details = std::array<std::byte, 640>;
-
 class Connection;
 class Device;
-class RmaEndpoint;
-struct RmaConfig;
 
 // A posted operation. It belongs to its connection.
 struct Request {
@@ -138,7 +106,7 @@ class Receiver : public Connection {
  public:
   using Connection::Connection;
 
-  // Up to DeviceInfo::largestGroup buffers, which complete together.
+  // Up to Device::largestGroup() buffers, which complete together.
   Request* receive(std::span<const Buffer> group);
 
   // Makes what has been received into `buffer` visible to the GPU. Here null means that nothing is needed.
@@ -148,22 +116,21 @@ class Receiver : public Connection {
   virtual Request* post(std::span<const Buffer> group) = 0;
 };
 
-// An RDMA port or an IP interface. Its connections and regions keep it alive.
+// The two-sided use of one of the library's devices. Its connections keep it alive.
 class Device : public std::enable_shared_from_this<Device> {
  public:
-  Device(DeviceInfo info, const SocketAddress& listenAddress)
-      : info_(std::move(info)), listenAddress_(listenAddress) {}
+  explicit Device(std::shared_ptr<net::Device> nic) : nic_(std::move(nic)) {}
   Device(const Device&) = delete;
   Device& operator=(const Device&) = delete;
   virtual ~Device() = default;
 
-  [[nodiscard]] const DeviceInfo& info() const { return info_; }
-  [[nodiscard]] const SocketAddress& listenAddress() const { return listenAddress_; }
+  [[nodiscard]] const net::DeviceInfo& info() const { return nic_->info(); }
+  [[nodiscard]] const SocketAddress& listenAddress() const { return nic_->listenAddress(); }
+  // Buffers in one receive.
+  [[nodiscard]] virtual size_t largestGroup() const = 0;
 
   // Registering memory that a live region covers is cheap, and shares that region.
   virtual std::shared_ptr<const Region> registerMemory(const Memory& memory) = 0;
-
-  virtual std::unique_ptr<RmaEndpoint> makeRmaEndpoint(const RmaConfig& config) = 0;
 
   // For the handshake.
   virtual std::unique_ptr<Sender> makeSender(const SocketAddress& peer, const Options& options) = 0;
@@ -171,11 +138,10 @@ class Device : public std::enable_shared_from_this<Device> {
                                                  const Details& sender) = 0;
 
  private:
-  DeviceInfo info_;
-  SocketAddress listenAddress_;
+  std::shared_ptr<net::Device> nic_;
 };
 
 // The error for a message that is longer than its buffer, which either end may be the one to notice.
 [[noreturn]] void failOversized(const Connection& connection, size_t bytes, size_t room);
 
-}  // namespace epccl::net
+}  // namespace epccl::plugin

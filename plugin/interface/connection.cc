@@ -1,16 +1,8 @@
-#include "net/interface/transport.h"
+#include "plugin/interface/connection.h"
 
 #include "base/error.h"
 
-namespace epccl::net {
-
-const char* nameOf(Transport transport) {
-  switch (transport) {
-    case Transport::kTcp: return "tcp";
-    case Transport::kVerbs: return "verbs";
-  }
-  return "an unknown transport";
-}
+namespace epccl::plugin {
 
 void Request::start(Connection& owner, size_t buffers) {
   *this = {.connection = &owner, .busy = true, .count = buffers};
@@ -54,9 +46,9 @@ Request* Sender::send(const Buffer& buffer) {
 
 Request* Receiver::receive(std::span<const Buffer> group) {
   throwIfFailed();
-  const DeviceInfo& info = device().info();
-  if (group.empty() || group.size() > info.largestGroup) {
-    fail(ncclInvalidArgument, "a receive on {} takes 1 to {} buffers, not {}", info.name, info.largestGroup,
+  const size_t largest = device().largestGroup();
+  if (group.empty() || group.size() > largest) {
+    fail(ncclInvalidArgument, "a receive on {} takes 1 to {} buffers, not {}", device().info().name, largest,
          group.size());
   }
   return post(group);
@@ -69,4 +61,4 @@ void failOversized(const Connection& connection, size_t bytes, size_t room) {
        connection.device().info().name, connection.peer().host(), bytes, room);
 }
 
-}  // namespace epccl::net
+}  // namespace epccl::plugin

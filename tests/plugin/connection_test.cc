@@ -1,11 +1,11 @@
-// Transport.* runs over whichever transport EPCCL_TRANSPORT names.
+// Connection.* runs over whichever transport EPCCL_TRANSPORT names.
 
 #include <cstring>
 
 #include <random>
 
-#include "net/pair.h"
-#include "net/tcp/connection.h"
+#include "plugin/pair.h"
+#include "plugin/tcp/connection.h"
 
 namespace {
 thread_local size_t allocations = 0;
@@ -22,7 +22,7 @@ void* operator new(size_t bytes) {
 void operator delete(void* memory) noexcept { std::free(memory); }
 void operator delete(void* memory, size_t /*bytes*/) noexcept { std::free(memory); }
 
-namespace epccl::net {
+namespace epccl::plugin {
 namespace {
 
 using testing::AllOf;
@@ -30,18 +30,18 @@ using testing::HasSubstr;
 
 Deadline soon() { return Deadline::after(30); }
 
-TEST(Transport, DeliversSizesAroundEveryBoundary) {
+TEST(Connection, DeliversSizesAroundEveryBoundary) {
   Pair pair;
   for (const size_t edge : {1, 64, 256, 4096, 8192, 32768, 1 << 18}) {
     for (const size_t bytes : {edge - 1, edge, edge + 1}) pair.expectDelivery(bytes);
   }
 }
 
-TEST(Transport, DeliversAMessageLargerThanSocketBuffersAndSoftRocesLimit) {
+TEST(Connection, DeliversAMessageLargerThanSocketBuffersAndSoftRocesLimit) {
   Pair().expectDelivery((8 << 20) + 4097);
 }
 
-TEST(Transport, KeepsOrderThroughManyTurnsOfItsQueuesWithoutAllocating) {
+TEST(Connection, KeepsOrderThroughManyTurnsOfItsQueuesWithoutAllocating) {
   constexpr size_t kMessages = 1500;
   constexpr size_t kRoom = 12000;
   const ScopedVariable pairs("EPCCL_IB_QPS_PER_CONNECTION", "2");
@@ -79,7 +79,7 @@ TEST(Transport, KeepsOrderThroughManyTurnsOfItsQueuesWithoutAllocating) {
   EXPECT_EQ(wrong, 0U);
 }
 
-TEST(Transport, DeliversWhatWasSentBeforeTheSenderClosed) {
+TEST(Connection, DeliversWhatWasSentBeforeTheSenderClosed) {
   Pair pair;
   Registered source(pair.from(), pattern(100, 1));
   Registered target(pair.to(), std::vector<char>(100));
@@ -95,7 +95,7 @@ TEST(Transport, DeliversWhatWasSentBeforeTheSenderClosed) {
   errorFrom(ncclRemoteError, [&] { pair.receive(target.buffer()); });
 }
 
-TEST(Transport, AdmitsRealPeersPastSilentAndMalformedCallers) {
+TEST(Connection, AdmitsRealPeersPastSilentAndMalformedCallers) {
   const Devices devices = openDevices();
   Acceptor acceptor(*devices.back());
   const Socket silent = Socket::connect(acceptor.invitation().address, soon());
@@ -116,7 +116,7 @@ TEST(Transport, AdmitsRealPeersPastSilentAndMalformedCallers) {
               HasSubstr("closed"));
 }
 
-TEST(Transport, TellsBothEndsOfAnotherVersionOrTransport) {
+TEST(Connection, TellsBothEndsOfAnotherVersionOrTransport) {
   const Devices devices = openDevices();
   const Transport ours = devices[0]->info().transport;
   const Transport other = ours == Transport::kTcp ? Transport::kVerbs : Transport::kTcp;
@@ -132,7 +132,7 @@ TEST(Transport, TellsBothEndsOfAnotherVersionOrTransport) {
   }
 }
 
-TEST(Transport, GivesUpConnectingAfterTheTimeOut) {
+TEST(Connection, GivesUpConnectingAfterTheTimeOut) {
   const ScopedVariable timeout("EPCCL_TIMEOUT", "0.05");
   const Devices devices = openDevices();
   Acceptor lonely(*devices[0]);
@@ -193,17 +193,5 @@ TEST_F(Tcp, RefusesAWrongTag) {
   EXPECT_THAT(errorAfter({1, 6, 0}, ncclInvalidUsage), AllOf(HasSubstr("tag 6"), HasSubstr("tag 5")));
 }
 
-TEST(Devices, FallBackToTcpUnlessVerbsIsDemanded) {
-  const ScopedVariable transport("EPCCL_TRANSPORT", "auto");
-  for (const auto& [name, value] :
-       {std::pair("NCCL_IB_DISABLE", "1"), std::pair("NCCL_IB_HCA", "=no_such_nic")}) {
-    const ScopedVariable noPort(name, value);
-    transport.set("auto");
-    EXPECT_EQ(openDevices()[0]->info().transport, Transport::kTcp);
-    transport.set("verbs");
-    EXPECT_THAT(errorFrom(ncclSystemError, openDevices), HasSubstr("no RDMA port is usable"));
-  }
-}
-
 }  // namespace
-}  // namespace epccl::net
+}  // namespace epccl::plugin

@@ -1,4 +1,4 @@
-#include "net/tcp/connection.h"
+#include "plugin/tcp/connection.h"
 
 #include <algorithm>
 #include <atomic>
@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 
-namespace epccl::net::tcp {
+namespace epccl::plugin::tcp {
 namespace {
 
 // NCCL's kernels poll flags that follow their data inside a payload, and memcpy may store in any order.
@@ -126,4 +126,4 @@ void SocketReceiver::progress() {
   ++finished_;
 }
 
-}  // namespace epccl::net::tcp
+}  // namespace epccl::plugin::tcp

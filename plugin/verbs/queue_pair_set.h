@@ -2,14 +2,21 @@
 
 #include "net/verbs/queue_pair.h"
 #include "net/verbs/watcher.h"
+#include "plugin/verbs/wire.h"
 
-namespace epccl::net::verbs {
+namespace epccl::plugin::verbs {
+
+using net::verbs::ConnectionInfo;
+using net::verbs::Port;
+using net::verbs::QueuePair;
+
+static_assert(sizeof(ClearToSend) * kLargestGroup <= QueuePair::kMostInlineBytes, "a row goes inline");
 
 // What both ends of a verbs connection have: queue pairs on one completion queue, a clear-to-send table, and
 // the means to notice that the connection is lost.
 class QueuePairSet {
  public:
-  // The sending end.
+  // The sending end, which chooses the number of queue pairs and the class of service.
   QueuePairSet(const Port& port, const SocketAddress& peer, const Options& options);
   // The receiving end, connected at once.
   QueuePairSet(const Port& port, const SocketAddress& peer, const Options& options, const Details& sender);
@@ -47,17 +54,17 @@ class QueuePairSet {
 
   Port port_;
   SocketAddress peer_;
-  Retries retries_;
+  net::verbs::Retries retries_;
   double timeout_;
   ConnectionInfo local_{};
   ConnectionInfo remote_{};
 
   Socket socket_;
-  Watched watched_;
-  std::shared_ptr<Watcher> watcher_;
+  net::verbs::Watched watched_;
+  std::shared_ptr<net::verbs::Watcher> watcher_;
   std::unique_ptr<ClearToSendTable> table_;
-  Owned<ibv_mr> tableRegion_;
-  Owned<ibv_cq> completions_;
+  net::verbs::Owned<ibv_mr> tableRegion_;
+  net::verbs::Owned<ibv_cq> completions_;
   std::vector<QueuePair> pairs_;
 
   std::array<ibv_wc, 16> polled_{};
@@ -66,4 +73,4 @@ class QueuePairSet {
   double waitingSince_ = 0;  // For a completion that the device owes; zero if none is.
 };
 
-}  // namespace epccl::net::verbs
+}  // namespace epccl::plugin::verbs
