@@ -55,13 +55,7 @@ void checkCounts(DispatchCall& call, const Buffers& buffers) {
   call.common.incomplete = out.incomplete;
 }
 
-// Under one delivered scale, which when packed is a word of four; 0 unless quantising by group.
-int channelsPerScale(const epcclDispatchIn_t& in) {
-  if (in.quantize != epcclQuantizeFp8Per128) return 0;
-  return in.scaleFormat == epcclScalePackedUe8m0 ? 4 * kQuantizeGroup : kQuantizeGroup;
-}
-
-void describeQuantizing(DispatchCall& call) {
+QuantFormat describeQuantizing(DispatchCall& call) {
   const epcclDispatchIn_t& in = call.in;
   checkEnum(in.scaleFormat, epcclScalePackedUe8m0, "in->scaleFormat");
   if (in.type != ncclBfloat16 && in.type != ncclFloat16) {
@@ -69,10 +63,11 @@ void describeQuantizing(DispatchCall& call) {
   }
   if (in.scaleCount != 0)
     fail(ncclInvalidArgument, "in->quantize makes the scales: in->scaleCount must be 0");
-  const int64_t channels = channelsPerScale(in);
-  call.scaleCount = channels != 0 ? ceilDiv(in.hidden, channels) : 1;
-  call.scaleBytes = sizeof(float);
-  call.outRowBytes = in.hidden;
+  const QuantFormat format = quantFormat(in.quantize, in.scaleFormat);
+  call.scaleCount = format.scaleCount(in.hidden);
+  call.scaleBytes = static_cast<int32_t>(format.scaleBytes);
+  call.outRowBytes = format.bytesOf(in.hidden);
+  return format;
 }
 
 void describeCopiedScales(DispatchCall& call) {
@@ -108,9 +103,9 @@ void describeRows(DispatchCall& call, const WorkspaceMap& map) {
   call.inRowBytes = call.outRowBytes = in.hidden * elementBytes;
 
   checkEnum(in.quantize, epcclQuantizeFp8PerToken, "in->quantize");
-  const bool quantized = in.quantize != epcclQuantizeNone;
-  if (quantized) {
-    describeQuantizing(call);
+  QuantFormat format{};
+  if (in.quantize != epcclQuantizeNone) {
+    format = describeQuantizing(call);
   } else {
     in.scaleFormat = epcclScaleFloat32;
     if (in.scaleCount != 0) describeCopiedScales(call);
@@ -122,10 +117,9 @@ void describeRows(DispatchCall& call, const WorkspaceMap& map) {
   fields[kFieldHidden] = in.hidden;
   fields[kFieldScaleCount] = call.scaleCount;
   fields[kFieldScaleFormat] = call.scaleBytes | in.quantize << 8 | in.scaleFormat << 16;
-  call.common.tiling = tileDispatch(
-      map,
-      {call.plan.topk, call.inRowBytes, call.scaleCount, call.scaleBytes, quantized, channelsPerScale(in)},
-      hasFlag(call, EPCCL_SPLIT), call.plan.path);
+  call.common.tiling =
+      tileDispatch(map, {call.plan.topk, call.inRowBytes, call.scaleCount, call.scaleBytes, format},
+                   hasFlag(call, EPCCL_SPLIT), call.plan.path);
   checkItems(in.tokens, call.common.tiling);
 }
 

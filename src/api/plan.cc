@@ -5,6 +5,7 @@
 #include "api/arguments.h"
 #include "api/entry.h"
 #include "base/random.h"
+#include "protocol/output_layout.h"
 
 namespace epccl::api {
 namespace {
@@ -39,13 +40,6 @@ PlanView readShape(const epcclShape_t* given, const WorkspaceMap& map) {
           .path = shape.direct != 0 || map.masking ? NetPath::kDirect : NetPath::kRelay,
           .maxTokens = static_cast<int32_t>(shape.maxTokens),
           .maxRecvTokens = static_cast<int32_t>(shape.maxRecvTokens)};
-}
-
-int64_t worstCapacityOf(const PlanView& view) {
-  if (view.layout != epcclExpertMajor) return view.maxRecvTokens;
-  const int64_t slots = int64_t{view.maxRecvTokens} * std::min(view.topk, view.localExperts);
-  const int64_t padded = slots + std::min<int64_t>(view.localExperts, slots) * (view.alignment - 1);
-  return padded / view.alignment * view.alignment;
 }
 
 // No two plans of a process share one, and leftovers in the caller's memory match only by chance.
@@ -121,7 +115,9 @@ ncclResult_t epcclPlanGetSizes(epcclComm_t comm, const epcclShape_t* shape, size
     const WorkspaceMap& map = communicatorOf(comm).map();
     PlanView view = readShape(shape, map);
     if (planBytes != nullptr) *planBytes = view.layOut(map.ranks, map.spansNodes(), nullptr);
-    if (worstCapacity != nullptr) *worstCapacity = worstCapacityOf(view);
+    if (worstCapacity != nullptr)
+      *worstCapacity =
+          worstCapacityOf(view.layout, view.maxRecvTokens, view.topk, view.localExperts, view.alignment);
   });
 }
 

@@ -10,47 +10,47 @@ Delivery::Delivery(int rank, const DispatchCall& call, const OutputLayout& layou
       out_(call.out),
       layout_(layout),
       kernels_(rowKernels(call.in.type)),
-      tileBytes_(call.common.tiling.tileBytes / (call.in.quantize == epcclQuantizeNone ? 1 : 2)),
-      scaleStride_(max<int64_t>(call.out.scalePitch, 1)),
+      rules_(call),
       stores_(layout.keptRows(), call.outRowBytes) {}
 
 void Delivery::deliver(int source, uint32_t item, const std::byte* record, const std::byte* data) const {
   const Tiling& tiling = call_.common.tiling;
   // Weights follow the numbering of the dispatch that moved the rows, whose ranks may since have been masked.
-  const int64_t firstPair = movesRows(call_) ? layout_.firstPair(source) : call_.plan.rankOffsets[source];
-  const int64_t pair = firstPair + item / tiling.tiles;
+  const int32_t firstPair = movesRows(call_) ? layout_.firstPair(source) : call_.plan.rankOffsets[source];
+  const auto pair = static_cast<int32_t>(firstPair + item / tiling.tiles);
   const uint32_t index = item % tiling.tiles;
-  const Tile tile{index, min(int64_t{index} * tileBytes_, call_.outRowBytes),
-                  Tiling::share(call_.outRowBytes, tileBytes_, index), data, record + tiling.scalesOffset};
+  const Tile tile{index, min(int64_t{index} * tiling.outTileBytes, call_.outRowBytes),
+                  Tiling::share(call_.outRowBytes, tiling.outTileBytes, index), data,
+                  record + tiling.scalesOffset};
   const auto* slots = reinterpret_cast<const RecordSlot*>(record);
   if (index == 0 && pair < call_.plan.maxRecvTokens) noteInPlan(source, pair, slots);
   if (!movesRows(call_)) return;
 
   if (call_.plan.layout == epcclRankMajor) {
-    const int32_t row = layout_.rowOf(source, pair, slots[0]);
-    if (row != OutputLayout::kDropped) deliverPair(source, row, slots, tile);
+    const int32_t row = rules_.pairRow(pair);
+    if (row != kDropped) deliverPair(source, row, slots, tile);
     return;
   }
   for (int slot = 0; slot < call_.plan.topk; ++slot) {
     if (!isLocal(slots[slot])) continue;
     const int32_t row = layout_.rowOf(source, pair, slots[slot]);
-    if (row != OutputLayout::kDropped) deliverSlot(source, row, slots[slot], tile);
+    if (row != kDropped) deliverSlot(source, row, slots[slot], tile);
   }
 }
 
-void Delivery::noteInPlan(int source, int64_t pair, const RecordSlot* slots) const {
+void Delivery::noteInPlan(int source, int32_t pair, const RecordSlot* slots) const {
   const PlanView& plan = call_.plan;
   for (int slot = 0; slot < plan.topk; ++slot) {
     const bool local = isLocal(slots[slot]);
-    const int64_t entry = pair * plan.topk + slot;
+    const int64_t entry = int64_t{pair} * plan.topk + slot;
     if (call_.in.flags & EPCCL_WEIGHTED) plan.recvWeights[entry] = local ? slots[slot].weight : 0.0F;
     if (!movesRows(call_)) continue;
-    plan.recvRows[entry] = local ? layout_.rowOf(source, pair, slots[slot]) : OutputLayout::kDropped;
+    plan.recvRows[entry] = local ? layout_.rowOf(source, pair, slots[slot]) : kDropped;
   }
 }
 
 void Delivery::noteLinkIndex(int source, int32_t pairIndex, int32_t linkIndex) const {
-  const int64_t pair = layout_.firstPair(source) + pairIndex;
+  const int32_t pair = layout_.firstPair(source) + pairIndex;
   if (pair < call_.plan.maxRecvTokens) call_.plan.recvLinkIndices[pair] = linkIndex;
 }
 
@@ -70,7 +70,7 @@ void Delivery::deliverPair(int source, int32_t row, const RecordSlot* slots, con
     if (out_.weightGrads != nullptr) out_.weightGrads[index] += dot;
   }
   if (tile.index == 0) labelRow(row, source, slots[0].token);
-  storeTile(row, tile, weight);
+  storeTile(row, 0, tile, weight);
 }
 
 void Delivery::deliverSlot(int source, int32_t row, const RecordSlot& slot, const Tile& tile) const {
@@ -79,10 +79,10 @@ void Delivery::deliverSlot(int source, int32_t row, const RecordSlot& slot, cons
     labelSlot(row, localExpertOf(slot.target), slot.weight);
   }
   if (out_.weightGrads != nullptr) out_.weightGrads[row] += dotWithExpertRow(row, tile);
-  storeTile(row, tile, slot.weight);
+  storeTile(row, localExpertOf(slot.target), tile, slot.weight);
 }
 
-void Delivery::storeTile(int64_t row, const Tile& tile, float weight) const {
+void Delivery::storeTile(int32_t row, int expert, const Tile& tile, float weight) const {
   std::byte* to = static_cast<std::byte*>(out_.rows) + row * call_.outRowBytes + tile.offset;
   if (call_.in.flags & EPCCL_SCALE_ROWS) {
     const Term term{tile.data, weight};
@@ -94,8 +94,8 @@ void Delivery::storeTile(int64_t row, const Tile& tile, float weight) const {
   const uint32_t tileScales = call_.common.tiling.tileScales;
   const uint32_t scales = Tiling::share(call_.scaleCount, tileScales, tile.index);
   if (scales == 0) return;
-  copyStrided(scaleAt(row, int64_t{tile.index} * tileScales), scaleStride_, tile.scales, 1, scales,
-              call_.scaleBytes);
+  copyStrided(scaleAt(row, expert, int64_t{tile.index} * tileScales), rules_.scaleStride(), tile.scales, 1,
+              scales, call_.scaleBytes);
 }
 
 float Delivery::dotWithExpertRow(int64_t row, const Tile& tile) const {
@@ -109,31 +109,17 @@ void Delivery::labelRow(int64_t row, int source, int32_t token) const {
 }
 
 void Delivery::labelSlot(int64_t index, int id, float weight) const {
-  setId(index, id);
+  if (out_.ids != nullptr) rules_.storeId(index, id);
   if (out_.weights != nullptr) out_.weights[index] = weight;
   if (out_.weightGrads != nullptr) out_.weightGrads[index] = 0.0F;
 }
 
-void Delivery::setId(int64_t index, int id) const {
-  if (out_.ids == nullptr) return;
-  if (call_.in.idType == ncclInt32) {
-    static_cast<int32_t*>(out_.ids)[index] = id;
-  } else {
-    static_cast<int64_t*>(out_.ids)[index] = id;
-  }
-}
-
-std::byte* Delivery::scaleAt(int64_t row, int64_t scale) const {
-  int64_t index = row * call_.scaleCount + scale;
-  if (out_.scalePitch != 0 && call_.plan.layout == epcclMasked) {
-    index = (row / out_.capacity * call_.scaleCount + scale) * out_.scalePitch + row % out_.capacity;
-  } else if (out_.scalePitch != 0) {
-    index = scale * out_.scalePitch + row;
-  }
+std::byte* Delivery::scaleAt(int32_t row, int expert, int64_t scale) const {
+  const int64_t index = rules_.firstScaleOf(row, expert) + scale * rules_.scaleStride();
   return static_cast<std::byte*>(out_.scales) + index * call_.scaleBytes;
 }
 
-void Delivery::zeroRow(int64_t row) const {
+void Delivery::zeroRow(int32_t row, int expert) const {
   labelRow(row, kUnrouted, kUnrouted);
   labelSlot(row, kUnrouted, 0.0F);
   if (call_.outRowBytes > 0) {
@@ -141,7 +127,7 @@ void Delivery::zeroRow(int64_t row) const {
   }
   if (call_.scaleCount > 0) {
     constexpr std::byte kZero[sizeof(float)] = {};
-    copyStrided(scaleAt(row, 0), scaleStride_, kZero, 0, call_.scaleCount, call_.scaleBytes);
+    copyStrided(scaleAt(row, expert, 0), rules_.scaleStride(), kZero, 0, call_.scaleCount, call_.scaleBytes);
   }
 }
 
@@ -149,12 +135,12 @@ void Delivery::fillUnused() const {
   const PlanView& plan = call_.plan;
   if (plan.layout == epcclMasked) return;
   for (int expert = 0; plan.layout == epcclExpertMajor && expert < plan.localExperts; ++expert) {
-    for (int64_t row = layout_.end(expert); row < layout_.start(expert + 1); ++row) zeroRow(row);
+    for (int32_t row = layout_.end(expert); row < layout_.start(expert + 1); ++row) zeroRow(row, expert);
   }
   if (out_.ids == nullptr) return;
-  const int64_t idsPerRow = plan.layout == epcclRankMajor ? plan.topk : 1;
+  const int64_t idsPerRow = rules_.slotsPerRow();
   for (int64_t index = layout_.keptRows() * idsPerRow; index < out_.capacity * idsPerRow; ++index) {
-    setId(index, kUnrouted);
+    rules_.storeId(index, kUnrouted);
   }
 }
 

@@ -35,24 +35,22 @@ class Delivery {
   };
 
   bool isLocal(const RecordSlot& slot) const { return rankOf(slot.target) == rank_; }
-  void noteInPlan(int source, int64_t pair, const RecordSlot* slots) const;
+  void noteInPlan(int source, int32_t pair, const RecordSlot* slots) const;
   void deliverPair(int source, int32_t row, const RecordSlot* slots, const Tile& tile) const;
   void deliverSlot(int source, int32_t row, const RecordSlot& slot, const Tile& tile) const;
-  void storeTile(int64_t row, const Tile& tile, float weight) const;
+  void storeTile(int32_t row, int expert, const Tile& tile, float weight) const;
   float dotWithExpertRow(int64_t row, const Tile& tile) const;
   void labelRow(int64_t row, int source, int32_t token) const;
   void labelSlot(int64_t index, int id, float weight) const;
-  void setId(int64_t index, int id) const;
-  std::byte* scaleAt(int64_t row, int64_t scale) const;
-  void zeroRow(int64_t row) const;
+  std::byte* scaleAt(int32_t row, int expert, int64_t scale) const;
+  void zeroRow(int32_t row, int expert) const;
 
   const int rank_;
   const DispatchCall& call_;
   const epcclDispatchOut_t& out_;
   const OutputLayout& layout_;
   const RowKernels& kernels_;
-  const uint32_t tileBytes_;   // as delivered
-  const int64_t scaleStride_;  // between a row's scales
+  const OutputRules rules_;
   const OutputStores stores_;
 };
 

@@ -1,6 +1,4 @@
 // Route and dispatch: counts are pushed, then each rank stages its tokens once and pulls what it needs.
-#include <algorithm>
-
 #include "cpu/delivery.h"
 #include "cpu/dispatch_links.h"
 #include "cpu/headers.h"
@@ -37,25 +35,15 @@ Greeting greetingFor(const Step& step, const DispatchCall& call, int peer) {
   return greeting;
 }
 
-void reportOverflow(Step& step, const DispatchCall& call, const OutputLayout& layout) {
-  if (layout.demand() > call.out.capacity && (call.in.flags & EPCCL_DROP_OVERFLOW) == 0) {
-    step.report(FaultKind::kOverflow, layout.demand(), call.out.capacity);
-  }
-  if (layout.pairs() > call.plan.maxRecvTokens) {
-    step.report(FaultKind::kPlanOverflow, layout.pairs(), call.plan.maxRecvTokens);
-  }
-}
-
 void markDispatched(const Step& step, const DispatchCall& call, const OutputLayout& layout) {
   const PlanView& plan = call.plan;
   for (int source = 0; source <= step.ranks(); ++source) {
-    plan.rankOffsets[source] = static_cast<int32_t>(layout.firstPair(source));
+    plan.rankOffsets[source] = layout.firstPair(source);
   }
   for (int source = 0; step.map().spansNodes() && source < step.ranks(); ++source) {
     plan.recvLinkCounts[source] = static_cast<int32_t>(headerOf(step, source).wide);
   }
-  plan.state->keptTokens =
-      static_cast<int32_t>(std::min<int64_t>({layout.pairs(), call.out.capacity, plan.maxRecvTokens}));
+  plan.state->keptTokens = OutputRules(call).keptTokens(layout.pairs());
   plan.state->dispatchedCookie = plan.cookie;
 }
 
@@ -109,7 +97,7 @@ void runDispatch(Step& step, const DispatchCall& call) {
   }
   if (call.common.operation() == Operation::kRoute) {
     awaitHeaders(step);
-    OutputLayout(step, call).writeCounts();
+    OutputLayout(step, call).publish();
     return;
   }
 
@@ -120,8 +108,8 @@ void runDispatch(Step& step, const DispatchCall& call) {
 
   awaitHeaders(step);
   const OutputLayout layout(step, call);
-  layout.writeCounts();
-  if (movesRows(call)) reportOverflow(step, call, layout);
+  layout.publish();
+  if (movesRows(call)) step.report(OutputRules(call).overflow(layout.demand(), layout.pairs()));
 
   const Delivery delivery(step.rank(), call, layout);
   Puller puller(step, call);

@@ -8,8 +8,6 @@
 namespace epccl::cpu {
 namespace {
 
-constexpr uint32_t kQuantizedFromBytes = 2;  // an element of BF16 or FP16
-
 // Four exponents share a word, so the place of any scale follows from its group's number.
 void writeScale(std::byte* scales, uint32_t group, const Fp8Scale& scale, epcclScaleFormat_t format) {
   if (format == epcclScalePackedUe8m0) {
@@ -25,19 +23,19 @@ RecordWriter::RecordWriter(const Step& step, const DispatchCall& call)
     : call_(call),
       tiling_(call.common.tiling),
       kernels_(rowKernels(call.in.type)),
-      quantizes_(call.in.quantize != epcclQuantizeNone),
+      format_(quantFormat(call.in.quantize, call.in.scaleFormat)),
       spansNodes_(step.map().spansNodes()) {}
 
 void RecordWriter::write(int64_t token, uint32_t tile, std::byte* record) {
   writeForSelf(token, tile, record);
-  if (quantizes_) return;
+  if (format_.quantizes()) return;
   copyBytes(record + tiling_.dataOffset, inputOf(token, tile),
             Tiling::share(call_.inRowBytes, tiling_.tileBytes, tile), Store::kCached);
 }
 
 void RecordWriter::writeForSelf(int64_t token, uint32_t tile, std::byte* record) {
   writeSlots(token, record);
-  if (quantizes_) {
+  if (format_.quantizes()) {
     quantize(token, tile, record);
   } else {
     copyScales(token, tile, record + tiling_.scalesOffset);
@@ -45,7 +43,7 @@ void RecordWriter::writeForSelf(int64_t token, uint32_t tile, std::byte* record)
 }
 
 const std::byte* RecordWriter::dataOf(int64_t token, uint32_t tile, const std::byte* record) const {
-  return quantizes_ ? record + tiling_.dataOffset : inputOf(token, tile);
+  return format_.quantizes() ? record + tiling_.dataOffset : inputOf(token, tile);
 }
 
 const std::byte* RecordWriter::inputOf(int64_t token, uint32_t tile) const {
@@ -76,28 +74,28 @@ void RecordWriter::copyScales(int64_t token, uint32_t tile, std::byte* scales) c
 }
 
 void RecordWriter::quantize(int64_t token, uint32_t tile, std::byte* record) {
-  const epcclScaleFormat_t format = call_.in.scaleFormat;
-  const uint32_t channels = Tiling::share(call_.inRowBytes, tiling_.tileBytes, tile) / kQuantizedFromBytes;
+  const epcclScaleFormat_t scaleFormat = call_.in.scaleFormat;
+  const uint32_t channels = Tiling::share(call_.inRowBytes, tiling_.tileBytes, tile) / kQuantizeInputBytes;
   const std::byte* input = inputOf(token, tile);
   std::byte* scales = record + tiling_.scalesOffset;
   std::byte* data = record + tiling_.dataOffset;
   std::memset(scales, 0, size_t{tiling_.tileScales} * call_.scaleBytes);
 
-  if (call_.in.quantize == epcclQuantizeFp8PerToken) {
+  if (format_.groupElements == 0) {
     if (measuredToken_ != token)
       tokenMagnitude_ = kernels_.largestMagnitude(inputOf(token, 0), call_.in.hidden);
     measuredToken_ = token;
-    const Fp8Scale scale = fp8Scale(tokenMagnitude_, format);
-    writeScale(scales, 0, scale, format);
+    const Fp8Scale scale = fp8Scale(tokenMagnitude_, scaleFormat);
+    writeScale(scales, 0, scale, scaleFormat);
     kernels_.toFp8(data, input, channels, scale.multiplier);
     return;
   }
-  for (uint32_t first = 0; first < channels; first += kQuantizeGroup) {
-    const uint32_t count = min(kQuantizeGroup, channels - first);
-    const std::byte* group = input + size_t{first} * kQuantizedFromBytes;
-    const Fp8Scale scale = fp8Scale(kernels_.largestMagnitude(group, count), format);
-    writeScale(scales, first / kQuantizeGroup, scale, format);
-    kernels_.toFp8(data + first, group, count, scale.multiplier);
+  for (uint32_t first = 0; first < channels; first += format_.groupElements) {
+    const uint32_t count = min(format_.groupElements, channels - first);
+    const std::byte* group = input + size_t{first} * kQuantizeInputBytes;
+    const Fp8Scale scale = fp8Scale(kernels_.largestMagnitude(group, count), scaleFormat);
+    writeScale(scales, first / format_.groupElements, scale, scaleFormat);
+    kernels_.toFp8(data + format_.bytesOf(first), group, count, scale.multiplier);
   }
 }
 

@@ -26,7 +26,7 @@ class RecordWriter {
   const DispatchCall& call_;
   const Tiling& tiling_;
   const RowKernels& kernels_;
-  const bool quantizes_;
+  const QuantFormat format_;
   const bool spansNodes_;
 
   // A scale for each token spans the tiles of a row.

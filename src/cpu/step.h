@@ -105,6 +105,9 @@ class Step {
 
   // ---- Faults and counters.
   void report(FaultKind kind, int64_t a, int64_t b);  // recoverable; only a call's first is kept
+  void report(const FoundFault& fault) {
+    if (fault.found()) report(fault.kind, fault.a, fault.b);
+  }
   [[noreturn]] void giveUp(FaultKind kind, int peer, int64_t a = 0, int64_t b = 0);
   // After reading a peer's rows in place: one that has given up may have reused them meanwhile.
   void requireAlive(int peer);

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "protocol/header.h"
+#include "protocol/portable.h"
 
 namespace epccl {
 
@@ -31,6 +32,18 @@ enum class FaultKind : uint32_t {
 };
 
 inline constexpr int kProxyPeer = -2;
+
+// The first recoverable fault that some arithmetic has met, which its engine then reports.
+struct FoundFault {
+  FaultKind kind = FaultKind::kNone;
+  int64_t a = 0;
+  int64_t b = 0;
+
+  EPCCL_HD bool found() const { return kind != FaultKind::kNone; }
+  EPCCL_HD void note(FaultKind what, int64_t first, int64_t second) {
+    if (!found()) *this = {what, first, second};
+  }
+};
 
 struct Fault {
   FaultKind kind;  // written last, with release

@@ -1,41 +1,14 @@
-// What a plan keeps in its memory, and the arithmetic that places experts.
+// What a plan keeps in its memory.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
 #include "epccl.h"
-#include "protocol/portable.h"
+#include "protocol/placement.h"
 #include "protocol/topology.h"
 
 namespace epccl {
-
-inline constexpr int32_t kUnrouted = -1;
-
-// A target is a rank and one of its local experts. A place is the same as one dense number, rank * L + local.
-EPCCL_HD constexpr int32_t makeTarget(int rank, int localExpert) { return rank << 16 | localExpert; }
-EPCCL_HD constexpr int rankOf(int32_t target) { return target >> 16; }  // -1 if unrouted
-EPCCL_HD constexpr int localExpertOf(int32_t target) { return target & 0xffff; }
-
-// The first `largerRanks` ranks have `more` experts, and the rest `fewer`. A kernel brings its own divisors.
-template <class Count>
-EPCCL_HD constexpr int32_t evenTarget(uint32_t expert, uint32_t largerRanks, Count fewer, Count more) {
-  if (expert / more < largerRanks) return makeTarget(expert / more, expert % more);
-  return makeTarget((expert - largerRanks) / fewer, (expert - largerRanks) % fewer);
-}
-
-constexpr int32_t evenTarget(int expert, int experts, int ranks) {
-  return evenTarget<uint32_t>(expert, experts % ranks, experts / ranks, experts / ranks + 1);
-}
-
-// The hash of a placement table is the sum of these over its experts; that of even placement is 0. Each
-// term is a bijection of the place, so tables that differ in one entry always differ in their hash.
-EPCCL_HD constexpr uint32_t placementHash(int expert, int32_t place) {
-  uint32_t mixed =
-      (static_cast<uint32_t>(place) + 1) * 0x9e3779b1U + static_cast<uint32_t>(expert) * 0x85ebca6bU;
-  mixed = (mixed ^ mixed >> 15) * 0xc2b2ae35U;
-  return mixed ^ mixed >> 13;
-}
 
 // Where one slot of one of this rank's tokens goes. Unrouted: {kUnrouted, 0, 0, 0}.
 struct alignas(16) SlotRoute {

@@ -10,22 +10,21 @@ namespace {
 constexpr int kMaxSharers = 4;
 constexpr int64_t kMaxTileScaleBytes = 2048;
 constexpr uint32_t kMaxCombinePrefix = EPCCL_MAX_TOPK * sizeof(float);
-// Input bytes under one packed word of scales, which must not straddle two tiles.
-constexpr int64_t kQuantizedGranule = int64_t{4} * kQuantizeGroup * 2;
 
 // Even tiles, so that no item is a sliver.
 Tiling cut(int64_t rowBytes, int64_t minTiles, int64_t maxTileBytes, int64_t granule) {
   Tiling tiling{};
   tiling.tiles = std::max({int64_t{1}, minTiles, ceilDiv(rowBytes, maxTileBytes)});
   tiling.tileBytes = roundUp(ceilDiv<int64_t>(rowBytes, tiling.tiles), granule);
+  tiling.outTileBytes = tiling.tileBytes;
   return tiling;
 }
 
-void finish(Tiling& tiling, const WorkspaceMap& map, uint32_t dataBytes, uint32_t rings, uint32_t sharers,
-            bool split, NetPath path) {
-  tiling.recordBytes = std::max(kTileGranule, roundUp(tiling.dataOffset + dataBytes, kTileGranule));
-  const uint64_t slots = (split ? map.bankBytes : map.ringBytes / sharers) / rings / tiling.recordBytes;
-  tiling.depth = std::clamp<uint64_t>(slots, 1, map.mailboxDepth);
+void finish(Tiling& tiling, const WorkspaceMap& map, uint32_t rings, uint32_t sharers, bool split,
+            NetPath path) {
+  tiling.recordBytes = std::max(kTileGranule, roundUp(tiling.dataOffset + tiling.outTileBytes, kTileGranule));
+  const uint64_t cells = (split ? map.bankBytes : map.ringBytes / sharers) / rings / tiling.recordBytes;
+  tiling.depth = std::clamp<uint64_t>(cells, 1, map.mailboxDepth);
   tiling.path = path;
   if (!map.spansNodes()) return;
   const uint64_t shareBytes = map.linkBankBytes / map.linkShares[static_cast<int>(path)];
@@ -41,25 +40,29 @@ int64_t maxPairTileBytes(const WorkspaceMap& map) {
 }  // namespace
 
 Tiling tileDispatch(const WorkspaceMap& map, const DispatchRow& row, bool split, NetPath path) {
-  const int64_t tilesForScales =
-      row.quantized ? 1 : ceilDiv(row.scaleCount * row.scaleBytes, kMaxTileScaleBytes);
-  Tiling tiling =
-      cut(row.bytes, tilesForScales, kMaxTileBytes, row.quantized ? kQuantizedGranule : kTileGranule);
-  tiling.tileScales = row.channelsPerScale != 0 ? tiling.tileBytes / 2 / row.channelsPerScale
-                                                : ceilDiv<int64_t>(row.scaleCount, tiling.tiles);
+  const QuantFormat& format = row.format;
+  Tiling tiling = format.quantizes()
+                      ? cut(row.bytes, 1, kMaxTileBytes, int64_t{format.tileElements} * kQuantizeInputBytes)
+                      : cut(row.bytes, ceilDiv(row.scaleCount * row.scaleBytes, kMaxTileScaleBytes),
+                            kMaxTileBytes, kTileGranule);
+  tiling.tileScales = ceilDiv<int64_t>(row.scaleCount, tiling.tiles);
+  if (format.quantizes()) {
+    tiling.outTileBytes = format.outputOffset(tiling.tileBytes);
+    tiling.tileScales = format.scaleCount(tiling.tileBytes / kQuantizeInputBytes);
+  }
   tiling.scalesOffset = row.topk * (sizeof(RecordSlot) + (map.spansNodes() ? sizeof(int32_t) : 0));
   tiling.dataOffset =
       roundUp<uint32_t>(tiling.scalesOffset + tiling.tileScales * row.scaleBytes, kTileGranule);
-  // A slot serves several readers, so less of the ring keeps as many rows in flight, and stays in cache.
+  // A cell serves several readers, so less of the ring keeps as many rows in flight, and stays in cache.
   const uint32_t sharers = std::clamp(std::min(row.topk, map.ranks) / 2, 1, kMaxSharers);
-  finish(tiling, map, row.quantized ? tiling.tileBytes / 2 : tiling.tileBytes, 1, sharers, split, path);
+  finish(tiling, map, 1, sharers, split, path);
   return tiling;
 }
 
 Tiling tileCombine(const WorkspaceMap& map, int64_t rowBytes, int weightGrads, bool split, NetPath path) {
   Tiling tiling = cut(rowBytes, 1, maxPairTileBytes(map), kTileGranule);
   tiling.dataOffset = roundUp<uint32_t>(weightGrads * sizeof(float), kTileGranule);
-  finish(tiling, map, tiling.tileBytes, map.ranks, 1, split, path);
+  finish(tiling, map, map.ranks, 1, split, path);
   return tiling;
 }
 

@@ -1,9 +1,10 @@
-// How rows are cut into tiles, and how a tile lies in a ring slot. All ranks derive the same tiling from
+// How rows are cut into tiles, and how a tile lies in a cell of a ring. All ranks derive the same tiling from
 // agreed values. A pair's items are numbered from 0 in each call: item = row within the pair * tiles + tile.
 #pragma once
 
 #include <cstdint>
 
+#include "protocol/formats.h"
 #include "protocol/portable.h"
 #include "protocol/topology.h"
 
@@ -14,7 +15,6 @@ struct WorkspaceMap;
 inline constexpr uint32_t kMaxTileBytes = 16384;
 inline constexpr uint32_t kMaxRecordBytes = 20480;  // a tile with the largest prefix and scales
 inline constexpr uint32_t kTileGranule = 128;       // tiles and records are whole cache lines
-inline constexpr uint32_t kQuantizeGroup = 128;
 
 // A dispatch record starts with one of these for each of the token's K slots.
 struct alignas(16) RecordSlot {
@@ -28,14 +28,15 @@ struct alignas(16) RecordSlot {
 // across nodes by each slot's SlotRoute::pairIndex; in combine it is K weight gradients, which only tile 0
 // fills.
 struct Tiling {
-  uint32_t tiles;       // a row, at least 1
-  uint32_t tileBytes;   // of an input row, a multiple of 16; half as many travel when quantised
-  uint32_t tileScales;  // scales a tile
+  uint32_t tiles;         // a row, at least 1
+  uint32_t tileBytes;     // of an input row, a multiple of 16
+  uint32_t outTileBytes;  // the same tile in a record and in the output, which is less when quantised
+  uint32_t tileScales;    // scales a tile
   uint32_t scalesOffset;
   uint32_t dataOffset;
-  uint32_t recordBytes;  // a slot
-  uint32_t depth;        // slots of the dispatch ring, or of each reader's ring
-  uint32_t linkDepth;    // slots of each link ring and relay ring; 0 on one node
+  uint32_t recordBytes;  // a cell
+  uint32_t depth;        // cells of the dispatch ring, or of each reader's ring
+  uint32_t linkDepth;    // cells of each link ring and relay ring; 0 on one node
   NetPath path;
 
   // What `tile` holds of `total`, when each holds `each`. Later tiles may hold nothing.
@@ -43,12 +44,12 @@ struct Tiling {
     return static_cast<uint32_t>(max<int64_t>(0, min<int64_t>(each, total - int64_t{tile} * each)));
   }
 
-  // Offset of a slot within the bank, in operations that give each reader its own ring.
-  EPCCL_HD uint64_t pairCell(int reader, uint32_t slot) const {
-    return (static_cast<uint64_t>(reader) * depth + slot) * recordBytes;
+  // Offset of a cell within the bank, in operations that give each reader its own ring.
+  EPCCL_HD uint64_t pairCell(int reader, uint32_t cell) const {
+    return (static_cast<uint64_t>(reader) * depth + cell) * recordBytes;
   }
-  EPCCL_HD uint64_t linkCell(int share, uint32_t slot) const {
-    return (static_cast<uint64_t>(share) * linkDepth + slot) * recordBytes;
+  EPCCL_HD uint64_t linkCell(int share, uint32_t cell) const {
+    return (static_cast<uint64_t>(share) * linkDepth + cell) * recordBytes;
   }
 };
 
@@ -57,8 +58,7 @@ struct DispatchRow {
   int64_t bytes;       // of an input row
   int64_t scaleCount;  // as delivered
   int scaleBytes;      // of one scale
-  bool quantized;
-  int channelsPerScale;  // when quantised by group, else 0
+  QuantFormat format;
 };
 
 Tiling tileDispatch(const WorkspaceMap& map, const DispatchRow& row, bool split,

@@ -1,4 +1,4 @@
-// Where things lie: in a workspace, in a ring slot, in a plan, and among the ranks.
+// Where things lie: in a workspace, in a record and in a plan.
 #include <gtest/gtest.h>
 
 #include <bit>
@@ -123,17 +123,33 @@ void checkRing(const Tiling& tiling, const WorkspaceMap& map, int64_t rowBytes, 
 DispatchRow randomDispatchRow(Random& random) {
   DispatchRow row{.topk = static_cast<int>(random.between(1, EPCCL_MAX_TOPK)),
                   .bytes = randomRowBytes(random)};
-  row.quantized = random.chance(0.5);
-  if (row.quantized) {
+  if (random.chance(0.5)) {
+    row.format = quantFormat(random.pick({epcclQuantizeFp8Per128, epcclQuantizeFp8PerToken}),
+                             random.pick({epcclScaleFloat32, epcclScalePackedUe8m0}));
     row.bytes = roundUp<int64_t>(row.bytes, 2);
     row.scaleBytes = 4;
-    row.channelsPerScale = random.pick({0, 128, 512});
-    row.scaleCount = row.channelsPerScale == 0 ? 1 : ceilDiv<int64_t>(row.bytes / 2, row.channelsPerScale);
+    row.scaleCount = row.format.scaleCount(row.bytes / 2);
   } else {
     row.scaleBytes = random.pick({1, 2, 4});
     row.scaleCount = randomRowBytes(random) / 16;
   }
   return row;
+}
+
+TEST(Formats, RowsAndScalesHaveTheSizesThatTheHeaderPromises) {
+  EXPECT_FALSE(quantFormat(epcclQuantizeNone, epcclScalePackedUe8m0).quantizes());
+  const QuantFormat plain = quantFormat(epcclQuantizeFp8Per128, epcclScalePowerOfTwo);
+  const QuantFormat packed = quantFormat(epcclQuantizeFp8Per128, epcclScalePackedUe8m0);
+  const QuantFormat perToken = quantFormat(epcclQuantizeFp8PerToken, epcclScalePackedUe8m0);
+  for (const int64_t hidden : {0, 1, 128, 129, 512, 513, 7168, 1 << 30}) {
+    EXPECT_EQ(plain.scaleCount(hidden), (hidden + 127) / 128);
+    EXPECT_EQ(packed.scaleCount(hidden), (hidden + 511) / 512);
+    EXPECT_EQ(perToken.scaleCount(hidden), 1);
+    for (const QuantFormat& format : {plain, packed, perToken}) {
+      EXPECT_EQ(format.bytesOf(hidden), hidden);
+      EXPECT_EQ(format.outputOffset(2 * hidden), hidden);
+    }
+  }
 }
 
 TEST(Tiling, DispatchRecordsHoldTheirRowAndFitTheBank) {
@@ -143,12 +159,13 @@ TEST(Tiling, DispatchRecordsHoldTheirRowAndFitTheBank) {
     const WorkspaceMap map = randomMap(random, randomRanks(random));
     const DispatchRow row = randomDispatchRow(random);
     const Tiling tiling = tileDispatch(map, row, random.chance(0.5));
-    ASSERT_NO_FATAL_FAILURE(checkRing(tiling, map, row.bytes, tiling.tileBytes / (row.quantized ? 2 : 1), 1));
+    ASSERT_EQ(tiling.outTileBytes, tiling.tileBytes / (row.format.quantizes() ? 2 : 1));
+    ASSERT_NO_FATAL_FAILURE(checkRing(tiling, map, row.bytes, tiling.outTileBytes, 1));
     ASSERT_EQ(sumOfShares(row.scaleCount, tiling.tileScales, tiling.tiles), row.scaleCount);
     ASSERT_GE(tiling.scalesOffset, row.topk * sizeof(RecordSlot));
     ASSERT_LE(tiling.scalesOffset + tiling.tileScales * row.scaleBytes, tiling.dataOffset);
-    if (row.channelsPerScale != 0) {
-      ASSERT_EQ(tiling.tileScales * row.channelsPerScale * 2, tiling.tileBytes)
+    if (row.format.elementsPerScale() != 0) {
+      ASSERT_EQ(tiling.tileScales * row.format.elementsPerScale() * 2, tiling.tileBytes)
           << "a scale straddles two tiles";
     }
   }
@@ -223,42 +240,6 @@ TEST(Plan, ArraysAreAlignedAndNeverOverlap) {
 TEST(Plan, SizeDoesNotWrapAtFourGibibytes) {
   PlanView plan{.topk = EPCCL_MAX_TOPK, .localExperts = 1, .maxTokens = 1 << 26, .maxRecvTokens = 1 << 27};
   EXPECT_GT(plan.layOut(1, false, nullptr), uint64_t{128} << 30);
-}
-
-TEST(Placement, EvenPlacementFillsRanksInOrder) {
-  for (int seed = 0; seed < 500; ++seed) {
-    Random random(seed);
-    const int ranks = randomRanks(random);
-    const auto experts = static_cast<int>(random.between(1, random.pick({8, 256, EPCCL_MAX_EXPERTS})));
-    int expert = 0;
-    for (int rank = 0; rank < ranks; ++rank) {
-      for (int local = 0; local < experts / ranks + (rank < experts % ranks); ++local) {
-        const int32_t target = evenTarget(expert++, experts, ranks);
-        ASSERT_EQ(std::pair(rankOf(target), localExpertOf(target)), std::pair(rank, local))
-            << experts << " experts on " << ranks << " ranks";
-      }
-    }
-  }
-}
-
-TEST(Placement, TargetsHoldTheLargestRankAndExpert) {
-  const int32_t target = makeTarget(EPCCL_MAX_RANKS - 1, EPCCL_MAX_EXPERT_PLACES - 1);
-  EXPECT_EQ(rankOf(target), EPCCL_MAX_RANKS - 1);
-  EXPECT_EQ(localExpertOf(target), EPCCL_MAX_EXPERT_PLACES - 1);
-  EXPECT_EQ(rankOf(kUnrouted), -1);
-}
-
-TEST(Placement, HashNoticesAMovedExpertAndASwap) {
-  Random random(2);
-  for (int trial = 0; trial < 20000; ++trial) {
-    const auto first = static_cast<int>(random.between(0, EPCCL_MAX_EXPERTS - 2));
-    const auto second = static_cast<int>(random.between(first + 1, EPCCL_MAX_EXPERTS - 1));
-    const auto here = static_cast<int32_t>(random.between(0, EPCCL_MAX_EXPERT_PLACES - 2));
-    const auto there = static_cast<int32_t>(random.between(here + 1, EPCCL_MAX_EXPERT_PLACES - 1));
-    ASSERT_NE(placementHash(first, here), placementHash(first, there));
-    ASSERT_NE(placementHash(first, here) + placementHash(second, there),
-              placementHash(first, there) + placementHash(second, here));
-  }
 }
 
 }  // namespace

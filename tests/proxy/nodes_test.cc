@@ -173,7 +173,8 @@ TEST(ClustersPage, GivesTheSizesThatTheLibraryWorksOut) {
                          port.ringBytes() / 1048576.0, ranks - 8);
     const int experts = std::max(256, ranks);
     for (const auto& [path, tokens] : {std::pair{NetPath::kRelay, 4096}, {NetPath::kDirect, 128}}) {
-      const Tiling out = tileDispatch(port.map, {8, 2 * kHidden, kHidden / 128, 4, true, 128}, false, path);
+      const Tiling out = tileDispatch(
+          port.map, {8, 2 * kHidden, kHidden / 128, 4, quantFormat(epcclQuantizeFp8Per128)}, false, path);
       const Load dispatch = loadOf(topology, out, experts, tokens, experts / ranks);
       const Load combine =
           loadOf(topology, tileCombine(port.map, 2 * kHidden, 0, false, path), experts, tokens, 0);

@@ -1,0 +1,52 @@
+// The formats that dispatch can quantise to. A new one is a row here and a codec in each engine.
+#pragma once
+
+#include <cstdint>
+
+#include "epccl.h"
+#include "protocol/portable.h"
+
+namespace epccl {
+
+inline constexpr uint32_t kQuantizeInputBytes = 2;  // an element of BF16 or FP16
+
+// All zeros stands for rows that travel as they are.
+struct QuantFormat {
+  uint32_t elementBits;
+  uint32_t groupElements;   // that share a scale; 0: the whole row
+  uint32_t scaleBytes;      // of an element of the array of scales
+  uint32_t groupsPerScale;  // packed into such an element
+  uint32_t tileElements;    // a tile holds a multiple of this, so that no packed scales straddle two tiles
+
+  EPCCL_HD constexpr bool quantizes() const { return elementBits != 0; }
+
+  // The rest is only for a format that quantises.
+  EPCCL_HD constexpr uint32_t groupInputBytes() const { return groupElements * kQuantizeInputBytes; }
+  EPCCL_HD constexpr uint32_t elementsPerScale() const { return groupElements * groupsPerScale; }
+  EPCCL_HD constexpr int64_t bytesOf(int64_t elements) const {
+    return ceilDiv<int64_t>(elements * elementBits, 8);
+  }
+  // Where an offset in the input, at a whole byte of the output, ends up.
+  EPCCL_HD constexpr uint32_t outputOffset(uint32_t inputOffset) const {
+    return inputOffset / (8 * kQuantizeInputBytes / elementBits);
+  }
+  EPCCL_HD constexpr int64_t scaleCount(int64_t elements) const {
+    return groupElements != 0 ? ceilDiv<int64_t>(elements, elementsPerScale()) : 1;
+  }
+};
+
+// A kernel calls this with constants.
+EPCCL_HD constexpr QuantFormat quantFormat(epcclQuantize_t quantize,
+                                           epcclScaleFormat_t scales = epcclScaleFloat32) {
+  const uint32_t packed = scales == epcclScalePackedUe8m0 ? 4 : 1;
+  switch (quantize) {
+    case epcclQuantizeFp8Per128: return {8, 128, 4, packed, 512};
+    case epcclQuantizeFp8PerToken: return {8, 0, 4, packed, 512};
+    case epcclQuantizeNone: break;
+  }
+  return {};
+}
+
+inline constexpr uint32_t kQuantizeGroup = quantFormat(epcclQuantizeFp8Per128).groupElements;
+
+}  // namespace epccl
