@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "epccl.h"
 #include "protocol/portable.h"
@@ -30,8 +31,10 @@ struct QuantFormat {
   EPCCL_HD constexpr uint32_t outputOffset(uint32_t inputOffset) const {
     return inputOffset / (8 * kQuantizeInputBytes / elementBits);
   }
-  EPCCL_HD constexpr int64_t scaleCount(int64_t elements) const {
-    return groupElements != 0 ? ceilDiv<int64_t>(elements, elementsPerScale()) : 1;
+  // Python brings an `Int` that may be symbolic.
+  template <class Int = int64_t>
+  EPCCL_HD constexpr Int scaleCount(std::type_identity_t<Int> elements) const {
+    return groupElements != 0 ? ceilDiv<Int>(elements, elementsPerScale()) : 1;
   }
 };
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "protocol/calls.h"
 #include "protocol/fault.h"
@@ -19,12 +20,14 @@ EPCCL_HD constexpr int32_t saturate(int64_t count) {
 }
 
 // The capacity that holds `pairs` received tokens however they are routed, provided that no token names an
-// expert twice. `alignment` is at least 1.
-constexpr int64_t worstCapacityOf(epcclLayout_t layout, int64_t pairs, int topk, int localExperts,
-                                  int alignment) {
+// expert twice. `alignment` is at least 1. Python brings an `Int` that may be symbolic.
+template <class Int = int64_t>
+constexpr Int worstCapacityOf(epcclLayout_t layout, std::type_identity_t<Int> pairs,
+                              std::type_identity_t<Int> topk, std::type_identity_t<Int> localExperts,
+                              std::type_identity_t<Int> alignment) {
   if (layout != epcclExpertMajor) return pairs;
-  const int64_t slots = pairs * min(topk, localExperts);
-  const int64_t padded = slots + min<int64_t>(localExperts, slots) * (alignment - 1);
+  const Int slots = pairs * min(topk, localExperts);
+  const Int padded = slots + min(localExperts, slots) * (alignment - 1);
   return padded / alignment * alignment;
 }
 

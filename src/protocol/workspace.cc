@@ -13,7 +13,6 @@ namespace {
 constexpr uint64_t kMinBankBytes = 8 << 20;
 constexpr uint64_t kPageBytes = 4096;
 constexpr uint32_t kMailboxEntries = 1 << 16;  // over all peers
-constexpr uint32_t kMaxMailboxDepth = 1U << kCellBits;
 
 }  // namespace
 

@@ -16,6 +16,7 @@ namespace epccl {
 // comes, and no call begins or ends by waiting for credits.
 inline constexpr uint32_t kBanks = 2 * EPCCL_SPLIT_DEPTH;
 
+inline constexpr uint32_t kMaxMailboxDepth = 1U << kCellBits;
 inline constexpr int kMaxRoutingParts = 32;  // blocks that share the routing of a large batch
 inline constexpr int kLaunchShift = 16;      // the blocks of a launch add up to 1 << kLaunchShift
 

@@ -1,5 +1,5 @@
-// epccl._native: the C API as it is, with tensors for pointers and exceptions for results. It knows nothing
-// of PyTorch but the name `data_ptr`. epccl/_native.pyi gives the types.
+// epccl._native: the C API as it is, with tensors for pointers and exceptions for results, and the library's
+// arithmetic on sizes. It needs none of PyTorch's headers. epccl/_native.pyi gives the types.
 #include <nanobind/nanobind.h>
 
 #include <cstring>
@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "epccl.h"
+#include "python/sizes.h"
 
 namespace epccl::python {
 namespace {
@@ -332,10 +333,11 @@ void bindComm(nb::module_& module) {
       .def("abort", [](const Comm& comm) { check(epcclCommAbort(comm.get())); })
       .def("set_timeout",
            [](const Comm& comm, double seconds) { check(epcclCommSetTimeout(comm.get(), seconds)); })
-      .def("plan_bytes", [](const Comm& comm, const epcclShape_t& shape) {
+      .def("plan_sizes", [](const Comm& comm, const epcclShape_t& shape) {
         size_t bytes = 0;
-        check(epcclPlanGetSizes(comm.get(), &shape, &bytes, nullptr));
-        return bytes;
+        int64_t worstCapacity = 0;
+        check(epcclPlanGetSizes(comm.get(), &shape, &bytes, &worstCapacity));
+        return nb::make_tuple(bytes, worstCapacity);
       });
 }
 
@@ -372,4 +374,5 @@ NB_MODULE(_native, module) {
   bindCombine(module);
   bindComm(module);
   bindPlan(module);
+  bindSizes(module);
 }

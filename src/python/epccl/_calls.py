@@ -18,8 +18,6 @@ _TYPES = {
     torch.int64: _native.INT64,
 }
 _OPAQUE_TYPES = {1: _native.UINT8, 2: _native.FLOAT16, 4: _native.FLOAT32}
-_QUANTIZE_GROUP = 128
-_SCALES_PER_WORD = 4
 _SCALE_PITCH = 4  # elements; what a TMA descriptor needs
 
 
@@ -49,18 +47,13 @@ class Geometry(NamedTuple):
 
     def worst_capacity(self, pairs: int) -> int:
         """Holds any routing of so many (token, rank) pairs, while a token's ids are distinct."""
-        if self.layout != _native.EXPERT_MAJOR:
-            return pairs
-        slots = pairs * min(self.topk, self.local_experts)
-        return round_up(slots + self.local_experts * (self.alignment - 1), self.alignment)
+        return _native.worst_capacity(self.layout, pairs, self.topk, self.local_experts, self.alignment)
 
 
 def quantized_scales(hidden: int, quantize: int, scale_format: int) -> tuple[int, torch.dtype]:
     """How many scales quantising gives a row, and their type."""
-    count = ceil_div(hidden, _QUANTIZE_GROUP) if quantize == _native.FP8_PER_128 else 1
-    if scale_format == _native.SCALE_PACKED_UE8M0:
-        return ceil_div(count, _SCALES_PER_WORD), torch.int32
-    return count, torch.float32
+    dtype = torch.int32 if scale_format == _native.SCALE_PACKED_UE8M0 else torch.float32
+    return _native.scale_count(quantize, scale_format, hidden), dtype
 
 
 def column_major_shape(row_shape: tuple[int, ...], count: int) -> tuple[int, ...]:
@@ -90,7 +83,7 @@ class Routing:
         shape.layout, shape.experts, shape.local_experts, shape.topk, shape.alignment, shape.direct = geometry
         shape.max_tokens = max_tokens or tokens
         shape.max_recv_tokens = max(pairs, 1)  # 0 would select a default
-        size = comm._native.plan_bytes(shape)
+        size, _ = comm._native.plan_sizes(shape)
         self.memory = transfer.empty((size,), torch.uint8)
         self.home = transfer.home
         self.native = _native.Plan(comm._native, shape, self.memory, size)

@@ -174,9 +174,10 @@ def dispatch(
     sms = check_count("sms", sms)
 
     host_counts = None
+    fits_worst_case = max_tokens is not None and capacity is None
     if max_tokens is not None:
         pairs = comm.size * check_count("max_tokens", max_tokens, tokens)
-        capacity = geometry.worst_capacity(pairs) if capacity is None else check_count("capacity", capacity)
+        capacity = 0 if capacity is None else check_count("capacity", capacity)
     elif capacity is not None:
         raise ArgumentError("capacity needs max_tokens")
     else:
@@ -189,6 +190,7 @@ def dispatch(
         *geometry,
         comm._key,
         pairs,
+        1 if fits_worst_case else 0,
         capacity,
         _native.DROP_OVERFLOW if drop_overflow else 0,
         quantizer,
@@ -210,7 +212,7 @@ def dispatch(
         weights = weights.detach().clone()
     if scales is None and quantize is None:
         row_scales = None
-    plan = Plan(token, device, tokens, geometry.row_shape(capacity), weights, slot_weights, zero_unused, sms)
+    plan = Plan(token, device, tokens, tuple(rows.shape[:-1]), weights, slot_weights, zero_unused, sms)
     if slot_weights is not None and slot_weights.requires_grad:
         slot_weights = slot_weights.clone()
     return Dispatched(rows, row_scales, slot_ids, slot_weights, counts, offsets, demand, host_counts, plan)

@@ -1,4 +1,4 @@
-# The types of module.cc. include/epccl.h describes the fields.
+# The types of module.cc and sizes.h. include/epccl.h describes the fields.
 
 from typing import Any, TypeAlias
 
@@ -9,6 +9,9 @@ VERSION_CODE: int
 MAX_TOPK: int
 MAX_EXPERTS: int
 MAX_EXPERT_PLACES: int
+BANKS: int
+MAX_TILE_BYTES: int
+MAX_MAILBOX_DEPTH: int
 DEVICE_CUDA: int
 DEVICE_HOST: int
 RANK_MAJOR: int
@@ -117,6 +120,11 @@ class CombineOut:
     wait_nanoseconds: _Pointer
 
 def unique_id() -> bytes: ...
+def staged_row_bytes(row_bytes: int, /) -> int: ...
+
+# These two also take symbolic sizes.
+def worst_capacity(layout: int, pairs: int, topk: int, local_experts: int, alignment: int, /) -> int: ...
+def scale_count(quantize: int, scale_format: int, hidden: int, /) -> int: ...
 
 class Comm:
     def __init__(self, ranks: int, unique_id: bytes, rank: int, nccl: int, config: Config, /) -> None: ...
@@ -128,7 +136,7 @@ class Comm:
     def set_timeout(self, seconds: float, /) -> None: ...
     def set_mask(self, rank: int, masked: int, stream: int, /) -> None: ...
     def get_mask(self, mask: _Pointer, stream: int, /) -> None: ...
-    def plan_bytes(self, shape: Shape, /) -> int: ...
+    def plan_sizes(self, shape: Shape, /) -> tuple[int, int]: ...
 
 class Plan:
     def __init__(self, comm: Comm, shape: Shape, memory: _Pointer, size: int, /) -> None: ...

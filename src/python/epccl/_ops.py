@@ -29,6 +29,7 @@ class Settings(NamedTuple):
     direct: int
     comm: int
     pairs: int
+    fits_worst_case: int  # and then `capacity` means nothing
     capacity: int
     flags: int
     quantize: int
@@ -39,6 +40,10 @@ class Settings(NamedTuple):
 
     def geometry(self) -> Geometry:
         return Geometry(self.layout, self.experts, self.local_experts, self.topk, self.alignment, self.direct)
+
+    def output_capacity(self) -> int:
+        """Only for use within an op, since Dynamo cannot trace the library."""
+        return self.geometry().worst_capacity(self.pairs) if self.fits_worst_case else self.capacity
 
 
 def _new_token() -> Tensor:
@@ -68,7 +73,8 @@ def dispatch(
     """Gives rows, weights, scales, ids, counts, offsets, demand and the plan's token."""
     comm = by_key[settings.comm]
     transfer = Transfer(comm.device)
-    routing = Routing(transfer, comm, settings.geometry(), x.shape[0], settings.pairs, settings.capacity)
+    capacity = settings.output_capacity()
+    routing = Routing(transfer, comm, settings.geometry(), x.shape[0], settings.pairs, capacity)
     call = Dispatch(transfer, routing, settings.sms, settings.flags, bool(settings.zero_unused))
     call.route(ids, placement)
     column_major = bool(settings.column_major)
@@ -117,8 +123,9 @@ def _(
     numbers: Sequence[int],
 ) -> tuple[Tensor, ...]:
     settings = Settings(*numbers)
-    row_shape = settings.geometry().row_shape(settings.capacity)
-    slot_shape = settings.geometry().slot_shape(settings.capacity)
+    capacity = settings.output_capacity()
+    row_shape = settings.geometry().row_shape(capacity)
+    slot_shape = settings.geometry().slot_shape(capacity)
     if settings.quantize or scales is not None:
         count, dtype = (
             _calls.quantized_scales(x.shape[1], settings.quantize, settings.scale_format)
@@ -127,7 +134,7 @@ def _(
         )
         if settings.column_major:
             scales = x.new_empty(_calls.column_major_shape(row_shape, count), dtype=dtype)
-            scales = _calls.column_major_view(scales, settings.capacity)
+            scales = _calls.column_major_view(scales, capacity)
         else:
             scales = x.new_empty((*row_shape, count), dtype=dtype)
     return (

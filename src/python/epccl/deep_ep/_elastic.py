@@ -193,7 +193,9 @@ class ElasticBuffer(BufferBase):
                 if do_cpu_sync is None or do_cpu_sync:
                     counts = _calls.count(transfer, comm, geometry, ids, None, sms)
                 else:
-                    counts = _calls.Counts(geometry.worst_capacity(comm.size * most), comm.size * most, [])
+                    pairs = comm.size * most
+                    expanded = geometry.layout == _native.EXPERT_MAJOR
+                    counts = _calls.Counts(_deep_ep_rows(geometry, pairs) if expanded else pairs, pairs, [])
                 call = Dispatch(
                     transfer, Routing(transfer, comm, geometry, tokens, counts.pairs, counts.capacity), sms
                 )
@@ -242,7 +244,6 @@ class ElasticBuffer(BufferBase):
             rank_sums = transfer.keep(per_rail.cumsum(0, dtype=torch.int32))
 
         aligned_counts = [round_up(count, alignment) for count in host_counts]
-        worst = geometry._replace(layout=_native.EXPERT_MAJOR).worst_capacity
         return EPHandle(
             do_expand=expanded,
             num_experts=geometry.experts,
@@ -251,7 +252,9 @@ class ElasticBuffer(BufferBase):
             num_sms=0,
             topk_idx=ids,
             num_recv_tokens=routing.pairs,
-            num_expanded_tokens=sum(aligned_counts) if host_counts else worst(routing.pairs),
+            num_expanded_tokens=sum(aligned_counts)
+            if host_counts
+            else _deep_ep_rows(geometry, routing.pairs),
             num_recv_tokens_per_expert_list=aligned_counts,
             psum_num_recv_tokens_per_scaleup_rank=rank_sums,
             psum_num_recv_tokens_per_expert=expert_sums,
@@ -297,6 +300,12 @@ class ElasticBuffer(BufferBase):
     get_agrs_num_max_session_bytes = get_agrs_buffer_size_hint = agrs_set_config = left_out("all-gather")
     create_agrs_session = destroy_agrs_session = agrs_new_session = left_out("all-gather")
     agrs_get_inplace_tensor = all_gather = left_out("all-gather")
+
+
+def _deep_ep_rows(geometry: _calls.Geometry, pairs: int) -> int:
+    """The expanded rows that DeepEP allocates without counts: its callers' shape, never below our worst."""
+    slots = pairs * min(geometry.topk, geometry.local_experts)
+    return round_up(slots + geometry.local_experts * (geometry.alignment - 1), geometry.alignment)
 
 
 def _tokens_of(handle: object) -> int:

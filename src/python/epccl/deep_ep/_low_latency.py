@@ -30,30 +30,28 @@ from ._events import EventOverlap
 
 Hook = Callable[[], None]
 
-_SPLIT_BANKS = 4  # the library rotates split calls through this many
-_TILE_BYTES = 16 << 10
-_MOST_SPLIT_TILES = 4096
-_ROW_OVERHEAD_BYTES = 256
 _DECODE_SMS = 32  # DeepEP takes the whole GPU here, so nothing is waiting for them
 
 
 def size_hint(tokens: int, hidden: int, ranks: int) -> int:
-    return _calls.round_up(_SPLIT_BANKS * ranks * tokens * (2 * hidden + _ROW_OVERHEAD_BYTES), 2 << 20)
+    """In each bank of a split combine, any rank may hold a BF16 row for each token."""
+    row_bytes = _native.staged_row_bytes(check_count("hidden", hidden) * torch.bfloat16.itemsize)
+    return _calls.round_up(_native.BANKS * ranks * tokens * row_bytes, 2 << 20)
 
 
 class SplitCommunicator(Communicator):
     """One with room for the first halves of split calls, as `size_hint` reckons it, and perhaps masks."""
 
     def __init__(self, group: Group, split_bytes: int, masking: bool) -> None:
-        tiles = _calls.ceil_div(split_bytes, _SPLIT_BANKS * rank_and_size(group)[1] * _TILE_BYTES)
-        self._split_tiles = min(tiles, _MOST_SPLIT_TILES)
+        tiles = _calls.ceil_div(split_bytes, _native.BANKS * rank_and_size(group)[1] * _native.MAX_TILE_BYTES)
+        self._split_tiles = min(tiles, _native.MAX_MAILBOX_DEPTH)
         self._masking = masking
         super().__init__(group)
 
     def _config(self) -> _native.Config:
         config = _native.Config()
         config.split_tokens = self._split_tiles
-        config.split_row_bytes = _TILE_BYTES
+        config.split_row_bytes = _native.MAX_TILE_BYTES
         config.masking = int(bool(self._masking))
         return config
 
