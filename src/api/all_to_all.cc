@@ -11,7 +11,7 @@ ncclResult_t epcclAllToAllv(const void* sendBuffer, int64_t sendCapacity, const 
   return enterCollective(__func__, comm, [&] {
     comm::Communicator& communicator = communicatorOf(comm);
     communicator.status().check();
-    communicator.splits().checkRoom();
+    communicator.inFlightCalls().checkRoom();
 
     const int elementBytes = typeBytes(type, "type");
     CallCommon common{.half = Half::kWhole, .tiling = tileAllToAll(communicator.map())};
@@ -36,7 +36,7 @@ ncclResult_t epcclAllToAllv(const void* sendBuffer, int64_t sendCapacity, const 
                 AllToAllCall{common, static_cast<const std::byte*>(sendBuffer), sendCounts, sendCapacity,
                              static_cast<std::byte*>(recvBuffer), recvCounts, recvCapacity, elementBytes},
                 stream);
-    communicator.splits().start();
+    communicator.inFlightCalls().start();
     finishCall(communicator);
   });
 }

@@ -70,13 +70,13 @@ void checkBuffers(CombineCall& call, const epcclPlan& plan, cudaStream_t stream)
   call.common.incomplete = out.incomplete;
 }
 
-void offerInPlace(CombineCall& call, const comm::BufferRegistry& windows) {
+void offerInPlace(CombineCall& call, const memory::BufferRegistry& registry) {
   call.readableInPlace = call.plan.layout == epcclRankMajor &&
                          (call.in.flags & (kWeightFlags | EPCCL_WEIGHT_GRADS)) == 0 &&
                          call.in.rows != nullptr &&
                          (reinterpret_cast<uint64_t>(call.in.rows) | call.rowBytes) % kInPlaceAlignment == 0;
   if (!call.readableInPlace) return;
-  const comm::BufferRegistry::Place place = windows.find(call.in.rows);
+  const memory::BufferRegistry::Place place = registry.find(call.in.rows);
   call.registeredAddresses = place.addresses;
   call.registeredOffset = place.offset;
 }
@@ -123,7 +123,7 @@ ncclResult_t epcclCombine(epcclPlan_t plan, const epcclCombineIn_t* in, const ep
     checkPlan(*plan, call);
     describeRows(call, plan->communicator->map());
     checkBuffers(call, *plan, stream);
-    offerInPlace(call, plan->communicator->windows());
+    offerInPlace(call, plan->communicator->registry());
     if (takesTwoSteps(*plan->communicator, call.plan, call.in.flags)) {
       launch(*plan, inTwoSteps(*plan, call), call.common.half == Half::kFirst, stream);
     } else {

@@ -19,8 +19,8 @@ comm::Options readOptions(const epcclConfig_t* config, int ranks) {
   return comm::resolveOptions(config != nullptr ? readStruct(config, defaults, "config") : defaults, ranks);
 }
 
-std::unique_ptr<epcclComm> create(const comm::InitArgs& seat, const comm::Options& options) {
-  return std::make_unique<epcclComm>(epcclComm{std::make_shared<comm::Communicator>(seat, options)});
+std::unique_ptr<epcclComm> create(const comm::InitArgs& args, const comm::Options& options) {
+  return std::make_unique<epcclComm>(epcclComm{std::make_shared<comm::Communicator>(args, options)});
 }
 
 // Throws the first error that is a cause, and not another rank's report of one.
@@ -39,13 +39,14 @@ std::vector<std::unique_ptr<epcclComm>> collect(
   return made;
 }
 
-// Checks the arguments of a call in which the ranks meet, and clears its result.
+// Checks the arguments of a call that holds bootstrap rounds, and clears its result.
 template <class T>
-comm::Communicator& readyToMeet(comm::Purpose purpose, epcclComm_t comm, T** result, const char* name) {
+comm::Communicator& readyForRounds(bootstrap::Purpose purpose, epcclComm_t comm, T** result,
+                                   const char* name) {
   try {
     required(result, name) = nullptr;
   } catch (const Error& error) {
-    if (comm != nullptr) comm->communicator->refuseMeeting(purpose, error.what());
+    if (comm != nullptr) comm->communicator->rejectCollective(purpose, error.what());
     throw;
   }
   return communicatorOf(comm);
@@ -56,26 +57,26 @@ comm::Communicator& readyToMeet(comm::Purpose purpose, epcclComm_t comm, T** res
 ncclResult_t epcclGetUniqueId(epcclUniqueId* id) {
   return enter(__func__, [&] {
     required(id, "id");
-    *id = comm::makeUniqueId(socketInterfaces().front().address);
+    *id = bootstrap::makeUniqueId(socketInterfaces().front().address);
   });
 }
 
 ncclResult_t epcclCommInitRank(epcclComm_t* comm, int nranks, epcclUniqueId id, int rank, ncclComm_t ncclComm,
                                const epcclConfig_t* config) {
   return enter(__func__, [&] {
-    comm::InitArgs seat{.rank = rank, .ranks = nranks, .ncclComm = ncclComm};
+    comm::InitArgs args{.rank = rank, .ranks = nranks, .ncclComm = ncclComm};
     comm::Options options{};
     try {
       required(comm, "comm") = nullptr;
       checkRange(nranks, 1, EPCCL_MAX_RANKS, "nranks");
       checkRange(rank, 0, nranks - 1, "rank");
-      seat.id = comm::invitationOf(id);
+      args.id = bootstrap::invitationOf(id);
       options = readOptions(config, nranks);
     } catch (const Error& error) {
       comm::withdraw(id, rank, nranks, error.what());
       throw;
     }
-    *comm = create(seat, options).release();
+    *comm = create(args, options).release();
   });
 }
 
@@ -91,22 +92,23 @@ ncclResult_t epcclCommInitAll(epcclComm_t* comms, int nranks, const int* devices
       if (devices[rank] < 0) fail(ncclInvalidArgument, "devices[{}] is {}", rank, devices[rank]);
     }
 
-    const Invitation id = comm::invitationOf(comm::makeUniqueId(SocketAddress::loopback()));
-    const auto family = std::make_shared<comm::NcclFamily>(nranks);
+    const Invitation id = bootstrap::invitationOf(bootstrap::makeUniqueId(SocketAddress::loopback()));
+    const auto family = std::make_shared<nccl::NcclFamily>(nranks);
     std::vector<std::future<std::unique_ptr<epcclComm>>> futures;
     try {
       for (int rank = 0; rank < nranks; ++rank) {
-        const comm::InitArgs seat{id,
+        const comm::InitArgs args{id,
                                   rank,
                                   nranks,
                                   devices != nullptr ? devices[rank] : rank,
                                   ncclComms != nullptr ? ncclComms[rank] : nullptr,
                                   family};
-        futures.push_back(std::async(std::launch::async, create, seat, options));
+        futures.push_back(std::async(std::launch::async, create, args, options));
       }
       for (std::unique_ptr<epcclComm>& made : collect(futures)) *comms++ = made.release();
     } catch (...) {
-      comm::retireUniqueId(id);  // which also releases ranks that wait for one whose thread did not start
+      bootstrap::retireUniqueId(
+          id);  // which also releases ranks that wait for one whose thread did not start
       throw;
     }
   });
@@ -126,7 +128,7 @@ ncclResult_t epcclCommAbort(epcclComm_t comm) {
 
 ncclResult_t epcclCommGetAsyncError(epcclComm_t comm, ncclResult_t* asyncError) {
   return enter(__func__, [&] {
-    comm::Status& status = communicatorOf(comm).status();
+    status::Status& status = communicatorOf(comm).status();
     required(asyncError, "asyncError");
     std::optional<Error> error = status.finalError();
     if (!error) error = status.takeRecoverable();
@@ -136,15 +138,16 @@ ncclResult_t epcclCommGetAsyncError(epcclComm_t comm, ncclResult_t* asyncError) 
 
 ncclResult_t epcclCommSetTimeout(epcclComm_t comm, double seconds) {
   return enter(__func__, [&] {
-    comm::Status& status = communicatorOf(comm).status();
+    status::Status& status = communicatorOf(comm).status();
     comm::checkTimeout(seconds, "seconds");
     status.setTimeout(seconds);
   });
 }
 
 ncclResult_t epcclCommGetNccl(epcclComm_t comm, ncclComm_t* ncclComm) {
-  return enter(__func__,
-               [&] { *ncclComm = readyToMeet(comm::Purpose::kGetNccl, comm, ncclComm, "ncclComm").nccl(); });
+  return enter(__func__, [&] {
+    *ncclComm = readyForRounds(bootstrap::Purpose::kGetNccl, comm, ncclComm, "ncclComm").nccl();
+  });
 }
 
 ncclResult_t epcclCommGetInfo(epcclComm_t comm, epcclCommInfo_t* info) {
@@ -172,13 +175,14 @@ ncclResult_t epcclCommGetStats(epcclComm_t comm, epcclCommStats_t* stats) {
 
 ncclResult_t epcclMemAlloc(epcclComm_t comm, void** pointer, size_t bytes) {
   return enter(__func__, [&] {
-    *pointer = readyToMeet(comm::Purpose::kMemAlloc, comm, pointer, "pointer").allocateWindow(bytes);
+    *pointer =
+        readyForRounds(bootstrap::Purpose::kMemAlloc, comm, pointer, "pointer").allocateRegistered(bytes);
   });
 }
 
 ncclResult_t epcclMemFree(epcclComm_t comm, void* pointer) {
   return enter(__func__, [&] {
-    comm::BufferRegistry& windows = communicatorOf(comm).windows();
-    if (pointer != nullptr) windows.free(pointer);
+    memory::BufferRegistry& registry = communicatorOf(comm).registry();
+    if (pointer != nullptr) registry.free(pointer);
   });
 }

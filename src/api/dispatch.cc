@@ -166,7 +166,7 @@ void run(epcclPlan& plan, DispatchCall& call, cudaStream_t stream) {
     if (communicator.engine().isCapturing(stream))
       fail(ncclInvalidUsage, "in->flags: EPCCL_HOST_COUNTS cannot be used under stream capture");
     call.countsTicket = comm::HostCounts::ticket(counts.next());
-    call.hostCounts = counts.slot(counts.next());
+    call.hostCounts = counts.wordsOf(counts.next());
   }
   const bool capturing = launch(plan, call, stream);
 

@@ -38,13 +38,13 @@ ncclResult_t enter(const char* function, Body&& body) noexcept {
 template <class Owner, class Body>
 ncclResult_t enterCollective(const char* function, Owner* owner, Body&& body) noexcept {
   if (owner == nullptr) return enter(function, body);
-  comm::RejectedCalls& refusals = owner->communicator->status().refusals();
-  const uint64_t launches = refusals.launches();
+  status::RejectedCalls& rejectedCalls = owner->communicator->status().rejectedCalls();
+  const uint64_t launches = rejectedCalls.launches();
   const ncclResult_t result = enter(function, body);
-  if (result != ncclSuccess && refusals.launches() == launches) {
-    refusals.note(epcclGetLastError(nullptr));
+  if (result != ncclSuccess && rejectedCalls.launches() == launches) {
+    rejectedCalls.note(epcclGetLastError(nullptr));
   } else {
-    refusals.answer();
+    rejectedCalls.answer();
   }
   return result;
 }

@@ -20,19 +20,19 @@ bool runSecondHalf(epcclPlan& plan, cudaStream_t stream) {
 }
 
 void runBoth(comm::Communicator& communicator, const WeightsThenCombine& calls, cudaStream_t stream) {
-  communicator.splits().finishEarly(stream);
+  communicator.inFlightCalls().finishEarly(stream);
   runOnEngine(communicator, calls.weights, stream);
   runOnEngine(communicator, calls.combine, stream);
 }
 
 template <class Call>
 void count(epcclPlan& plan, const Call& call, bool split) {
-  comm::InFlightCalls& window = plan.communicator->splits();
+  comm::InFlightCalls& inFlight = plan.communicator->inFlightCalls();
   if (!split) {
-    window.start();
+    inFlight.start();
     return;
   }
-  plan.splitPlace = window.start([&plan](cudaStream_t stream) { runSecondHalf(plan, stream); });
+  plan.splitPlace = inFlight.start([&plan](cudaStream_t stream) { runSecondHalf(plan, stream); });
   plan.split = call;
 }
 
@@ -62,7 +62,7 @@ void completeSplit(epcclPlan& plan, cudaStream_t stream) {
     communicator.engine().follow(stream);
   }
   plan.split = {};
-  communicator.splits().complete(plan.splitPlace);
+  communicator.inFlightCalls().complete(plan.splitPlace);
 }
 
 }  // namespace epccl::api

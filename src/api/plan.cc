@@ -71,7 +71,7 @@ bool awaitsCounts(const epcclPlan& plan) {
 
 epcclPlan& readyPlan(epcclPlan_t plan) {
   if (livePlan(plan).splitPending()) fail(ncclInvalidUsage, "the plan's split call awaits epcclComplete");
-  plan->communicator->splits().checkRoom();
+  plan->communicator->inFlightCalls().checkRoom();
   return *plan;
 }
 

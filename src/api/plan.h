@@ -72,7 +72,7 @@ template <class Call>
 bool runOnEngine(comm::Communicator& communicator, const Call& call, cudaStream_t stream) {
   const bool captured = communicator.engine().isCapturing(stream);
   communicator.engine().run(call, stream);
-  communicator.status().refusals().countLaunch(captured);
+  communicator.status().rejectedCalls().countLaunch(captured);
   return captured;
 }
 

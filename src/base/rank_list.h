@@ -3,7 +3,7 @@
 #include <span>
 #include <string>
 
-namespace epccl::comm {
+namespace epccl {
 
 // "rank 3" or "ranks 0, 2-5", from ranks in rising order.
 inline std::string listRanks(std::span<const int> ranks) {
@@ -17,4 +17,4 @@ inline std::string listRanks(std::span<const int> ranks) {
   return text;
 }
 
-}  // namespace epccl::comm
+}  // namespace epccl

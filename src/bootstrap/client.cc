@@ -5,10 +5,10 @@
 #include "base/log.h"
 #include "base/settings.h"
 
-namespace epccl::comm {
+namespace epccl::bootstrap {
 namespace {
 
-// How long the hub gets to say who is missing, or to pass a failure on.
+// How long the root gets to say who is missing, or to pass a failure on.
 constexpr double kGraceSeconds = 1;
 constexpr double kSliceSeconds = 0.05;
 
@@ -20,10 +20,10 @@ const char* nameOf(Purpose purpose) {
 
 }  // namespace
 
-Bootstrap::Bootstrap(const Invitation& hub, int rank, int ranks, const Status& status)
+Bootstrap::Bootstrap(const Invitation& root, int rank, int ranks, const status::Status& status)
     : rank_(rank), ranks_(ranks), status_(status) {
   const Deadline deadline = status.deadline();
-  socket_ = dial(hub, deadline);
+  socket_ = dial(root, deadline);
   const Join join{
       .rank = rank, .ranks = ranks, .process = getpid(), .timeoutSeconds = status.timeoutSeconds()};
   sendFrame(socket_, FrameKind::kJoin, toBytes(join), deadline);
@@ -72,7 +72,7 @@ std::string Bootstrap::awaitAnswer(std::string_view part) {
   sendFrame(socket_, FrameKind::kGiveUp, reason, grace);
   if (std::optional<Frame> frame = receive(grace)) return std::move(frame->body);
   status_.check();
-  fail(ncclRemoteError, "{}, and the rendezvous at {} is silent", reason, socket_.peer().toString());
+  fail(ncclRemoteError, "{}, and the bootstrap root at {} is silent", reason, socket_.peer().toString());
 }
 
 std::vector<std::string> Bootstrap::gatherBytes(std::string_view part) {
@@ -120,10 +120,10 @@ void Bootstrap::checkWhile(const Deadline& deadline, std::string_view doing) {
   deadline.check(doing);
 }
 
-void Bootstrap::refuse(std::string_view reason) {
+void Bootstrap::reject(std::string_view reason) {
   const std::string body =
       toBytes(settings::seconds("EPCCL_RETRY_TIMEOUT")) + fmt::format("{}: {}", nameOf(purpose_), reason);
-  sendFrame(socket_, FrameKind::kRefusal, body, status_.deadlineAfter(kGraceSeconds));
+  sendFrame(socket_, FrameKind::kRejection, body, status_.deadlineAfter(kGraceSeconds));
 }
 
 void Bootstrap::quit(std::string_view reason) noexcept {
@@ -132,12 +132,12 @@ void Bootstrap::quit(std::string_view reason) noexcept {
     broken_ = Error(ncclRemoteError, fmt::format("an earlier call failed: {}", reason));
     const Deadline grace = status_.deadlineAfter(kGraceSeconds);  // after an abort, the watchdog tells them
     sendFrame(socket_, FrameKind::kQuit, reason, grace);
-    // The hub may run in this process, which may end next: its echo shows that the others have been told.
+    // The root may run in this process, which may end next: its echo shows that the others have been told.
     while (receive(grace)) {
     }
   } catch (const std::exception& error) {
-    logTrace("left the rendezvous: {}", error.what());
+    logTrace("left the bootstrap: {}", error.what());
   }
 }
 
-}  // namespace epccl::comm
+}  // namespace epccl::bootstrap

@@ -8,15 +8,16 @@
 #include "bootstrap/frames.h"
 #include "status/status.h"
 
-namespace epccl::comm {
+namespace epccl::bootstrap {
 
-// The public function on whose behalf ranks meet; ranks that meet for different ones get an error.
+// The public function on whose behalf ranks hold a round; ranks that differ in it get an error.
 enum class Purpose : uint32_t { kCreation, kMemAlloc, kGetNccl };
 
-// One rank's connection to a hub. All ranks make the same calls on it. Once it has broken, every call throws.
+// One rank's connection to a root. All ranks make the same calls on it. Once it has broken, every call
+// throws.
 class Bootstrap {
  public:
-  Bootstrap(const Invitation& hub, int rank, int ranks, const Status& status);
+  Bootstrap(const Invitation& root, int rank, int ranks, const status::Status& status);
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int ranks() const { return ranks_; }
@@ -34,17 +35,17 @@ class Bootstrap {
     return all;
   }
 
-  // Runs a local step. If it throws on any rank, this throws on all, and the rendezvous goes on.
+  // Runs a local step. If it throws on any rank, this throws on all, and the bootstrap goes on.
   void together(const std::function<void()>& step);
 
-  // For waits outside the rendezvous: throws once a peer has failed or gone, or the deadline has passed.
+  // For waits outside the bootstrap: throws once a peer has failed or gone, or the deadline has passed.
   void checkWhile(const Deadline& deadline, std::string_view doing);
 
-  // This rank's call was refused. Unless it meets the others soon after they begin to wait, the rendezvous
-  // breaks.
-  void refuse(std::string_view reason);
+  // This rank's call was rejected. Unless it joins the round soon after the others begin to wait, the
+  // bootstrap breaks.
+  void reject(std::string_view reason);
 
-  // Breaks the rendezvous and tells all ranks why, without waiting for them.
+  // Breaks the bootstrap and tells all ranks why, without waiting for them.
   void quit(std::string_view reason) noexcept;
 
  private:
@@ -53,11 +54,11 @@ class Bootstrap {
 
   int rank_;
   int ranks_;
-  const Status& status_;
+  const status::Status& status_;
   Purpose purpose_ = Purpose::kCreation;
   Socket socket_;
   FrameReader reader_;
   std::optional<Error> broken_;
 };
 
-}  // namespace epccl::comm
+}  // namespace epccl::bootstrap

@@ -6,7 +6,7 @@
 
 #include "epccl.h"
 
-namespace epccl::comm {
+namespace epccl::bootstrap {
 
 void allowDescriptorsFor(int ranks, int connections) {
   constexpr rlim_t kPerRank = 8;  // should all ranks be threads of this process
@@ -18,4 +18,4 @@ void allowDescriptorsFor(int ranks, int connections) {
   setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-}  // namespace epccl::comm
+}  // namespace epccl::bootstrap

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-namespace epccl::comm {
+namespace epccl::bootstrap {
 namespace {
 
 constexpr uint32_t kMaxBodyBytes = 64 << 20;
@@ -15,7 +15,7 @@ struct FrameHead {
 }  // namespace
 
 std::string_view takeBytes(std::string_view& bytes, size_t count) {
-  if (bytes.size() < count) fail(ncclRemoteError, "a rendezvous message is cut short");
+  if (bytes.size() < count) fail(ncclRemoteError, "a bootstrap message is cut short");
   const std::string_view front = bytes.substr(0, count);
   bytes.remove_prefix(count);
   return front;
@@ -38,11 +38,11 @@ std::optional<Frame> FrameReader::tryRead(const Socket& socket) {
   std::string_view bytes = buffer_;
   const auto head = take<FrameHead>(bytes);
   if (head.bodyBytes > kMaxBodyBytes) {
-    fail(ncclRemoteError, "a rendezvous message of {} bytes is too long", head.bodyBytes);
+    fail(ncclRemoteError, "a bootstrap message of {} bytes is too long", head.bodyBytes);
   }
   if (!fill(socket, sizeof head + head.bodyBytes)) return std::nullopt;
   received_ = 0;
   return Frame{head.kind, std::exchange(buffer_, {}).substr(sizeof head)};
 }
 
-}  // namespace epccl::comm
+}  // namespace epccl::bootstrap

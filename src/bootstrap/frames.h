@@ -1,4 +1,4 @@
-// The messages between a hub and its ranks. All ranks run the same version, so values travel as their bytes.
+// The messages between a root and its ranks. All ranks run the same version, so values travel as their bytes.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +12,7 @@
 #include "base/socket.h"
 #include "epccl.h"
 
-namespace epccl::comm {
+namespace epccl::bootstrap {
 
 // Raise the revision with any change to what ranks say to each other, here or in the workspace.
 inline constexpr uint32_t kProtocolRevision = 3;
@@ -23,11 +23,11 @@ enum class FrameKind : uint32_t {
   kPart,    // its share of the round
   kGiveUp,  // why it waits no longer for the round
   kQuit,    // how it failed
-  // From the hub.
+  // From the root.
   kAnswer,   // every rank's part, each after its length
   kFailure,  // an ncclResult_t and a message; nothing follows
   // From a rank again, since the numbers above must stay.
-  kRefusal  // the seconds that peers wait for its next part, and why its call was refused
+  kRejection  // the seconds that peers wait for its next part, and why its call was rejected
 };
 
 // Its layout never changes, so that any two versions can tell that they differ.
@@ -75,4 +75,4 @@ class FrameReader {
   size_t received_ = 0;
 };
 
-}  // namespace epccl::comm
+}  // namespace epccl::bootstrap

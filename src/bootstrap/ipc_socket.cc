@@ -9,7 +9,7 @@
 #include "base/rank_list.h"
 #include "bootstrap/client.h"
 
-namespace epccl::comm {
+namespace epccl::bootstrap {
 namespace {
 
 struct Datagram {
@@ -30,14 +30,14 @@ struct AbstractName {
 };
 
 // A datagram with room for one descriptor.
-struct Envelope {
-  Envelope() {
+struct Packet {
+  Packet() {
     message.msg_iov = &piece;
     message.msg_iovlen = 1;
     message.msg_control = control;
     message.msg_controllen = CMSG_LEN(sizeof(int));
   }
-  Envelope(const Envelope&) = delete;
+  Packet(const Packet&) = delete;
 
   Datagram datagram{};
   iovec piece{&datagram, sizeof datagram};
@@ -59,66 +59,66 @@ IpcSocket::IpcSocket()
 
 IpcSocket::Delivery IpcSocket::trySend(const Address& to, int sender, uint64_t value, int descriptor) const {
   AbstractName name(to.name);
-  Envelope envelope;
-  envelope.datagram = {to.token, sender, value};
-  envelope.message.msg_name = &name.address;
-  envelope.message.msg_namelen = name.bytes;
-  cmsghdr* rights = CMSG_FIRSTHDR(&envelope.message);
+  Packet packet;
+  packet.datagram = {to.token, sender, value};
+  packet.message.msg_name = &name.address;
+  packet.message.msg_namelen = name.bytes;
+  cmsghdr* rights = CMSG_FIRSTHDR(&packet.message);
   rights->cmsg_len = CMSG_LEN(sizeof descriptor);
   rights->cmsg_level = SOL_SOCKET;
   rights->cmsg_type = SCM_RIGHTS;
   std::memcpy(CMSG_DATA(rights), &descriptor, sizeof descriptor);
-  envelope.message.msg_controllen = descriptor < 0 ? 0 : sizeof envelope.control;
+  packet.message.msg_controllen = descriptor < 0 ? 0 : sizeof packet.control;
 
-  if (sendmsg(socket_.get(), &envelope.message, MSG_NOSIGNAL) >= 0) return Delivery::kDone;
+  if (sendmsg(socket_.get(), &packet.message, MSG_NOSIGNAL) >= 0) return Delivery::kDone;
   // ETOOMANYREFS: this user has `ulimit -n` descriptors in flight, until their receivers take them.
   if (errno == EAGAIN || errno == EINTR || errno == ETOOMANYREFS) return Delivery::kRetry;
   if (errno == ECONNREFUSED || errno == ENOENT) return Delivery::kUnreachable;
   failErrno("cannot pass a descriptor to a peer");
 }
 
-std::optional<IpcSocket::Letter> IpcSocket::tryReceive() const {
-  Envelope envelope;
-  const ssize_t bytes = recvmsg(socket_.get(), &envelope.message, MSG_CMSG_CLOEXEC);
+std::optional<IpcSocket::Message> IpcSocket::tryReceive() const {
+  Packet packet;
+  const ssize_t bytes = recvmsg(socket_.get(), &packet.message, MSG_CMSG_CLOEXEC);
   if (bytes < 0 && errno != EAGAIN && errno != EINTR) failErrno("cannot receive a peer's descriptor");
   if (bytes < 0) return std::nullopt;
 
   int received = -1;
-  const cmsghdr* rights = CMSG_FIRSTHDR(&envelope.message);
+  const cmsghdr* rights = CMSG_FIRSTHDR(&packet.message);
   if (rights != nullptr && rights->cmsg_type == SCM_RIGHTS && rights->cmsg_len == CMSG_LEN(sizeof received)) {
     std::memcpy(&received, CMSG_DATA(rights), sizeof received);
   }
-  Letter letter{static_cast<int>(envelope.datagram.sender), envelope.datagram.value, Descriptor(received)};
-  if (bytes != sizeof(Datagram) || envelope.datagram.token != address_.token) return std::nullopt;
-  if (!letter.descriptor && (envelope.message.msg_flags & MSG_CTRUNC) != 0) {
+  Message message{static_cast<int>(packet.datagram.sender), packet.datagram.value, Descriptor(received)};
+  if (bytes != sizeof(Datagram) || packet.datagram.token != address_.token) return std::nullopt;
+  if (!message.descriptor && (packet.message.msg_flags & MSG_CTRUNC) != 0) {
     fail(ncclSystemError, "cannot receive a peer's descriptor (the limit is `ulimit -n`)");
   }
-  return letter;
+  return message;
 }
 
-std::vector<int> IpcSocket::exchange(Bootstrap& rendezvous, std::span<const Address> addresses,
+std::vector<int> IpcSocket::exchange(Bootstrap& bootstrap, std::span<const Address> addresses,
                                      std::span<const uint64_t> values, int descriptor,
-                                     const std::function<void(Letter)>& receive) const try {
-  const int rank = rendezvous.rank();
-  const int ranks = rendezvous.ranks();
-  const Deadline deadline = rendezvous.deadline();
+                                     const std::function<void(Message)>& receive) const try {
+  const int rank = bootstrap.rank();
+  const int ranks = bootstrap.ranks();
+  const Deadline deadline = bootstrap.deadline();
   std::vector<int> awaited;
   for (int peer = 0; peer < ranks; ++peer) {
     if (peer != rank) awaited.push_back(peer);
   }
   std::vector<int> unreachable;
 
-  // Each rank starts with its neighbour and empties its own box between sends, so queues stay short.
+  // Each rank starts with its neighbour and empties its own socket between sends, so queues stay short.
   for (int distance = 1; distance < ranks || !awaited.empty();) {
-    if (std::optional<Letter> letter = tryReceive()) {
-      if (std::erase(awaited, letter->sender) != 0) receive(std::move(*letter));
+    if (std::optional<Message> message = tryReceive()) {
+      if (std::erase(awaited, message->sender) != 0) receive(std::move(*message));
       continue;
     }
     const int peer = (rank + distance) % ranks;
     const Delivery delivery =
         distance < ranks ? trySend(addresses[peer], rank, values[peer], descriptor) : Delivery::kRetry;
     if (delivery == Delivery::kRetry) {
-      rendezvous.checkWhile(deadline, deadline.expired() ? "sharing memory with " + listRanks(awaited) : "");
+      bootstrap.checkWhile(deadline, deadline.expired() ? "sharing memory with " + listRanks(awaited) : "");
       pollfd watched{socket_.get(), POLLIN, 0};
       poll(&watched, 1, distance < ranks ? 1 : deadline.pollMilliseconds());
       continue;
@@ -132,8 +132,8 @@ std::vector<int> IpcSocket::exchange(Bootstrap& rendezvous, std::span<const Addr
   std::ranges::sort(unreachable);
   return unreachable;
 } catch (const std::exception& error) {
-  rendezvous.quit(error.what());
+  bootstrap.quit(error.what());
   throw;
 }
 
-}  // namespace epccl::comm
+}  // namespace epccl::bootstrap

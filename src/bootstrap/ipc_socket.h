@@ -6,7 +6,7 @@
 
 #include "base/listener.h"
 
-namespace epccl::comm {
+namespace epccl::bootstrap {
 
 class Bootstrap;
 
@@ -16,9 +16,9 @@ class IpcSocket {
  public:
   struct Address {
     Token name;   // visible to the whole machine
-    Token token;  // letters without it are dropped
+    Token token;  // messages without it are dropped
   };
-  struct Letter {
+  struct Message {
     int sender;
     uint64_t value;
     Descriptor descriptor;
@@ -28,19 +28,19 @@ class IpcSocket {
   [[nodiscard]] const Address& address() const { return address_; }
 
   // Collective: sends each peer its entry of `values`, with `descriptor` unless that is -1, and hands each
-  // peer's letter to `receive`. Returns the peers that are out of reach. A round of the rendezvous must lie
+  // peer's message to `receive`. Returns the peers that are out of reach. A round of the bootstrap must lie
   // between two exchanges; a failure here breaks it.
-  std::vector<int> exchange(Bootstrap& rendezvous, std::span<const Address> addresses,
+  std::vector<int> exchange(Bootstrap& bootstrap, std::span<const Address> addresses,
                             std::span<const uint64_t> values, int descriptor,
-                            const std::function<void(Letter)>& receive) const;
+                            const std::function<void(Message)>& receive) const;
 
  private:
   enum class Delivery { kDone, kRetry, kUnreachable };
   [[nodiscard]] Delivery trySend(const Address& to, int sender, uint64_t value, int descriptor) const;
-  [[nodiscard]] std::optional<Letter> tryReceive() const;
+  [[nodiscard]] std::optional<Message> tryReceive() const;
 
   Address address_;
   Descriptor socket_;
 };
 
-}  // namespace epccl::comm
+}  // namespace epccl::bootstrap

@@ -11,40 +11,40 @@
 #include "bootstrap/descriptor_limit.h"
 #include "bootstrap/frames.h"
 
-namespace epccl::comm {
+namespace epccl::bootstrap {
 namespace {
 
 constexpr double kLongestLingerSeconds = 30;
 
-struct RefusedCall {
+struct RejectedCall {
   double retrySeconds;
   std::string reason;
-  std::optional<Deadline> patience;  // from when a peer waits
+  std::optional<Deadline> deadline;  // from when a peer waits
 };
 
 struct Member {
   Socket socket;  // closed once it has left
   FrameReader reader;
-  std::optional<int> rank;  // once seated; in range unless the meeting has failed
+  std::optional<int> rank;  // once admitted; in range unless the bootstrap has failed
   bool inThisProcess = false;
   std::optional<std::string> part;
-  std::optional<RefusedCall> refused;  // until its next part
+  std::optional<RejectedCall> rejected;  // until its next part
 };
 
 bool isInRange(const Join& join) {
   return join.rank >= 0 && join.rank < join.ranks && join.ranks <= EPCCL_MAX_RANKS;
 }
 
-class Meeting {
+class RootServer {
  public:
-  Meeting(Listener listener, int wake, const std::atomic<bool>& stop)
+  RootServer(Listener listener, int wake, const std::atomic<bool>& stop)
       : listener_(std::move(listener)), wake_(wake), stop_(stop) {}
 
   void run() {
     try {
       while (!stop_ && !over()) serve();
     } catch (const std::exception& error) {
-      failAll({ncclSystemError, std::string("the rendezvous failed: ") + error.what()});
+      failAll({ncclSystemError, std::string("the bootstrap failed: ") + error.what()});
     }
   }
 
@@ -60,8 +60,8 @@ class Meeting {
     watched.push_back({listener_.fd(), POLLIN, 0});
     watched.push_back({wake_, POLLIN, 0});
     const Deadline* due = linger_ && members_.empty() ? &*linger_ : awaitRetries();
-    const int patience = due != nullptr ? due->pollMilliseconds() : -1;
-    if (poll(watched.data(), watched.size(), patience) < 0 && errno != EINTR) failErrno("poll");
+    const int timeout = due != nullptr ? due->pollMilliseconds() : -1;
+    if (poll(watched.data(), watched.size(), timeout) < 0 && errno != EINTR) failErrno("poll");
 
     for (size_t index = 0; index < members_.size(); ++index) {
       if (watched[index].revents != 0) listenTo(members_[index]);
@@ -70,15 +70,15 @@ class Meeting {
     while (std::optional<Socket> socket = listener_.tryAccept()) members_.push_back({std::move(*socket)});
   }
 
-  // Fails a round that has waited too long for a refused call to be repeated. Null unless one still waits.
+  // Fails a round that has waited too long for a rejected call to be repeated. Null unless one still waits.
   const Deadline* awaitRetries() {
     const Deadline* running = nullptr;
     for (Member& member : members_) {
-      if (!member.refused || parts_ == 0 || failure_) continue;
-      auto& [seconds, reason, patience] = *member.refused;
-      if (!patience) patience = Deadline::after(seconds);
-      running = &*patience;
-      if (!patience->expired()) continue;
+      if (!member.rejected || parts_ == 0 || failure_) continue;
+      auto& [seconds, reason, deadline] = *member.rejected;
+      if (!deadline) deadline = Deadline::after(seconds);
+      running = &*deadline;
+      if (!deadline->expired()) continue;
       failAll({ncclRemoteError,
                fmt::format("rank {} did not repeat its refused call within {} s (EPCCL_RETRY_TIMEOUT): {}",
                            *member.rank, seconds, reason)});
@@ -92,25 +92,25 @@ class Meeting {
     } catch (const Error&) {
       member.socket = {};
       if (member.rank) {
-        failAll({ncclRemoteError, fmt::format("rank {} is gone: it left the rendezvous", *member.rank)});
+        failAll({ncclRemoteError, fmt::format("rank {} is gone: it left the bootstrap", *member.rank)});
       }
     }
   }
 
   void handle(Member& member, Frame& frame) {
     std::string_view body = frame.body;
-    if (frame.kind == FrameKind::kJoin) return seat(member, take<Join>(body));
+    if (frame.kind == FrameKind::kJoin) return admit(member, take<Join>(body));
     if (!member.rank || failure_) return;
     if (frame.kind == FrameKind::kQuit) {
       failAll({ncclRemoteError, fmt::format("rank {} failed: {}", *member.rank, body)});
     } else if (frame.kind == FrameKind::kGiveUp && member.part) {  // else its answer is on the way
       failAll({ncclRemoteError,
                fmt::format("rank {} gave up waiting for {}: {}", *member.rank, listRanks(missing()), body)});
-    } else if (frame.kind == FrameKind::kRefusal && !member.part) {
+    } else if (frame.kind == FrameKind::kRejection && !member.part) {
       const auto seconds = take<double>(body);
-      member.refused = {seconds, std::string(body)};
+      member.rejected = {seconds, std::string(body)};
     } else if (frame.kind == FrameKind::kPart && !member.part) {
-      member.refused.reset();
+      member.rejected.reset();
       member.part = std::move(frame.body);
       if (++parts_ == first_.ranks) answer();
     }
@@ -134,7 +134,7 @@ class Meeting {
     return std::nullopt;
   }
 
-  void seat(Member& member, const Join& join) {
+  void admit(Member& member, const Join& join) {
     if (arrivals_++ == 0) first_ = join;
     if (isInRange(join)) expected_ = std::max(expected_, join.ranks);
     allowDescriptorsFor(expected_);
@@ -199,7 +199,7 @@ class Meeting {
     try {
       sendFrame(member.socket, kind, body, Deadline::after(first_.timeoutSeconds, &stop_));
     } catch (const Error& error) {
-      logTrace("rendezvous: {}", error.what());
+      logTrace("bootstrap root: {}", error.what());
       shutdown(member.socket.fd(), SHUT_RDWR);  // the next read finds it gone
     }
   }
@@ -224,7 +224,7 @@ BootstrapRoot::BootstrapRoot(const SocketAddress& address) : wake_(eventfd(0, EF
   Listener listener(address);
   invitation_ = listener.invitation();
   thread_ = std::thread([this, listener = std::move(listener)]() mutable {
-    Meeting(std::move(listener), wake_.get(), stop_).run();
+    RootServer(std::move(listener), wake_.get(), stop_).run();
     ended_ = true;
   });
 }
@@ -235,4 +235,4 @@ BootstrapRoot::~BootstrapRoot() {
   thread_.join();
 }
 
-}  // namespace epccl::comm
+}  // namespace epccl::bootstrap

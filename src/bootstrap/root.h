@@ -5,9 +5,9 @@
 
 #include "base/listener.h"
 
-namespace epccl::comm {
+namespace epccl::bootstrap {
 
-// The centre of a rendezvous: a thread that seats ranks and then, round after round, gives each of them the
+// The centre of a bootstrap: a thread that admits ranks and then, round after round, gives each of them the
 // parts that all have sent. The first thing to go wrong is told to every rank, latecomers included. It ends
 // by itself once its ranks have come and gone.
 class BootstrapRoot {
@@ -26,4 +26,4 @@ class BootstrapRoot {
   std::thread thread_;
 };
 
-}  // namespace epccl::comm
+}  // namespace epccl::bootstrap

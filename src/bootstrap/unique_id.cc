@@ -9,7 +9,7 @@
 #include "base/error.h"
 #include "bootstrap/root.h"
 
-namespace epccl::comm {
+namespace epccl::bootstrap {
 namespace {
 
 constexpr uint32_t kMagic = 0x4c435045;  // "EPCL"
@@ -20,49 +20,49 @@ struct IdContent {
 };
 static_assert(sizeof(IdContent) <= sizeof(epcclUniqueId));
 
-class OpenHubs {
+class OpenRoots {
  public:
-  ~OpenHubs() {
+  ~OpenRoots() {
     endWhere([](const BootstrapRoot&) { return true; });
   }
 
   Invitation open(const SocketAddress& address) {
-    endWhere([](const BootstrapRoot& hub) { return hub.ended(); });
-    auto hub = std::make_unique<BootstrapRoot>(address);
+    endWhere([](const BootstrapRoot& root) { return root.ended(); });
+    auto root = std::make_unique<BootstrapRoot>(address);
     const std::lock_guard lock(mutex_);
-    return hubs_.emplace_back(Entry{getpid(), std::move(hub)}).hub->invitation();
+    return roots_.emplace_back(Entry{getpid(), std::move(root)}).root->invitation();
   }
 
   void endWhere(const std::function<bool(const BootstrapRoot&)>& condition) {
     const std::lock_guard lock(mutex_);
-    for (Entry& entry : hubs_) {
+    for (Entry& entry : roots_) {
       if (entry.process != getpid()) {
-        (void)entry.hub.release();  // a forked child has the object, but no thread to join
-      } else if (condition(*entry.hub)) {
-        entry.hub.reset();
+        (void)entry.root.release();  // a forked child has the object, but no thread to join
+      } else if (condition(*entry.root)) {
+        entry.root.reset();
       }
     }
-    std::erase_if(hubs_, [](const Entry& entry) { return !entry.hub; });
+    std::erase_if(roots_, [](const Entry& entry) { return !entry.root; });
   }
 
  private:
   struct Entry {
     pid_t process;
-    std::unique_ptr<BootstrapRoot> hub;
+    std::unique_ptr<BootstrapRoot> root;
   };
   std::mutex mutex_;
-  std::vector<Entry> hubs_;
+  std::vector<Entry> roots_;
 };
 
-OpenHubs& openHubs() {
-  static OpenHubs hubs;
-  return hubs;
+OpenRoots& openRoots() {
+  static OpenRoots roots;
+  return roots;
 }
 
 }  // namespace
 
 epcclUniqueId makeUniqueId(const SocketAddress& address) {
-  const IdContent content{kMagic, openHubs().open(address)};
+  const IdContent content{kMagic, openRoots().open(address)};
   epcclUniqueId id{};
   std::memcpy(id.internal, &content, sizeof content);
   return id;
@@ -78,7 +78,8 @@ Invitation invitationOf(const epcclUniqueId& id) {
 }
 
 void retireUniqueId(const Invitation& invitation) {
-  openHubs().endWhere([&](const BootstrapRoot& hub) { return hub.invitation().token == invitation.token; });
+  openRoots().endWhere(
+      [&](const BootstrapRoot& root) { return root.invitation().token == invitation.token; });
 }
 
-}  // namespace epccl::comm
+}  // namespace epccl::bootstrap

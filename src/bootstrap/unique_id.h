@@ -1,17 +1,17 @@
-// A unique id is the invitation to a hub that runs in the process which made it.
+// A unique id is the listen handle of a root that runs in the process which made it.
 #pragma once
 
 #include "base/listener.h"
 #include "epccl.h"
 
-namespace epccl::comm {
+namespace epccl::bootstrap {
 
 epcclUniqueId makeUniqueId(const SocketAddress& address);
 
 // Throws unless `id` came from makeUniqueId.
 Invitation invitationOf(const epcclUniqueId& id);
 
-// Ends the id's hub, if it runs in this process.
+// Ends the id's root, if it runs in this process.
 void retireUniqueId(const Invitation& invitation);
 
-}  // namespace epccl::comm
+}  // namespace epccl::bootstrap

@@ -19,31 +19,31 @@
 namespace epccl::comm {
 namespace {
 
-SocketAddress hubAddress(const InitArgs& seat) {
+SocketAddress rootAddress(const InitArgs& args) {
   const SocketAddress loopback = SocketAddress::loopback();
-  return seat.id.address.host() == loopback.host() ? loopback : socketInterfaces().front().address;
+  return args.id.address.host() == loopback.host() ? loopback : socketInterfaces().front().address;
 }
 
-bool decideReuse(std::span<const PeerInfo> profiles, int rank) {
-  std::vector<Ballot> ballots;
-  for (const PeerInfo& profile : profiles) ballots.push_back(profile.ballot);
-  const Verdict verdict = countVotes(ballots);
+bool decideReuse(std::span<const PeerInfo> peers, int rank) {
+  std::vector<nccl::Ballot> ballots;
+  for (const PeerInfo& peer : peers) ballots.push_back(peer.ballot);
+  const nccl::Verdict verdict = nccl::countVotes(ballots);
   if (!verdict.reuse) logInfo("rank {}: not reusing the NCCL communicator ({})", rank, verdict.objections);
   return verdict.reuse;
 }
 
-WorkspaceMap agreeOnMap(Bootstrap& rendezvous, const Engine& engine, std::span<const PeerInfo> profiles,
-                        const Topology& topology) {
-  const Options& options = profiles.front().options;
+WorkspaceMap agreeOnMap(bootstrap::Bootstrap& bootstrap, const Engine& engine,
+                        std::span<const PeerInfo> peers, const Topology& topology) {
+  const Options& options = peers.front().options;
   uint64_t ringBytes = options.ringBytes;
   if (ringBytes == 0) {  // different GPUs may suggest different sizes
-    const uint64_t suggested = engine.defaultRingBytes(rendezvous.ranks(), fewestRanksOnDevice(profiles));
-    ringBytes = std::ranges::max(rendezvous.gather(suggested));
+    const uint64_t suggested = engine.defaultRingBytes(bootstrap.ranks(), fewestRanksOnDevice(peers));
+    ringBytes = std::ranges::max(bootstrap.gather(suggested));
   }
   const uint64_t linkRingBytes = options.linkRingBytes != 0
                                      ? options.linkRingBytes
                                      : defaultLinkRingBytes(topology, engine.cudaDevice() >= 0);
-  return WorkspaceMap::make({rendezvous.ranks(), ringBytes, options.splitTokens, options.splitRowBytes,
+  return WorkspaceMap::make({bootstrap.ranks(), ringBytes, options.splitTokens, options.splitRowBytes,
                              topology.nodes() > 1 ? &topology : nullptr, linkRingBytes, options.masking});
 }
 
@@ -56,38 +56,41 @@ ShareableMemory makeWorkspace(Allocator& allocator, const WorkspaceMap& map, uin
 }
 
 // Each node's first rank makes it, in host memory whatever the engine.
-std::unique_ptr<Memory> shareRoll(Bootstrap& rendezvous, const IpcSocket& mailbox,
-                                  std::span<const IpcSocket::Address> mailboxes, const Topology& topology) {
+std::unique_ptr<Memory> shareLivenessTable(bootstrap::Bootstrap& bootstrap,
+                                           const bootstrap::IpcSocket& ipcSocket,
+                                           std::span<const bootstrap::IpcSocket::Address> ipcAddresses,
+                                           const Topology& topology) {
   cpu::HostAllocator host;
   int first = 0;
-  while (topology.nodeOf(first) != topology.nodeOf(rendezvous.rank())) ++first;
-  ShareableMemory made = rendezvous.rank() == first
-                             ? host.allocateShareable(LivenessTable::bytesFor(rendezvous.ranks()))
+  while (topology.nodeOf(first) != topology.nodeOf(bootstrap.rank())) ++first;
+  ShareableMemory made = bootstrap.rank() == first
+                             ? host.allocateShareable(health::LivenessTable::bytesFor(bootstrap.ranks()))
                              : ShareableMemory{};
-  return std::move(shareBlocks(rendezvous, mailbox, mailboxes, topology, host, std::move(made))[first]);
+  return std::move(
+      memory::shareBlocks(bootstrap, ipcSocket, ipcAddresses, topology, host, std::move(made))[first]);
 }
 
 }  // namespace
 
-Communicator::Communicator(const InitArgs& seat, const Options& options)
-    : rank_(seat.rank),
-      ranks_(seat.ranks),
-      status_(seat.rank, options.timeoutSeconds),
-      windows_(seat.rank),
-      family_(seat.family) {
+Communicator::Communicator(const InitArgs& args, const Options& options)
+    : rank_(args.rank),
+      ranks_(args.ranks),
+      status_(args.rank, options.timeoutSeconds),
+      registry_(args.rank),
+      family_(args.family) {
   static std::once_flag introduced;
   std::call_once(introduced, logVersion);
-  allowDescriptorsFor(ranks_);
+  bootstrap::allowDescriptorsFor(ranks_);
   {
-    Bootstrap rendezvous(seat.id, rank_, ranks_, status_);
+    bootstrap::Bootstrap bootstrap(args.id, rank_, ranks_, status_);
     try {
-      join(seat, options, rendezvous);
+      join(args, options, bootstrap);
     } catch (const std::exception& error) {
-      rendezvous.quit(error.what());
+      bootstrap.quit(error.what());
       throw;
     }
   }
-  retireUniqueId(seat.id);
+  bootstrap::retireUniqueId(args.id);
   logInfo("rank {} of {}: ready on {}, {} bytes of workspace, rings of {}{}", rank_, ranks_,
           isSynchronous() ? "the CPU" : fmt::format("GPU {}", engine_->cudaDevice()), map_.bytes,
           map_.ringBytes, reusesNccl() ? ", reusing the NCCL communicator" : "");
@@ -95,47 +98,49 @@ Communicator::Communicator(const InitArgs& seat, const Options& options)
 
 Communicator::~Communicator() = default;
 
-void Communicator::join(const InitArgs& seat, Options options, Bootstrap& rendezvous) {
-  // Not before the hub knows of this rank: starting CUDA takes seconds, and may be the end of the process.
+void Communicator::join(const InitArgs& args, Options options, bootstrap::Bootstrap& bootstrap) {
+  // Not before the bootstrap root knows of this rank: starting CUDA takes seconds, and may be the end of the
+  // process.
   options.device = settleDevice(options.device);
-  engine_ = makeEngine(options.device, seat.cudaDevice);
-  link_ = engine_->allocator().allocateHost(sizeof(StatusBlock));
-  auto* link = reinterpret_cast<StatusBlock*>(link_->data());
-  status_.attach(link);
+  engine_ = makeEngine(options.device, args.cudaDevice);
+  statusBlock_ = engine_->allocator().allocateHost(sizeof(StatusBlock));
+  auto* statusBlock = reinterpret_cast<StatusBlock*>(statusBlock_->data());
+  status_.attach(statusBlock);
   if (family_) family_->setDevice(rank_, engine_->cudaDevice());
-  if (rank_ == 0) hub_ = std::make_unique<BootstrapRoot>(hubAddress(seat));
+  if (rank_ == 0) root_ = std::make_unique<bootstrap::BootstrapRoot>(rootAddress(args));
 
   // Half the time, so that a communicator which never becomes ready costs a vote and not the peers' patience.
   const Deadline ballotDeadline = Deadline::after(options.timeoutSeconds / 2);
-  const std::vector<PeerInfo> profiles = rendezvous.gather(
+  const std::vector<PeerInfo> peers = bootstrap.gather(
       PeerInfo{options, kLinkDelayNs, engine_->uuid(),
-               fillBallot(seat.ncclComm, options.reuseNccl, engine_->cudaDevice(), ballotDeadline),
-               hub_ ? hub_->invitation() : Invitation{}});
-  checkAgreement(profiles);
-  hubInvitation_ = profiles.front().hub;
-  if (decideReuse(profiles, rank_)) borrowed_ = seat.ncclComm;
+               nccl::fillBallot(args.ncclComm, options.reuseNccl, engine_->cudaDevice(), ballotDeadline),
+               root_ ? root_->invitation() : Invitation{}});
+  checkAgreement(peers);
+  rootHandle_ = peers.front().root;
+  if (decideReuse(peers, rank_)) borrowed_ = args.ncclComm;
 
-  const IpcSocket mailbox;
-  const std::vector<IpcSocket::Address> mailboxes =
-      reusesNccl() ? gatherOverNccl(borrowed_, rendezvous, *engine_, seat.id.token, mailbox.address())
-                   : rendezvous.gather(mailbox.address());
-  nodes_ = findNodes(rendezvous, mailbox, mailboxes, engine_->allocator(), hostIdOf(rank_, ranks_));
+  const bootstrap::IpcSocket ipcSocket;
+  const std::vector<bootstrap::IpcSocket::Address> ipcAddresses =
+      reusesNccl() ? nccl::gatherOverNccl(borrowed_, bootstrap, *engine_, args.id.token, ipcSocket.address())
+                   : bootstrap.gather(ipcSocket.address());
+  nodes_ = topology::findNodes(bootstrap, ipcSocket, ipcAddresses, engine_->allocator(),
+                               topology::hostIdOf(rank_, ranks_));
 
-  map_ = agreeOnMap(rendezvous, *engine_, profiles, topology());
+  map_ = agreeOnMap(bootstrap, *engine_, peers, topology());
   hostCounts_.emplace(engine_->allocator(), map_.countsStride);
-  workspaces_ = shareBlocks(rendezvous, mailbox, mailboxes, topology(), engine_->allocator(),
-                            makeWorkspace(engine_->allocator(), map_, options.firstStep));
+  workspaces_ = memory::shareBlocks(bootstrap, ipcSocket, ipcAddresses, topology(), engine_->allocator(),
+                                    makeWorkspace(engine_->allocator(), map_, options.firstStep));
   if (map_.spansNodes()) {
-    network_ = std::make_unique<Network>(rendezvous, *nodes_, map_, options.firstStep, *engine_, status_);
+    network_ = std::make_unique<Network>(bootstrap, *nodes_, map_, options.firstStep, *engine_, status_);
   }
 
   for (const auto& block : workspaces_) workspaceAddresses_.push_back(block ? block->data() : nullptr);
-  engine_->attach({rank_, map_, workspaceAddresses_, link, ranksOnDevice(profiles, rank_), options.sms,
-                   network_ ? network_->port() : ProxyChannel{}});
-  watchdog_ =
-      std::make_unique<Watchdog>(shareRoll(rendezvous, mailbox, mailboxes, topology()), rank_, *engine_, map_,
-                                 workspaceAddresses_, status_, network_ ? &network_->proxy() : nullptr);
-  rendezvous.barrier();
+  engine_->attach({rank_, map_, workspaceAddresses_, statusBlock, ranksOnDevice(peers, rank_), options.sms,
+                   network_ ? network_->proxyChannel() : ProxyChannel{}});
+  watchdog_ = std::make_unique<health::Watchdog>(
+      shareLivenessTable(bootstrap, ipcSocket, ipcAddresses, topology()), rank_, *engine_, map_,
+      workspaceAddresses_, status_, network_ ? &network_->proxy() : nullptr);
+  bootstrap.barrier();
   watchdog_->start();
 }
 
@@ -150,11 +155,11 @@ void Communicator::close() {
   watchdog_.reset();
   status_.end({ncclInvalidUsage, "the communicator has been destroyed"});
   network_.reset();
-  rendezvous_.reset();
-  hub_.reset();
+  bootstrap_.reset();
+  root_.reset();
   owned_.reset();
   family_.reset();
-  windows_.clear();
+  registry_.clear();
   workspaces_.clear();
   hostCounts_.reset();
   if (failure) std::rethrow_exception(failure);
@@ -165,14 +170,16 @@ epcclLinkRings_t Communicator::linkRings() const {
   return network_->ringsOnGpu() ? epcclLinkRingsGpu : epcclLinkRingsHost;
 }
 
-const char* Communicator::nic() const { return network_ ? network_->mesh().deviceInfo().name.c_str() : ""; }
+const char* Communicator::nic() const {
+  return network_ ? network_->endpoint().deviceInfo().name.c_str() : "";
+}
 
 epcclCommStats_t Communicator::stats() const {
-  const RankState state = readRankState(*engine_, workspaceAddresses_[rank_]);
+  const RankState state = health::readRankState(*engine_, workspaceAddresses_[rank_]);
   return {.peerRows = state.peerRows,
           .netRows = state.netRows,
-          .wireBytes = network_ ? network_->mesh().bytesSent() : 0,
-          .wireMessages = network_ ? network_->mesh().messagesSent() : 0};
+          .wireBytes = network_ ? network_->endpoint().bytesSent() : 0,
+          .wireMessages = network_ ? network_->endpoint().messagesSent() : 0};
 }
 
 void Communicator::checkProcess() const {
@@ -186,43 +193,45 @@ void Communicator::abort() {
       {ncclRemoteError, fmt::format("rank {} aborted the communicator (epcclCommAbort)", rank_)});
 }
 
-Bootstrap& Communicator::meet(Purpose purpose) {
+bootstrap::Bootstrap& Communicator::bootstrapFor(bootstrap::Purpose purpose) {
   checkProcess();
   status_.check();
   if (const std::optional<int> gone = status_.departedPeer()) fail(ncclRemoteError, "rank {} is gone", *gone);
-  if (!rendezvous_) rendezvous_ = std::make_unique<Bootstrap>(hubInvitation_, rank_, ranks_, status_);
-  rendezvous_->setPurpose(purpose);
-  return *rendezvous_;
+  if (!bootstrap_) bootstrap_ = std::make_unique<bootstrap::Bootstrap>(rootHandle_, rank_, ranks_, status_);
+  bootstrap_->setPurpose(purpose);
+  return *bootstrap_;
 }
 
-void* Communicator::allocateWindow(size_t bytes) {
-  return windows_.allocate(meet(Purpose::kMemAlloc), topology(), engine_->allocator(), bytes);
+void* Communicator::allocateRegistered(size_t bytes) {
+  return registry_.allocate(bootstrapFor(bootstrap::Purpose::kMemAlloc), topology(), engine_->allocator(),
+                            bytes);
 }
 
 ncclComm_t Communicator::nccl() {
   if (reusesNccl()) return borrowed_;
   if (!owned_) {
-    owned_ = family_ ? family_->take(rank_, status_)
-                     : OwnedNccl::create(meet(Purpose::kGetNccl), engine_->cudaDevice());
+    owned_ = family_
+                 ? family_->take(rank_, status_)
+                 : nccl::OwnedNccl::create(bootstrapFor(bootstrap::Purpose::kGetNccl), engine_->cudaDevice());
   }
   return owned_->get();
 }
 
-void Communicator::refuseMeeting(Purpose purpose, std::string_view reason) noexcept {
-  if (purpose == Purpose::kGetNccl && (reusesNccl() || owned_ || family_)) return;  // nobody waits
+void Communicator::rejectCollective(bootstrap::Purpose purpose, std::string_view reason) noexcept {
+  if (purpose == bootstrap::Purpose::kGetNccl && (reusesNccl() || owned_ || family_)) return;  // nobody waits
   try {
-    meet(purpose).refuse(reason);
+    bootstrapFor(purpose).reject(reason);
   } catch (const std::exception& error) {
-    logInfo("rank {} could not tell the others of a refused call: {}", rank_, error.what());
+    logInfo("rank {} could not tell the others of a rejected call: {}", rank_, error.what());
   }
 }
 
 void withdraw(const epcclUniqueId& id, int rank, int ranks, std::string_view reason) noexcept {
-  constexpr double kPatienceSeconds = 30;
+  constexpr double kTimeoutSeconds = 30;
   if (rank == 0 && ranks == 1) return;
   try {
-    const Status status(rank, kPatienceSeconds);
-    Bootstrap(invitationOf(id), rank, ranks, status).quit(reason);
+    const status::Status status(rank, kTimeoutSeconds);
+    bootstrap::Bootstrap(bootstrap::invitationOf(id), rank, ranks, status).quit(reason);
   } catch (const std::exception& error) {
     logInfo("rank {} could not tell the others that it failed: {}", rank, error.what());
   }

@@ -11,14 +11,23 @@
 #include "status/status.h"
 #include "topology/nodes.h"
 
+namespace epccl::bootstrap {
+class BootstrapRoot;
+enum class Purpose : uint32_t;
+}  // namespace epccl::bootstrap
+
+namespace epccl::health {
+class Watchdog;
+}
+
+namespace epccl::nccl {
+class NcclFamily;
+class OwnedNccl;
+}  // namespace epccl::nccl
+
 namespace epccl::comm {
 
-class BootstrapRoot;
-class NcclFamily;
 class Network;
-class OwnedNccl;
-class Watchdog;
-enum class Purpose : uint32_t;
 
 // One rank's place in the communicator that is being created.
 struct InitArgs {
@@ -27,14 +36,14 @@ struct InitArgs {
   int ranks;
   int cudaDevice = -1;  // the current one
   ncclComm_t ncclComm = nullptr;
-  std::shared_ptr<NcclFamily> family;  // only from epcclCommInitAll
+  std::shared_ptr<nccl::NcclFamily> family;  // only from epcclCommInitAll
 };
 
 // One rank of a communicator. Calls come from one thread at a time, except that any may use status().
 class Communicator {
  public:
   // Collective. A failure here is told to the other ranks.
-  Communicator(const InitArgs& seat, const Options& options);
+  Communicator(const InitArgs& args, const Options& options);
   ~Communicator();
 
   // Waits for eager calls, and frees all but what plans need in order to be destroyed.
@@ -52,46 +61,46 @@ class Communicator {
   [[nodiscard]] const char* nic() const;
   [[nodiscard]] epcclCommStats_t stats() const;
 
-  Status& status() { return status_; }
+  status::Status& status() { return status_; }
   HostCounts& hostCounts() { return *hostCounts_; }
-  InFlightCalls& splits() { return splits_; }
-  BufferRegistry& windows() { return windows_; }
+  InFlightCalls& inFlightCalls() { return inFlightCalls_; }
+  memory::BufferRegistry& registry() { return registry_; }
 
   void abort();
-  void* allocateWindow(size_t bytes);  // collective
-  ncclComm_t nccl();                   // collective
-  // One of those two was refused here. Peers that wait in theirs are released, unless it is soon repeated.
-  void refuseMeeting(Purpose purpose, std::string_view reason) noexcept;
+  void* allocateRegistered(size_t bytes);  // collective
+  ncclComm_t nccl();                       // collective
+  // One of those two was rejected here. Peers that wait in theirs are released, unless it is soon repeated.
+  void rejectCollective(bootstrap::Purpose purpose, std::string_view reason) noexcept;
 
  private:
-  void join(const InitArgs& seat, Options options, Bootstrap& rendezvous);
-  Bootstrap& meet(Purpose purpose);
+  void join(const InitArgs& args, Options options, bootstrap::Bootstrap& bootstrap);
+  bootstrap::Bootstrap& bootstrapFor(bootstrap::Purpose purpose);
 
   int rank_;
   int ranks_;
   pid_t process_ = getpid();
-  std::optional<Nodes> nodes_;
+  std::optional<topology::Nodes> nodes_;
   WorkspaceMap map_{};
-  Status status_;
-  InFlightCalls splits_;
+  status::Status status_;
+  InFlightCalls inFlightCalls_;
 
   std::unique_ptr<Engine> engine_;
-  std::unique_ptr<Memory> link_;
+  std::unique_ptr<Memory> statusBlock_;
   std::optional<HostCounts> hostCounts_;
-  Blocks workspaces_;
+  memory::Blocks workspaces_;
   std::vector<std::byte*> workspaceAddresses_;
-  BufferRegistry windows_;
+  memory::BufferRegistry registry_;
   std::unique_ptr<Network> network_;  // null on one node
-  std::unique_ptr<Watchdog> watchdog_;
+  std::unique_ptr<health::Watchdog> watchdog_;
 
-  // The process that made the id may end after creation, so later meetings are at rank 0's own hub.
-  std::unique_ptr<BootstrapRoot> hub_;
-  Invitation hubInvitation_;
-  std::unique_ptr<Bootstrap> rendezvous_;  // connected when first needed
+  // The process that made the id may end after creation, so later rounds go through rank 0's own root.
+  std::unique_ptr<bootstrap::BootstrapRoot> root_;
+  Invitation rootHandle_;
+  std::unique_ptr<bootstrap::Bootstrap> bootstrap_;  // connected when first needed
 
   ncclComm_t borrowed_ = nullptr;
-  std::shared_ptr<NcclFamily> family_;
-  std::shared_ptr<OwnedNccl> owned_;
+  std::shared_ptr<nccl::NcclFamily> family_;
+  std::shared_ptr<nccl::OwnedNccl> owned_;
 };
 
 // For a rank that fails before it can construct its Communicator: tells the others, without waiting for them.

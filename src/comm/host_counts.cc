@@ -7,25 +7,25 @@
 namespace epccl::comm {
 
 HostCounts::HostCounts(Allocator& allocator, int mostLocalExperts)
-    : slotWords_(kCountsExperts + mostLocalExperts),
-      memory_(allocator.allocateHost(kSlots * slotWords_ * sizeof(uint64_t))) {}
+    : answerWords_(kCountsExperts + mostLocalExperts),
+      memory_(allocator.allocateHost(kAnswers * answerWords_ * sizeof(uint64_t))) {}
 
-uint64_t* HostCounts::slot(Request request) const {
-  return reinterpret_cast<uint64_t*>(memory_->data()) + request % kSlots * slotWords_;
+uint64_t* HostCounts::wordsOf(Request request) const {
+  return reinterpret_cast<uint64_t*>(memory_->data()) + request % kAnswers * answerWords_;
 }
 
-uint32_t HostCounts::await(Request request, int word, const Status& status) const {
+uint32_t HostCounts::await(Request request, int word, const status::Status& status) const {
   using namespace std::chrono_literals;
   constexpr auto kSpin = 2ms;  // a sleep overshoots by more than a decode step takes
   constexpr auto kGrace = 1s;  // the call's own time-out says more, so it gets to come first
   std::optional<Deadline::Clock::time_point> start;
   for (;;) {
-    if (latest_ - request >= kSlots) {
+    if (latest_ - request >= kAnswers) {
       fail(ncclInvalidUsage,
            "the counts are gone: {} later calls have used EPCCL_HOST_COUNTS, and {} are kept",
-           latest_ - request, kSlots);
+           latest_ - request, kAnswers);
     }
-    const uint64_t answer = std::atomic_ref(slot(request)[word]).load(std::memory_order_acquire);
+    const uint64_t answer = std::atomic_ref(wordsOf(request)[word]).load(std::memory_order_acquire);
     status.check();
     if (stepOf(answer) == ticket(request)) return valueOf(answer);
 

@@ -18,15 +18,15 @@ constexpr int kOwnDescriptors = 8;  // beside a socket for each peer
 
 struct Nic {
   std::shared_ptr<net::Device> device;
-  std::optional<net::Machine> machine;  // only where it matters
-  net::Distance distance = net::Distance::kUnknown;
+  std::optional<topology::Machine> machine;  // only where it matters
+  topology::Distance distance = topology::Distance::kUnknown;
 };
 
 std::string busIdOf(const net::Device& device) { return std::string(net::busIdOf(device.info().pciPath)); }
 
 // All ranks of a machine work out the same pairing. Where it holds several nodes, the ranks of a rail come
 // one after another, so that ties give them different NICs.
-Nic chooseNic(int rank, const Nodes& nodes, const std::vector<std::string>& gpuOfRank) {
+Nic chooseNic(int rank, const topology::Nodes& nodes, const std::vector<std::string>& gpuOfRank) {
   const net::Devices devices = net::openDevices();
   if (devices.size() == 1 && gpuOfRank[rank].empty()) return {devices.front()};
   std::vector<int> order = nodes.machine;
@@ -36,8 +36,8 @@ Nic chooseNic(int rank, const Nodes& nodes, const std::vector<std::string>& gpuO
   std::vector<std::string> nics;
   for (const int peer : order) gpus.push_back(gpuOfRank[peer]);
   for (const auto& device : devices) nics.push_back(busIdOf(*device));
-  const net::Machine machine = net::Machine::discover();
-  const net::Pairing pairing = machine.pair(gpus, nics)[std::ranges::find(order, rank) - order.begin()];
+  const topology::Machine machine = topology::Machine::discover();
+  const topology::Pairing pairing = machine.pair(gpus, nics)[std::ranges::find(order, rank) - order.begin()];
   logInfo("rank {}: chose {} of {} NICs ({})", rank, devices[pairing.nic]->info().name, devices.size(),
           nameOf(pairing.distance));
   return {devices[pairing.nic], machine, pairing.distance};
@@ -47,13 +47,13 @@ bool mayReachGpu(const Nic& nic) {
   const std::string wanted = settings::choice("EPCCL_GPUDIRECT");
   const net::DeviceInfo& info = nic.device->info();
   return (info.gpuByPeerMemory || info.gpuByDmaBuf) &&
-         (wanted == "on" || (wanted == "auto" && nic.distance != net::Distance::kMachine));
+         (wanted == "on" || (wanted == "auto" && nic.distance != topology::Distance::kMachine));
 }
 
 // A launcher may have given each rank its own cores, or all the same.
-int coresOfOwn(const Nodes& nodes, Bootstrap& rendezvous) {
-  const std::vector<int> cpus = net::allowedCpus();
-  const std::vector<int> firstCpus = rendezvous.gather(cpus.front());
+int coresOfOwn(const topology::Nodes& nodes, bootstrap::Bootstrap& bootstrap) {
+  const std::vector<int> cpus = topology::allowedCpus();
+  const std::vector<int> firstCpus = bootstrap.gather(cpus.front());
   return static_cast<int>(std::ssize(cpus) / std::ranges::count(nodes.machine, cpus.front(),
                                                                 [&](int peer) { return firstCpus[peer]; }));
 }
@@ -68,38 +68,39 @@ uint64_t defaultLinkRingBytes(const Topology& topology, bool onGpu) {
   return kLinkBytes * (onGpu ? std::min(topology.shares(NetPath::kRelay), kMostLinks) : 1);
 }
 
-Network::Network(Bootstrap& rendezvous, const Nodes& nodes, const WorkspaceMap& map, uint32_t firstStep,
-                 Engine& engine, Status& status)
+Network::Network(bootstrap::Bootstrap& bootstrap, const topology::Nodes& nodes, const WorkspaceMap& map,
+                 uint32_t firstStep, Engine& engine, status::Status& status)
     : topology_(nodes.topology) {
-  const int rank = rendezvous.rank();
+  const int rank = bootstrap.rank();
   const ProxyMap layout{map};
-  net::RmaConfig shape{.rank = rank, .ranks = map.ranks, .targetOffset = layout.inbound(0)};
+  net::RmaConfig config{.rank = rank, .ranks = map.ranks, .targetOffset = layout.inbound(0)};
   for (int peer = 0; peer < map.ranks; ++peer) {
-    if (topology_.nodeOf(peer) != topology_.nodeOf(rank)) shape.peers.push_back(peer);
+    if (topology_.nodeOf(peer) != topology_.nodeOf(rank)) config.peers.push_back(peer);
   }
-  allowDescriptorsFor(map.ranks, static_cast<int>(nodes.machine.size()) * (map.ranks + kOwnDescriptors));
+  bootstrap::allowDescriptorsFor(map.ranks,
+                                 static_cast<int>(nodes.machine.size()) * (map.ranks + kOwnDescriptors));
 
-  const int cores = coresOfOwn(nodes, rendezvous);
-  shape.cores = net::coresForRma(cores, engine.cudaDevice() >= 0);
+  const int cores = coresOfOwn(nodes, bootstrap);
+  config.cores = net::coresForRma(cores, engine.cudaDevice() >= 0);
   const bool crowded = cores < 2;  // the caller's thread and the proxy
-  const std::vector<std::string> gpus = rendezvous.gatherBytes(engine.pciBusId());
+  const std::vector<std::string> gpus = bootstrap.gatherBytes(engine.pciBusId());
   Nic nic;
-  rendezvous.together([&] {
+  bootstrap.together([&] {
     nic = chooseNic(rank, nodes, gpus);
-    mailboxes_ = engine.allocator().allocateHost(layout.bytes());
-    shape.memory.bytes = layout.ringBytes();
-    if (mayReachGpu(nic) && tryRingsOnGpu(*nic.device, shape, engine.allocator())) return;
-    rings_ = engine.allocator().allocateHost(shape.memory.bytes);
-    shape.memory.data = rings_->data();
-    mesh_ = nic.device->makeRmaEndpoint(shape);
+    signals_ = engine.allocator().allocateHost(layout.bytes());
+    config.memory.bytes = layout.ringBytes();
+    if (mayReachGpu(nic) && tryRingsOnGpu(*nic.device, config, engine.allocator())) return;
+    rings_ = engine.allocator().allocateHost(config.memory.bytes);
+    config.memory.data = rings_->data();
+    endpoint_ = nic.device->makeRmaEndpoint(config);
   });
 
-  const std::vector<Invitation> invitations = rendezvous.gather(mesh_->invitation());
-  const Deadline deadline = rendezvous.deadline();
+  const std::vector<Invitation> invitations = bootstrap.gather(endpoint_->invitation());
+  const Deadline deadline = bootstrap.deadline();
   try {
-    mesh_->connect(invitations, [&](const std::string& doing) { rendezvous.checkWhile(deadline, doing); });
+    endpoint_->connect(invitations, [&](const std::string& doing) { bootstrap.checkWhile(deadline, doing); });
   } catch (const Error& error) {
-    rendezvous.quit(error.what());  // before the connections close, which would tell the peers less
+    bootstrap.quit(error.what());  // before the connections close, which would tell the peers less
     throw;
   }
 
@@ -107,37 +108,37 @@ Network::Network(Bootstrap& rendezvous, const Nodes& nodes, const WorkspaceMap& 
     if (nic.machine) nic.machine->bindThreadNear(busIdOf(*nic.device));
   };
   proxy_ = std::make_unique<proxy::Proxy>(
-      proxy::Setup{rank, &topology_, map, firstStep, mailboxes_->data(), engine.cudaDevice() < 0, crowded,
+      proxy::Setup{rank, &topology_, map, firstStep, signals_->data(), engine.cudaDevice() < 0, crowded,
                    bindNearNic, [&status](const Error& error) { status.end(error); }},
-      *mesh_);
+      *endpoint_);
   logInfo("rank {}: on node {} of {}, {} connections by {} on {}, {} bytes of link rings in {} memory", rank,
-          topology_.nodeOf(rank), topology_.nodes(), shape.peers.size(),
-          nameOf(mesh_->deviceInfo().transport), mesh_->deviceInfo().name, layout.ringBytes(),
+          topology_.nodeOf(rank), topology_.nodes(), config.peers.size(),
+          nameOf(endpoint_->deviceInfo().transport), endpoint_->deviceInfo().name, layout.ringBytes(),
           ringsOnGpu() ? "GPU" : "host");
 }
 
-bool Network::tryRingsOnGpu(net::Device& device, net::RmaConfig shape, Allocator& allocator) try {
-  NicMemory memory = allocator.allocateForNic(shape.memory.bytes);
+bool Network::tryRingsOnGpu(net::Device& device, net::RmaConfig config, Allocator& allocator) try {
+  NicMemory memory = allocator.allocateForNic(config.memory.bytes);
   if (!memory.block) return false;
-  shape.memory = {memory.block->data(), shape.memory.bytes, true, memory.dmaBuf.get()};
-  shape.flushes = memory.needsFlush;
-  std::unique_ptr<net::RmaEndpoint> mesh =
-      device.makeRmaEndpoint(shape);  // first, so that the self-test shares its registration
-  net::gdrSelfTest(device, shape.memory, std::bind_front(&Allocator::copy, &allocator));
+  config.memory = {memory.block->data(), config.memory.bytes, true, memory.dmaBuf.get()};
+  config.flushes = memory.needsFlush;
+  std::unique_ptr<net::RmaEndpoint> endpoint =
+      device.makeRmaEndpoint(config);  // first, so that the self-test shares its registration
+  net::gdrSelfTest(device, config.memory, std::bind_front(&Allocator::copy, &allocator));
   rings_ = std::move(memory.block);
   ringsDmaBuf_ = std::move(memory.dmaBuf);
-  mesh_ = std::move(mesh);
+  endpoint_ = std::move(endpoint);
   return true;
 } catch (const Error& error) {
   logWarn(
       "rank {}: rows will pass through host memory, because GPUDirect RDMA does not work "
       "(EPCCL_GPUDIRECT=off skips the test): {}",
-      shape.rank, error.what());
+      config.rank, error.what());
   return false;
 }
 
-ProxyChannel Network::port() const {
-  return {&topology_, mailboxes_->data(), rings_->data(), [proxy = proxy_.get()] { proxy->wake(); }};
+ProxyChannel Network::proxyChannel() const {
+  return {&topology_, signals_->data(), rings_->data(), [proxy = proxy_.get()] { proxy->wake(); }};
 }
 
 }  // namespace epccl::comm

@@ -12,24 +12,24 @@ uint64_t defaultLinkRingBytes(const Topology& topology, bool onGpu);
 // What a rank has only when the ranks span nodes: a NIC, link rings, connections and a proxy.
 class Network {
  public:
-  // Collective; a barrier must lie between this and the first call. The arguments but for the rendezvous must
+  // Collective; a barrier must lie between this and the first call. The arguments but for the bootstrap must
   // outlive it.
-  Network(Bootstrap& rendezvous, const Nodes& nodes, const WorkspaceMap& map, uint32_t firstStep,
-          Engine& engine, Status& status);
+  Network(bootstrap::Bootstrap& bootstrap, const topology::Nodes& nodes, const WorkspaceMap& map,
+          uint32_t firstStep, Engine& engine, status::Status& status);
 
-  [[nodiscard]] ProxyChannel port() const;
+  [[nodiscard]] ProxyChannel proxyChannel() const;
   [[nodiscard]] proxy::Proxy& proxy() const { return *proxy_; }
-  [[nodiscard]] const net::RmaEndpoint& mesh() const { return *mesh_; }
-  [[nodiscard]] bool ringsOnGpu() const { return mesh_->config().memory.onGpu; }
+  [[nodiscard]] const net::RmaEndpoint& endpoint() const { return *endpoint_; }
+  [[nodiscard]] bool ringsOnGpu() const { return endpoint_->config().memory.onGpu; }
 
  private:
-  bool tryRingsOnGpu(net::Device& device, net::RmaConfig shape, Allocator& allocator);
+  bool tryRingsOnGpu(net::Device& device, net::RmaConfig config, Allocator& allocator);
 
   const Topology& topology_;
-  std::unique_ptr<Memory> mailboxes_;
+  std::unique_ptr<Memory> signals_;
   std::unique_ptr<Memory> rings_;
   Descriptor ringsDmaBuf_;
-  std::unique_ptr<net::RmaEndpoint> mesh_;
+  std::unique_ptr<net::RmaEndpoint> endpoint_;
   std::unique_ptr<proxy::Proxy> proxy_;
 };
 

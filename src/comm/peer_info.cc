@@ -6,12 +6,12 @@
 
 namespace epccl::comm {
 
-void checkAgreement(std::span<const PeerInfo> profiles) {
+void checkAgreement(std::span<const PeerInfo> peers) {
   const auto agree = [&](const char* name, auto field) {
-    for (size_t rank = 1; rank < profiles.size(); ++rank) {
-      if (field(profiles[rank]) == field(profiles[0])) continue;
-      fail(ncclInvalidUsage, "ranks disagree on {}: rank 0 has {}, rank {} has {}", name, field(profiles[0]),
-           rank, field(profiles[rank]));
+    for (size_t rank = 1; rank < peers.size(); ++rank) {
+      if (field(peers[rank]) == field(peers[0])) continue;
+      fail(ncclInvalidUsage, "ranks disagree on {}: rank 0 has {}, rank {} has {}", name, field(peers[0]),
+           rank, field(peers[rank]));
     }
   };
   agree("the engine (config->device, EPCCL_DEVICE)", [](const PeerInfo& p) {
@@ -26,14 +26,14 @@ void checkAgreement(std::span<const PeerInfo> profiles) {
   agree("the build option EPCCL_LINK_DELAY_NS", [](const PeerInfo& p) { return p.linkDelayNs; });
 }
 
-int ranksOnDevice(std::span<const PeerInfo> profiles, int rank) {
-  return static_cast<int>(std::ranges::count(profiles, profiles[rank].gpu, &PeerInfo::gpu));
+int ranksOnDevice(std::span<const PeerInfo> peers, int rank) {
+  return static_cast<int>(std::ranges::count(peers, peers[rank].gpu, &PeerInfo::gpu));
 }
 
-int fewestRanksOnDevice(std::span<const PeerInfo> profiles) {
-  const int ranks = static_cast<int>(profiles.size());
+int fewestRanksOnDevice(std::span<const PeerInfo> peers) {
+  const int ranks = static_cast<int>(peers.size());
   int fewest = ranks;
-  for (int rank = 0; rank < ranks; ++rank) fewest = std::min(fewest, ranksOnDevice(profiles, rank));
+  for (int rank = 0; rank < ranks; ++rank) fewest = std::min(fewest, ranksOnDevice(peers, rank));
   return fewest;
 }
 

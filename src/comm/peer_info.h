@@ -14,14 +14,14 @@ struct PeerInfo {
   Options options;
   uint32_t linkDelayNs;
   DeviceUuid gpu;
-  Ballot ballot;
-  Invitation hub;  // rank 0's
+  nccl::Ballot ballot;
+  Invitation root;  // rank 0's
 };
 
 // Throws, naming the field and two ranks, unless all agree on what shapes the protocol.
-void checkAgreement(std::span<const PeerInfo> profiles);
+void checkAgreement(std::span<const PeerInfo> peers);
 
-int ranksOnDevice(std::span<const PeerInfo> profiles, int rank);
-int fewestRanksOnDevice(std::span<const PeerInfo> profiles);
+int ranksOnDevice(std::span<const PeerInfo> peers, int rank);
+int fewestRanksOnDevice(std::span<const PeerInfo> peers);
 
 }  // namespace epccl::comm

@@ -8,11 +8,11 @@
 
 #include "base/error.h"
 
-namespace epccl::comm {
+namespace epccl::health {
 
 struct LivenessTable::Entry {
   pthread_mutex_t life;
-  std::atomic<PeerState> presence;
+  std::atomic<PeerState> state;
   std::array<char, 400> reason;
 };
 
@@ -22,7 +22,7 @@ LivenessTable::Entry& LivenessTable::entry(int rank) const {
   return reinterpret_cast<Entry*>(memory_->data())[rank];
 }
 
-void LivenessTable::signIn() {
+void LivenessTable::lockOwnEntry() {
   pthread_mutexattr_t attributes;
   pthread_mutexattr_init(&attributes);
   pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
@@ -33,22 +33,22 @@ void LivenessTable::signIn() {
   if (error != 0) fail(ncclSystemError, "cannot take a robust mutex: {}", errnoText(error));
 }
 
-void LivenessTable::signOut() { pthread_mutex_unlock(&entry(rank_).life); }
+void LivenessTable::unlockOwnEntry() { pthread_mutex_unlock(&entry(rank_).life); }
 
-void LivenessTable::announce(PeerState presence, std::string_view reason) {
+void LivenessTable::announce(PeerState state, std::string_view reason) {
   Entry& own = entry(rank_);
-  if (own.presence == PeerState::kPresent) reason.copy(own.reason.data(), own.reason.size());
-  own.presence = presence;
+  if (own.state == PeerState::kPresent) reason.copy(own.reason.data(), own.reason.size());
+  own.state = state;
 }
 
-PeerState LivenessTable::presenceOf(int peer) {
+PeerState LivenessTable::stateOf(int peer) {
   Entry& theirs = entry(peer);
-  if (PeerState seen = theirs.presence; seen == PeerState::kPresent || seen == PeerState::kFailed) {
+  if (PeerState seen = theirs.state; seen == PeerState::kPresent || seen == PeerState::kFailed) {
     const int result = pthread_mutex_trylock(&theirs.life);
-    if (result == EOWNERDEAD) theirs.presence.compare_exchange_strong(seen, PeerState::kDied);
+    if (result == EOWNERDEAD) theirs.state.compare_exchange_strong(seen, PeerState::kDied);
     if (result == 0 || result == EOWNERDEAD) pthread_mutex_unlock(&theirs.life);
   }
-  return theirs.presence;
+  return theirs.state;
 }
 
 std::string LivenessTable::reasonOf(int peer) const {
@@ -56,4 +56,4 @@ std::string LivenessTable::reasonOf(int peer) const {
   return {reason.data(), strnlen(reason.data(), reason.size())};
 }
 
-}  // namespace epccl::comm
+}  // namespace epccl::health

@@ -7,7 +7,7 @@
 
 #include "engine/allocator.h"
 
-namespace epccl::comm {
+namespace epccl::health {
 
 enum class PeerState : uint32_t { kPresent, kFailed, kAborted, kDestroyed, kDied };
 
@@ -21,15 +21,15 @@ class LivenessTable {
   // `memory` starts zeroed.
   LivenessTable(std::unique_ptr<Memory> memory, int rank) : memory_(std::move(memory)), rank_(rank) {}
 
-  // On one thread, which lives as long as the rank. All ranks sign in before any calls presenceOf().
-  void signIn();
-  void signOut();
+  // On one thread, which lives as long as the rank. All ranks lock before any calls stateOf().
+  void lockOwnEntry();
+  void unlockOwnEntry();
 
-  // Before signOut(), and once at most but for an earlier kFailed, whose reason then stays. `reason` is how
-  // the rank had failed, if it had.
-  void announce(PeerState presence, std::string_view reason);
+  // Before unlockOwnEntry(), and once at most but for an earlier kFailed, whose reason then stays. `reason`
+  // is how the rank had failed, if it had.
+  void announce(PeerState state, std::string_view reason);
 
-  PeerState presenceOf(int peer);
+  PeerState stateOf(int peer);
   [[nodiscard]] std::string reasonOf(int peer) const;  // once it is no longer present
 
  private:
@@ -40,4 +40,4 @@ class LivenessTable {
   int rank_;
 };
 
-}  // namespace epccl::comm
+}  // namespace epccl::health

@@ -4,7 +4,7 @@
 
 #include "engine/engine.h"
 
-namespace epccl::comm {
+namespace epccl::health {
 
 // A glance at a rank whose calls may be running, so the fields need not belong to one moment.
 inline RankState readRankState(Engine& engine, std::byte* workspace) {
@@ -28,4 +28,4 @@ inline uint32_t nextStep(const RankState& state) {
   return static_cast<uint32_t>(state.finished >> kLaunchShift) - state.completions;
 }
 
-}  // namespace epccl::comm
+}  // namespace epccl::health

@@ -3,40 +3,40 @@
 #include "bootstrap/frames.h"
 #include "proxy/proxy.h"
 
-namespace epccl::comm {
+namespace epccl::health {
 namespace {
 
 constexpr size_t kLongestRemoteReason = 1000;
 
-struct Standing {
+struct WireState {
   uint64_t finished;
   uint32_t completions;
   uint16_t failed;
-  uint16_t presence;
+  uint16_t state;
 };
 
 }  // namespace
 
-void RemoteLiveness::announce(PeerState presence, const RankState& state, std::string_view reason) {
-  const Standing standing{state.finished, state.completions, state.failed != 0,
-                          static_cast<uint16_t>(presence)};
-  proxy_.leave(toBytes(standing).append(reason.substr(0, kLongestRemoteReason)));
+void RemoteLiveness::announce(PeerState state, const RankState& progress, std::string_view reason) {
+  const WireState wire{progress.finished, progress.completions, progress.failed != 0,
+                       static_cast<uint16_t>(state)};
+  proxy_.leave(bootstrap::toBytes(wire).append(reason.substr(0, kLongestRemoteReason)));
 }
 
-std::optional<RemoteLiveness::Farewell> RemoteLiveness::readFarewell(int peer, std::string_view words) {
-  const Standing standing = words.size() >= sizeof(Standing) ? take<Standing>(words) : Standing{};
-  const auto presence = static_cast<PeerState>(standing.presence);
-  if (presence == PeerState::kPresent || presence >= PeerState::kDied) return std::nullopt;
-  const RankState state{
-      .finished = standing.finished, .completions = standing.completions, .failed = standing.failed};
-  return Farewell{peer, presence, state, std::string(words)};
+std::optional<RemoteLiveness::DisconnectReason> RemoteLiveness::parseDisconnectReason(
+    int peer, std::string_view bytes) {
+  const WireState wire = bytes.size() >= sizeof(WireState) ? bootstrap::take<WireState>(bytes) : WireState{};
+  const auto state = static_cast<PeerState>(wire.state);
+  if (state == PeerState::kPresent || state >= PeerState::kDied) return std::nullopt;
+  const RankState progress{.finished = wire.finished, .completions = wire.completions, .failed = wire.failed};
+  return DisconnectReason{peer, state, progress, std::string(bytes)};
 }
 
-void RemoteLiveness::collect(std::vector<Farewell>& farewells, std::vector<Loss>& losses) {
+void RemoteLiveness::collect(std::vector<DisconnectReason>& disconnects, std::vector<Loss>& losses) {
   for (const proxy::Disconnect& disconnect : proxy_.takeDisconnects()) {
-    if (std::optional<Farewell> farewell =
-            readFarewell(disconnect.peer, disconnect.leaveMessage.value_or(""))) {
-      farewells.push_back(std::move(*farewell));
+    if (std::optional<DisconnectReason> given =
+            parseDisconnectReason(disconnect.peer, disconnect.leaveMessage.value_or(""))) {
+      disconnects.push_back(std::move(*given));
     } else {
       losses.push_back({disconnect.peer, disconnect.reason});
     }
@@ -46,4 +46,4 @@ void RemoteLiveness::collect(std::vector<Farewell>& farewells, std::vector<Loss>
 std::optional<uint32_t> RemoteLiveness::missedStep(int peer) const { return proxy_.missedStep(peer); }
 bool RemoteLiveness::isAwaited() const { return proxy_.isAwaited(); }
 
-}  // namespace epccl::comm
+}  // namespace epccl::health

@@ -10,17 +10,17 @@ namespace epccl::proxy {
 class Proxy;
 }
 
-namespace epccl::comm {
+namespace epccl::health {
 
-// What the roll is to a node's ranks, for those of other nodes. A rank's farewell holds what its own node
-// would read from its memory. One that dies says nothing, and only those that it leaves waiting know how far
-// it came.
+// What the liveness table is to a node's ranks, for those of other nodes. A rank's disconnect reason holds
+// what its own node would read from its memory. One that dies says nothing, and only those that it leaves
+// waiting know how far it came.
 class RemoteLiveness {
  public:
-  struct Farewell {
+  struct DisconnectReason {
     int peer;
-    PeerState presence;
-    RankState state;
+    PeerState state;
+    RankState progress;
     std::string reason;
   };
   struct Loss {
@@ -28,16 +28,16 @@ class RemoteLiveness {
     std::string reason;
   };
 
-  // Empty unless the words are what announce() says.
-  static std::optional<Farewell> readFarewell(int peer, std::string_view words);
+  // Empty unless the bytes are what announce() sends.
+  static std::optional<DisconnectReason> parseDisconnectReason(int peer, std::string_view bytes);
 
   explicit RemoteLiveness(proxy::Proxy& proxy) : proxy_(proxy) {}
 
   // From any thread; only the first counts. The rank's connections end with it.
-  void announce(PeerState presence, const RankState& state, std::string_view reason);
+  void announce(PeerState state, const RankState& progress, std::string_view reason);
 
   // Adds the peers that have gone since the last call.
-  void collect(std::vector<Farewell>& farewells, std::vector<Loss>& losses);
+  void collect(std::vector<DisconnectReason>& disconnects, std::vector<Loss>& losses);
   // The first step that has begun here and lacks something from a lost peer.
   [[nodiscard]] std::optional<uint32_t> missedStep(int peer) const;
   // Whether a rank of another node is in the call that this one is to make next.
@@ -47,4 +47,4 @@ class RemoteLiveness {
   proxy::Proxy& proxy_;
 };
 
-}  // namespace epccl::comm
+}  // namespace epccl::health

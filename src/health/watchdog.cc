@@ -6,7 +6,7 @@
 #include "base/settings.h"
 #include "health/rank_state.h"
 
-namespace epccl::comm {
+namespace epccl::health {
 namespace {
 
 constexpr std::chrono::milliseconds kPeriod{100};
@@ -17,24 +17,24 @@ constexpr int kLooksAfterAFailure = 12;
 
 }  // namespace
 
-Watchdog::Watchdog(std::unique_ptr<Memory> roll, int rank, Engine& engine, const WorkspaceMap& map,
-                   std::span<std::byte* const> workspaces, Status& status, proxy::Proxy* proxy)
-    : roll_(std::move(roll), rank),
+Watchdog::Watchdog(std::unique_ptr<Memory> livenessTable, int rank, Engine& engine, const WorkspaceMap& map,
+                   std::span<std::byte* const> workspaces, status::Status& status, proxy::Proxy* proxy)
+    : liveness_(std::move(livenessTable), rank),
       rank_(rank),
       engine_(engine),
       map_(map),
       workspaces_(workspaces),
       status_(status),
-      probe_(engine, status.link(), rank, map, workspaces),
-      presences_(workspaces.size(), PeerState::kPresent),
+      reader_(engine, status.block(), rank, map, workspaces),
+      peerStates_(workspaces.size(), PeerState::kPresent),
       retrySeconds_(settings::seconds("EPCCL_RETRY_TIMEOUT")),
       firstLaunch_(readRankState(engine, workspaces[rank]).started) {
-  if (proxy != nullptr) remoteRoll_.emplace(*proxy);
+  if (proxy != nullptr) remoteLiveness_.emplace(*proxy);
   std::promise<void> promise;
-  std::future<void> signedIn = promise.get_future();
+  std::future<void> locked = promise.get_future();
   thread_ = std::thread(&Watchdog::run, this, std::move(promise));
   try {
-    signedIn.get();
+    locked.get();
   } catch (...) {
     thread_.join();
     throw;
@@ -56,17 +56,17 @@ void Watchdog::start() {
   started_ = true;
 }
 
-void Watchdog::announce(PeerState presence, bool withReason) noexcept {
+void Watchdog::announce(PeerState state, bool withReason) noexcept {
   const std::lock_guard lock(announcing_);
   if (announced_ != PeerState::kPresent && announced_ != PeerState::kFailed) return;
-  if (std::exchange(announced_, presence) == presence) return;
+  if (std::exchange(announced_, state) == state) return;
   try {
     const std::optional<Error> failure = withReason ? status_.finalError() : std::nullopt;
     const char* reason = failure ? failure->what() : "";
-    roll_.announce(presence, reason);
-    if (remoteRoll_) remoteRoll_->announce(presence, readRankState(engine_, workspaces_[rank_]), reason);
+    liveness_.announce(state, reason);
+    if (remoteLiveness_) remoteLiveness_->announce(state, readRankState(engine_, workspaces_[rank_]), reason);
   } catch (const std::exception&) {
-    roll_.announce(presence, "");  // other nodes see the connections close
+    liveness_.announce(state, "");  // other nodes see the connections close
   }
 }
 
@@ -76,13 +76,13 @@ void Watchdog::abort(const Error& reason) {
   announce(PeerState::kAborted);
 }
 
-void Watchdog::run(std::promise<void> signedIn) {
+void Watchdog::run(std::promise<void> locked) {
   try {
-    roll_.signIn();
+    liveness_.lockOwnEntry();
   } catch (...) {
-    return signedIn.set_exception(std::current_exception());
+    return locked.set_exception(std::current_exception());
   }
-  signedIn.set_value();
+  locked.set_value();
   for (std::unique_lock lock(mutex_); !wake_.wait_for(lock, kPeriod, [&] { return stopping_; });) {
     try {
       if (started_) lookAround();
@@ -91,46 +91,47 @@ void Watchdog::run(std::promise<void> signedIn) {
                error.what());  // time-outs still bound its waits
     }
   }
-  roll_.signOut();
+  liveness_.unlockOwnEntry();
 }
 
 void Watchdog::lookAround() {
   if (status_.failed()) return aborting_ ? void() : announce(PeerState::kFailed, true);
   noteDepartures();
-  if (remoteRoll_) noteRemoteDepartures();
+  if (remoteLiveness_) noteRemoteDepartures();
   inspectDepartures();
-  inspectRefusal();
+  inspectRejection();
 }
 
-Watchdog::Departure Watchdog::describeDeparture(int peer, PeerState presence, const RankState& state,
+Watchdog::Departure Watchdog::describeDeparture(int peer, PeerState state, const RankState& progress,
                                                 const std::string& reason) {
-  const char* what = presence == PeerState::kFailed      ? "stopped"
-                     : presence == PeerState::kAborted   ? "aborted the communicator"
-                     : presence == PeerState::kDestroyed ? "is gone: it destroyed its communicator"
-                                                         : "is gone: its process ended";
+  const char* what = state == PeerState::kFailed      ? "stopped"
+                     : state == PeerState::kAborted   ? "aborted the communicator"
+                     : state == PeerState::kDestroyed ? "is gone: it destroyed its communicator"
+                                                      : "is gone: its process ended";
   // A failed rank counts the launches that it abandons too.
-  return {presence, !reason.empty(), state.failed != 0 ? 0 : state.finished >> kLaunchShift << kLaunchShift,
-          fmt::format("rank {} {} after step {}{}{}", peer, what, nextStep(state) - 1,
+  return {state, !reason.empty(),
+          progress.failed != 0 ? 0 : progress.finished >> kLaunchShift << kLaunchShift,
+          fmt::format("rank {} {} after step {}{}{}", peer, what, nextStep(progress) - 1,
                       reason.empty() ? "" : ", having failed: ", reason)};
 }
 
 void Watchdog::noteDepartures() {
-  for (int peer = 0; peer < std::ssize(presences_); ++peer) {
+  for (int peer = 0; peer < std::ssize(peerStates_); ++peer) {
     if (peer == rank_ || workspaces_[peer] == nullptr) continue;
-    const PeerState presence = roll_.presenceOf(peer);
-    if (presence == presences_[peer]) continue;
-    departures_[peer] = describeDeparture(peer, presence, probe_.stateOf(peer), roll_.reasonOf(peer));
-    presences_[peer] = presence;
+    const PeerState state = liveness_.stateOf(peer);
+    if (state == peerStates_[peer]) continue;
+    departures_[peer] = describeDeparture(peer, state, reader_.stateOf(peer), liveness_.reasonOf(peer));
+    peerStates_[peer] = state;
     status_.noteDeparture(peer);
   }
 }
 
 void Watchdog::noteRemoteDepartures() {
-  std::vector<RemoteLiveness::Farewell> farewells;
-  remoteRoll_->collect(farewells, losses_);
+  std::vector<RemoteLiveness::DisconnectReason> disconnects;
+  remoteLiveness_->collect(disconnects, losses_);
   for (const RemoteLiveness::Loss& loss : losses_) status_.noteDeparture(loss.peer);
-  for (const auto& [peer, presence, state, reason] : farewells) {
-    departures_[peer] = describeDeparture(peer, presence, state, reason);
+  for (const auto& [peer, state, progress, reason] : disconnects) {
+    departures_[peer] = describeDeparture(peer, state, progress, reason);
     status_.noteDeparture(peer);
   }
   // A rank that hears from the lost one only through a relay misses nothing itself, but sees the relay fail.
@@ -138,7 +139,7 @@ void Watchdog::noteRemoteDepartures() {
     return entry.second.hadFailed;
   });
   std::erase_if(losses_, [&](const RemoteLiveness::Loss& loss) {
-    const std::optional<uint32_t> missed = remoteRoll_->missedStep(loss.peer);
+    const std::optional<uint32_t> missed = remoteLiveness_->missedStep(loss.peer);
     if (!missed && !echoed) return false;
     departures_[loss.peer] = {
         PeerState::kDied, false, 0,
@@ -150,7 +151,7 @@ void Watchdog::noteRemoteDepartures() {
 
 void Watchdog::inspectDepartures() {
   if (departures_.empty()) return;
-  const RankState own = probe_.stateOf(rank_);
+  const RankState own = reader_.stateOf(rank_);
   if (std::exchange(busyAfter_, own.finished) != own.finished) busyLooks_ = 0;
   if (own.started != own.finished) ++busyLooks_;
 
@@ -161,12 +162,12 @@ void Watchdog::inspectDepartures() {
       const auto& [peer, departure] = *entry;
       if (departure.hadFailed != echoes || own.finished < departure.finished) continue;
       if (map_.masking) {
-        probe_.evict(peer);
+        reader_.evict(peer);
         logWarn("rank {}: {}; it is masked", rank_, departure.message);
         departures_.erase(entry);
-      } else if (departure.presence == PeerState::kAborted ||  // which also fails a rank that is idle
+      } else if (departure.state == PeerState::kAborted ||  // which also fails a rank that is idle
                  busyLooks_ >=
-                     (departure.presence == PeerState::kFailed ? kLooksAfterAFailure : kLooksAtAWait)) {
+                     (departure.state == PeerState::kFailed ? kLooksAfterAFailure : kLooksAtAWait)) {
         return end(departure.message, own);
       }
     }
@@ -178,38 +179,39 @@ void Watchdog::end(const std::string& message, const RankState& own) {
   std::string call;
   const uint32_t next = nextStep(own);
   for (uint32_t step = next; own.started != own.finished && call.empty() && step != next - kBanks; --step) {
-    const uint64_t word = probe_.ownSignal(map_.header(step, rank_, kFieldOperation));
+    const uint64_t word = reader_.ownSignal(map_.header(step, rank_, kFieldOperation));
     if (stepOf(word) == step) call = nameCall(rank_, static_cast<Operation>(valueOf(word)), step) + ": ";
   }
   status_.end({ncclRemoteError, call + message});
 }
 
-void Watchdog::inspectRefusal() {
-  const std::optional<RejectedCalls::Refusal> refusal = status_.refusals().unanswered();
-  if (!refusal) return;
-  const RankState own = probe_.stateOf(rank_);
-  if (!awaitedRetry_ || awaitedRetry_->refusal != refusal->number) {
+void Watchdog::inspectRejection() {
+  const std::optional<status::RejectedCalls::Rejection> rejection = status_.rejectedCalls().unanswered();
+  if (!rejection) return;
+  const RankState own = reader_.stateOf(rank_);
+  if (!awaitedRetry_ || awaitedRetry_->rejection != rejection->number) {
     // The stream may be far behind the host, and then peers wait for an earlier call.
-    if (own.started != own.finished || (own.finished - firstLaunch_) >> kLaunchShift < refusal->eagerLaunches)
+    if (own.started != own.finished ||
+        (own.finished - firstLaunch_) >> kLaunchShift < rejection->eagerLaunches)
       return;
-    awaitedRetry_ = {refusal->number, own.started};
+    awaitedRetry_ = {rejection->number, own.started};
   }
   if (own.started != awaitedRetry_->started)
-    return status_.refusals().dismiss(refusal->number);  // by a graph
+    return status_.rejectedCalls().dismiss(rejection->number);  // by a graph
 
   const uint32_t step = nextStep(own);
-  for (int peer = 0; peer < map_.ranks && !awaitedRetry_->patience; ++peer) {
-    if ((remoteRoll_ && remoteRoll_->isAwaited()) ||
-        stepOf(probe_.ownSignal(map_.header(step, peer, kFieldOperation))) == step) {
-      awaitedRetry_->patience = Deadline::after(retrySeconds_);
+  for (int peer = 0; peer < map_.ranks && !awaitedRetry_->deadline; ++peer) {
+    if ((remoteLiveness_ && remoteLiveness_->isAwaited()) ||
+        stepOf(reader_.ownSignal(map_.header(step, peer, kFieldOperation))) == step) {
+      awaitedRetry_->deadline = Deadline::after(retrySeconds_);
     }
   }
-  if (!awaitedRetry_->patience || !awaitedRetry_->patience->expired()) return;
+  if (!awaitedRetry_->deadline || !awaitedRetry_->deadline->expired()) return;
   status_.end(
       {ncclInvalidUsage,
        fmt::format("rank {} did not repeat its refused call of step {} within {} s (EPCCL_RETRY_TIMEOUT): {}",
-                   rank_, step, retrySeconds_, refusal->message)});
+                   rank_, step, retrySeconds_, rejection->message)});
   announce(PeerState::kAborted, true);
 }
 
-}  // namespace epccl::comm
+}  // namespace epccl::health

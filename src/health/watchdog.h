@@ -13,59 +13,59 @@
 #include "health/workspace_reader.h"
 #include "status/status.h"
 
-namespace epccl::comm {
+namespace epccl::health {
 
 // A thread that fails this rank soon after a peer has gone that it still needs, or with masking masks the
 // peer. A peer's signals and rings outlive it, so the calls that it finished can still be finished here: only
-// a later call needs it. It also releases peers that wait in vain for this rank, which has failed or refused
+// a later call needs it. It also releases peers that wait in vain for this rank, which has failed or rejected
 // a call.
 class Watchdog {
  public:
-  // Signs in. The arguments must outlive the watchdog. `proxy` is null on one node.
-  Watchdog(std::unique_ptr<Memory> roll, int rank, Engine& engine, const WorkspaceMap& map,
-           std::span<std::byte* const> workspaces, Status& status, proxy::Proxy* proxy);
+  // Locks this rank's liveness entry. The arguments must outlive the watchdog. `proxy` is null on one node.
+  Watchdog(std::unique_ptr<Memory> livenessTable, int rank, Engine& engine, const WorkspaceMap& map,
+           std::span<std::byte* const> workspaces, status::Status& status, proxy::Proxy* proxy);
   ~Watchdog();  // announces that the rank was destroyed
 
-  void start();                     // once all ranks have signed in
+  void start();                     // once all ranks have a watchdog
   void abort(const Error& reason);  // from any thread
 
  private:
   struct Departure {
-    PeerState presence;
+    PeerState state;
     bool hadFailed;
     uint64_t finished;  // as in RankState: the launches in which it has done all its part
     std::string message;
   };
 
   struct AwaitedRetry {
-    uint64_t refusal;
-    uint64_t started;                  // as in RankState, once the calls before the refused one had run
-    std::optional<Deadline> patience;  // from when a peer was seen in the call
+    uint64_t rejection;
+    uint64_t started;                  // as in RankState, once the calls before the rejected one had run
+    std::optional<Deadline> deadline;  // from when a peer was seen in the call
   };
 
   // From any thread; only the first counts, unless that was kFailed. The reason is this rank's final error.
-  void announce(PeerState presence, bool withReason = false) noexcept;
-  void run(std::promise<void> signedIn);
-  static Departure describeDeparture(int peer, PeerState presence, const RankState& state,
+  void announce(PeerState state, bool withReason = false) noexcept;
+  void run(std::promise<void> locked);
+  static Departure describeDeparture(int peer, PeerState state, const RankState& progress,
                                      const std::string& reason);
   void lookAround();
   void noteDepartures();
   void noteRemoteDepartures();
   void inspectDepartures();
-  void inspectRefusal();
+  void inspectRejection();
   void end(const std::string& message, const RankState& own);
 
-  LivenessTable roll_;
-  std::optional<RemoteLiveness> remoteRoll_;
+  LivenessTable liveness_;
+  std::optional<RemoteLiveness> remoteLiveness_;
   int rank_;
   Engine& engine_;
   const WorkspaceMap& map_;
   std::span<std::byte* const> workspaces_;
-  Status& status_;
+  status::Status& status_;
 
   // The thread's own.
-  WorkspaceReader probe_;
-  std::vector<PeerState> presences_;          // [R], at the last look
+  WorkspaceReader reader_;
+  std::vector<PeerState> peerStates_;         // [R], at the last look
   std::map<int, Departure> departures_;       // by rank, until it is masked
   std::vector<RemoteLiveness::Loss> losses_;  // until they are known to matter
   uint64_t busyAfter_ = 0;                    // RankState::finished at the last look
@@ -84,4 +84,4 @@ class Watchdog {
   std::thread thread_;
 };
 
-}  // namespace epccl::comm
+}  // namespace epccl::health

@@ -5,7 +5,7 @@
 
 #include "health/rank_state.h"
 
-namespace epccl::comm {
+namespace epccl::health {
 
 using namespace std::chrono_literals;
 
@@ -59,18 +59,18 @@ bool WorkspaceReader::copyEnds(std::chrono::milliseconds within) const {
 
 // False once the copy has ended, as then no kernel need be there to answer.
 bool WorkspaceReader::askKernel(HostRequest request, Words& answers) {
-  const std::atomic_ref question(link_.request);
+  const std::atomic_ref question(statusBlock_.request);
   size_t answered = 0;
   for (; answered < answers.size() && !copyEnds(0ms); request.offset += sizeof(uint32_t)) {
     ticket_ = ticket_ % HostRequest::kTickets + 1;
     request.ticket = ticket_;
     question = std::bit_cast<uint64_t>(request);
     uint64_t answer = 0;
-    while (stepOf(answer = std::atomic_ref(link_.answer)) != ticket_ && !copyEnds(1ms)) continue;
+    while (stepOf(answer = std::atomic_ref(statusBlock_.answer)) != ticket_ && !copyEnds(1ms)) continue;
     if (stepOf(answer) == ticket_) answers[answered++] = valueOf(answer);
   }
   question = 0;
   return answered == answers.size();
 }
 
-}  // namespace epccl::comm
+}  // namespace epccl::health

@@ -6,17 +6,17 @@
 
 #include "engine/engine.h"
 
-namespace epccl::comm {
+namespace epccl::health {
 
 // The watchdog's way into the workspaces of its node. On a GPU that takes a copy, which CUDA holds up while
 // another thread loads code, and loading waits for the very kernel that the watchdog may have to end. That
 // kernel then does the work instead (StatusBlock::request). For one thread.
 class WorkspaceReader {
  public:
-  // The arguments must outlive the probe.
-  WorkspaceReader(Engine& engine, StatusBlock& link, int rank, const WorkspaceMap& map,
+  // The arguments must outlive the reader.
+  WorkspaceReader(Engine& engine, StatusBlock& statusBlock, int rank, const WorkspaceMap& map,
                   std::span<std::byte* const> workspaces)
-      : engine_(engine), link_(link), rank_(rank), map_(map), workspaces_(workspaces) {}
+      : engine_(engine), statusBlock_(statusBlock), rank_(rank), map_(map), workspaces_(workspaces) {}
 
   RankState stateOf(int rank);
   uint64_t ownSignal(uint32_t offset);
@@ -33,7 +33,7 @@ class WorkspaceReader {
   bool askKernel(HostRequest request, Words& answers);
 
   Engine& engine_;
-  StatusBlock& link_;
+  StatusBlock& statusBlock_;
   int rank_;
   const WorkspaceMap& map_;
   std::span<std::byte* const> workspaces_;
@@ -41,4 +41,4 @@ class WorkspaceReader {
   std::future<Words> copy_;  // the latest, which may outlast its use
 };
 
-}  // namespace epccl::comm
+}  // namespace epccl::health

@@ -5,7 +5,7 @@
 
 #include "memory/sharing.h"
 
-namespace epccl::comm {
+namespace epccl::memory {
 
 // The memory from epcclMemAlloc. A rank cannot know when a peer will next ask it to read a block in place, so
 // it keeps each peer's block mapped until that peer says, at a later allocation, that it has freed it.
@@ -18,7 +18,7 @@ class BufferRegistry {
 
   explicit BufferRegistry(int rank) : rank_(rank) {}
 
-  void* allocate(Bootstrap& rendezvous, const Topology& topology, Allocator& allocator,
+  void* allocate(bootstrap::Bootstrap& bootstrap, const Topology& topology, Allocator& allocator,
                  size_t bytes);  // collective
   void free(const void* pointer);
   void clear();
@@ -27,15 +27,15 @@ class BufferRegistry {
   [[nodiscard]] Place find(const void* pointer) const;
 
  private:
-  struct Window {
+  struct RegisteredBuffer {
     Blocks blocks;
     std::unique_ptr<Memory> addresses;
   };
-  void unmapFreedBlocks(Bootstrap& rendezvous);
+  void unmapFreedBlocks(bootstrap::Bootstrap& bootstrap);
 
   int rank_;
   mutable std::mutex mutex_;
-  std::vector<Window> windows_;  // in the same order on all ranks
+  std::vector<RegisteredBuffer> buffers_;  // in the same order on all ranks
 };
 
-}  // namespace epccl::comm
+}  // namespace epccl::memory

@@ -6,7 +6,7 @@
 #include "bootstrap/client.h"
 #include "memory/handle_exchange.h"
 
-namespace epccl::comm {
+namespace epccl::memory {
 namespace {
 
 void requireAllMapped(const std::vector<std::string>& complaints) {
@@ -22,13 +22,13 @@ void requireAllMapped(const std::vector<std::string>& complaints) {
 
 }  // namespace
 
-Blocks shareBlocks(Bootstrap& rendezvous, const IpcSocket& mailbox,
-                   std::span<const IpcSocket::Address> addresses, const Topology& topology,
+Blocks shareBlocks(bootstrap::Bootstrap& bootstrap, const bootstrap::IpcSocket& ipcSocket,
+                   std::span<const bootstrap::IpcSocket::Address> addresses, const Topology& topology,
                    Allocator& allocator, ShareableMemory own) {
-  Blocks blocks(rendezvous.ranks());
+  Blocks blocks(bootstrap.ranks());
   std::vector<int> unmapped;
   std::string reason = "another machine or network namespace";
-  const auto isLocal = [&](int peer) { return topology.nodeOf(peer) == topology.nodeOf(rendezvous.rank()); };
+  const auto isLocal = [&](int peer) { return topology.nodeOf(peer) == topology.nodeOf(bootstrap.rank()); };
   const auto map = [&](int peer, const ShareableHandle* handle) {
     try {
       if (handle == nullptr || !isLocal(peer)) return;
@@ -39,16 +39,16 @@ Blocks shareBlocks(Bootstrap& rendezvous, const IpcSocket& mailbox,
     }
   };
   for (const int peer :
-       exchangeHandles(rendezvous, mailbox, addresses, own.block ? &own.handle : nullptr, map)) {
+       exchangeHandles(bootstrap, ipcSocket, addresses, own.block ? &own.handle : nullptr, map)) {
     if (isLocal(peer)) unmapped.push_back(peer);
   }
   std::ranges::sort(unmapped);
-  requireAllMapped(rendezvous.gatherBytes(
+  requireAllMapped(bootstrap.gatherBytes(
       unmapped.empty()
           ? ""
-          : fmt::format("rank {} cannot map {} ({})", rendezvous.rank(), listRanks(unmapped), reason)));
-  blocks[rendezvous.rank()] = std::move(own.block);
+          : fmt::format("rank {} cannot map {} ({})", bootstrap.rank(), listRanks(unmapped), reason)));
+  blocks[bootstrap.rank()] = std::move(own.block);
   return blocks;
 }
 
-}  // namespace epccl::comm
+}  // namespace epccl::memory

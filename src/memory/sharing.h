@@ -8,15 +8,15 @@
 #include "engine/allocator.h"
 #include "protocol/topology.h"
 
-namespace epccl::comm {
+namespace epccl::memory {
 
 // [R] one rank's view of a block on each rank; null where a rank has none.
 using Blocks = std::vector<std::unique_ptr<Memory>>;
 
 // Collective: gives the ranks of this node `own`, which may be empty, and maps theirs. Unless every rank can
 // map every block of its node, it throws on all ranks, listing the pairs that cannot.
-Blocks shareBlocks(Bootstrap& rendezvous, const IpcSocket& mailbox,
-                   std::span<const IpcSocket::Address> addresses, const Topology& topology,
+Blocks shareBlocks(bootstrap::Bootstrap& bootstrap, const bootstrap::IpcSocket& ipcSocket,
+                   std::span<const bootstrap::IpcSocket::Address> addresses, const Topology& topology,
                    Allocator& allocator, ShareableMemory own);
 
-}  // namespace epccl::comm
+}  // namespace epccl::memory

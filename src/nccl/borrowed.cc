@@ -6,12 +6,12 @@
 #include "gpu/runtime/check.h"
 #include "nccl/library.h"
 
-namespace epccl::comm {
+namespace epccl::nccl {
 namespace {
 
 struct Entry {
   Token id;
-  IpcSocket::Address mailbox;
+  bootstrap::IpcSocket::Address ipcAddress;
 };
 
 // Shared with the thread that runs it: an all-gather that hangs cannot be cancelled without aborting `comm`.
@@ -51,39 +51,40 @@ Ballot fillBallot(ncclComm_t comm, bool reuseAllowed, int engineDevice, const De
   return result == ncclSuccess ? ballot : Ballot{Ballot::State::kUnhealthy, result};
 }
 
-std::vector<IpcSocket::Address> gatherOverNccl(ncclComm_t comm, Bootstrap& rendezvous, Engine& engine,
-                                               const Token& id, const IpcSocket::Address& mailbox) {
+std::vector<bootstrap::IpcSocket::Address> gatherOverNccl(ncclComm_t comm, bootstrap::Bootstrap& bootstrap,
+                                                          Engine& engine, const Token& id,
+                                                          const bootstrap::IpcSocket::Address& ipcAddress) {
   const NcclLibrary nccl = NcclLibrary::load();
-  const int rank = rendezvous.rank();
+  const int rank = bootstrap.rank();
   const auto gather = std::make_shared<AllGather>();
-  gather->buffer = engine.allocator().allocateHost(rendezvous.ranks() * sizeof(Entry));
-  gather->entries()[rank] = {id, mailbox};
+  gather->buffer = engine.allocator().allocateHost(bootstrap.ranks() * sizeof(Entry));
+  gather->entries()[rank] = {id, ipcAddress};
 
   // A collective that a failed peer never joins would leave the caller's communicator stuck.
-  rendezvous.barrier();
-  const Deadline deadline = rendezvous.deadline();
-  const auto run = [=, onGpu = engine.cudaDevice() >= 0, seconds = rendezvous.timeoutSeconds()] {
+  bootstrap.barrier();
+  const Deadline deadline = bootstrap.deadline();
+  const auto run = [=, onGpu = engine.cudaDevice() >= 0, seconds = bootstrap.timeoutSeconds()] {
     gather->run(nccl, comm, rank, onGpu, seconds);
   };
   try {
     runAside(engine.cudaDevice(), run, [&] {
-      rendezvous.checkWhile(deadline, "in an all-gather on ncclComm; is it the same one on all ranks?");
+      bootstrap.checkWhile(deadline, "in an all-gather on ncclComm; is it the same one on all ranks?");
     });
   } catch (...) {
     gather->abandoned = true;
     throw;
   }
 
-  std::vector<IpcSocket::Address> mailboxes;
-  for (const Entry& entry : std::span(gather->entries(), rendezvous.ranks())) {
+  std::vector<bootstrap::IpcSocket::Address> ipcAddresses;
+  for (const Entry& entry : std::span(gather->entries(), bootstrap.ranks())) {
     if (entry.id != id) {
       fail(ncclInvalidUsage,
            "rank {} of ncclComm holds another epccl id; ncclComm joins other ranks than these",
-           mailboxes.size());
+           ipcAddresses.size());
     }
-    mailboxes.push_back(entry.mailbox);
+    ipcAddresses.push_back(entry.ipcAddress);
   }
-  return mailboxes;
+  return ipcAddresses;
 }
 
-}  // namespace epccl::comm
+}  // namespace epccl::nccl

@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "gpu/runtime/check.h"
 
-namespace epccl::comm {
+namespace epccl::nccl {
 namespace {
 
 using namespace std::chrono_literals;
@@ -76,4 +76,4 @@ void runAside(int cudaDevice, std::function<void()> work, const std::function<vo
   done.get();
 }
 
-}  // namespace epccl::comm
+}  // namespace epccl::nccl

@@ -8,7 +8,7 @@
 #include "base/deadline.h"
 #include "base/shared_library.h"
 
-namespace epccl::comm {
+namespace epccl::nccl {
 
 // NCCL, bound at run time. Two copies in a process would not know each other's communicators or groups.
 class NcclLibrary {
@@ -40,4 +40,4 @@ class NcclLibrary {
 // own all that it uses.
 void runAside(int cudaDevice, std::function<void()> work, const std::function<void()>& check);
 
-}  // namespace epccl::comm
+}  // namespace epccl::nccl

@@ -3,9 +3,8 @@
 #include <future>
 
 #include "base/log.h"
-#include "bootstrap/client.h"
 
-namespace epccl::comm {
+namespace epccl::nccl {
 namespace {
 
 // ncclCommDestroy waits for live ranks of the same machine; epcclCommDestroy must not.
@@ -20,21 +19,20 @@ void OwnedNccl::init(int ranks, const ncclUniqueId& id, int rank, double timeout
   nccl_.check(nccl_.settle(issued, comm_, Deadline::after(timeoutSeconds)), "ncclCommInitRank");
 }
 
-std::shared_ptr<OwnedNccl> OwnedNccl::create(Bootstrap& rendezvous, int cudaDevice) {
+std::shared_ptr<OwnedNccl> OwnedNccl::create(bootstrap::Bootstrap& bootstrap, int cudaDevice) {
   std::shared_ptr<OwnedNccl> owned;
   ncclUniqueId id{};
-  rendezvous.together([&] {
+  bootstrap.together([&] {
     const NcclLibrary nccl = NcclLibrary::load();
     owned = std::make_shared<OwnedNccl>(nccl, cudaDevice);
-    if (rendezvous.rank() == 0) nccl.check(nccl.getUniqueId(&id), "ncclGetUniqueId");
+    if (bootstrap.rank() == 0) nccl.check(nccl.getUniqueId(&id), "ncclGetUniqueId");
   });
-  id = rendezvous.gather(id).front();
+  id = bootstrap.gather(id).front();
 
-  const Deadline deadline = rendezvous.deadline();
-  const auto init = [owned, id, ranks = rendezvous.ranks(), rank = rendezvous.rank(),
-                     seconds = rendezvous.timeoutSeconds()] { owned->init(ranks, id, rank, seconds); };
-  rendezvous.together(
-      [&] { runAside(cudaDevice, init, [&] { rendezvous.checkWhile(deadline, kCreating); }); });
+  const Deadline deadline = bootstrap.deadline();
+  const auto init = [owned, id, ranks = bootstrap.ranks(), rank = bootstrap.rank(),
+                     seconds = bootstrap.timeoutSeconds()] { owned->init(ranks, id, rank, seconds); };
+  bootstrap.together([&] { runAside(cudaDevice, init, [&] { bootstrap.checkWhile(deadline, kCreating); }); });
   return owned;
 }
 
@@ -50,7 +48,7 @@ OwnedNccl::~OwnedNccl() {
   }
 }
 
-std::shared_ptr<OwnedNccl> NcclFamily::take(int rank, const Status& status) {
+std::shared_ptr<OwnedNccl> NcclFamily::take(int rank, const status::Status& status) {
   const std::lock_guard lock(mutex_);
   if (members_.empty()) {
     const NcclLibrary nccl = NcclLibrary::load();
@@ -74,4 +72,4 @@ std::shared_ptr<OwnedNccl> NcclFamily::take(int rank, const Status& status) {
   return std::move(members_[rank]);
 }
 
-}  // namespace epccl::comm
+}  // namespace epccl::nccl

@@ -6,18 +6,17 @@
 #include <mutex>
 #include <vector>
 
+#include "bootstrap/client.h"
 #include "nccl/library.h"
 #include "status/status.h"
 
-namespace epccl::comm {
-
-class Bootstrap;
+namespace epccl::nccl {
 
 // An NCCL communicator that epccl created.
 class OwnedNccl {
  public:
   // Collective.
-  static std::shared_ptr<OwnedNccl> create(Bootstrap& rendezvous, int cudaDevice);
+  static std::shared_ptr<OwnedNccl> create(bootstrap::Bootstrap& bootstrap, int cudaDevice);
 
   OwnedNccl(const NcclLibrary& nccl, int cudaDevice) : nccl_(nccl), cudaDevice_(cudaDevice) {}
   OwnedNccl(const OwnedNccl&) = delete;
@@ -43,7 +42,7 @@ class NcclFamily {
   void setDevice(int rank, int cudaDevice) { cudaDevices_[rank] = cudaDevice; }
 
   // Once a rank.
-  std::shared_ptr<OwnedNccl> take(int rank, const Status& status);
+  std::shared_ptr<OwnedNccl> take(int rank, const status::Status& status);
 
  private:
   std::vector<int> cudaDevices_;
@@ -51,4 +50,4 @@ class NcclFamily {
   std::vector<std::shared_ptr<OwnedNccl>> members_;
 };
 
-}  // namespace epccl::comm
+}  // namespace epccl::nccl

@@ -5,7 +5,7 @@
 
 #include "base/rank_list.h"
 
-namespace epccl::comm {
+namespace epccl::nccl {
 namespace {
 
 std::string objection(const Ballot& ballot, int rank, int ranks) {
@@ -39,4 +39,4 @@ Verdict countVotes(std::span<const Ballot> ballots) {
   return verdict;
 }
 
-}  // namespace epccl::comm
+}  // namespace epccl::nccl

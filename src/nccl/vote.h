@@ -5,7 +5,7 @@
 #include <span>
 #include <string>
 
-namespace epccl::comm {
+namespace epccl::nccl {
 
 // What one rank found out about its NCCL communicator, by local queries alone.
 struct Ballot {
@@ -27,4 +27,4 @@ struct Verdict {
 // `ballots` is indexed by rank.
 Verdict countVotes(std::span<const Ballot> ballots);
 
-}  // namespace epccl::comm
+}  // namespace epccl::nccl

@@ -1,6 +1,6 @@
 #include "status/rejected_calls.h"
 
-namespace epccl::comm {
+namespace epccl::status {
 
 void RejectedCalls::note(const char* message) noexcept {
   const std::lock_guard lock(mutex_);
@@ -12,9 +12,9 @@ void RejectedCalls::note(const char* message) noexcept {
   }
 }
 
-std::optional<RejectedCalls::Refusal> RejectedCalls::unanswered() const {
+std::optional<RejectedCalls::Rejection> RejectedCalls::unanswered() const {
   const std::lock_guard lock(mutex_);
   return unanswered_ != 0 ? std::optional(latest_) : std::nullopt;
 }
 
-}  // namespace epccl::comm
+}  // namespace epccl::status

@@ -6,13 +6,13 @@
 #include <optional>
 #include <string>
 
-namespace epccl::comm {
+namespace epccl::status {
 
-// Remembers a collective call that was refused on the host, until the caller makes one that is not. Peers may
-// be waiting for it, and the watchdog releases them if it never comes.
+// Remembers a collective call that was rejected on the host, until the caller makes one that is not. Peers
+// may be waiting for it, and the watchdog releases them if it never comes.
 class RejectedCalls {
  public:
-  struct Refusal {
+  struct Rejection {
     uint64_t number;
     uint64_t eagerLaunches;  // that went before it
     std::string message;
@@ -29,7 +29,7 @@ class RejectedCalls {
   void note(const char* message) noexcept;
 
   // On any thread.
-  [[nodiscard]] std::optional<Refusal> unanswered() const;
+  [[nodiscard]] std::optional<Rejection> unanswered() const;
   void dismiss(uint64_t number) { unanswered_.compare_exchange_strong(number, 0); }
 
  private:
@@ -37,7 +37,7 @@ class RejectedCalls {
   uint64_t eagerLaunches_ = 0;
   std::atomic<uint64_t> unanswered_ = 0;  // the number of latest_, or 0
   mutable std::mutex mutex_;
-  Refusal latest_{};
+  Rejection latest_{};
 };
 
-}  // namespace epccl::comm
+}  // namespace epccl::status

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-namespace epccl::comm {
+namespace epccl::status {
 namespace {
 
 bool isSet(Fault& fault) {
@@ -11,47 +11,47 @@ bool isSet(Fault& fault) {
 
 }  // namespace
 
-void Status::attach(StatusBlock* link) {
-  link_ = link;
+void Status::attach(StatusBlock* block) {
+  block_ = block;
   setTimeout(timeoutSeconds_);
 }
 
 void Status::setTimeout(double seconds) {
   timeoutSeconds_ = seconds;
-  if (link_ != nullptr) std::atomic_ref(link_->timeoutNs).store(static_cast<uint64_t>(seconds * 1e9));
+  if (block_ != nullptr) std::atomic_ref(block_->timeoutNs).store(static_cast<uint64_t>(seconds * 1e9));
 }
 
 void Status::end(const Error& reason) {
   const std::lock_guard lock(mutex_);
-  if (!reason_) reason_ = link_ != nullptr && isSet(link_->final) ? describe(link_->final, rank_) : reason;
+  if (!reason_) reason_ = block_ != nullptr && isSet(block_->final) ? describe(block_->final, rank_) : reason;
   ended_ = true;
-  if (link_ != nullptr) std::atomic_ref(link_->aborted).store(1);
+  if (block_ != nullptr) std::atomic_ref(block_->aborted).store(1);
 }
 
-bool Status::failed() const { return ended_ || (link_ != nullptr && isSet(link_->final)); }
+bool Status::failed() const { return ended_ || (block_ != nullptr && isSet(block_->final)); }
 
 std::optional<Error> Status::finalError() const {
   if (!failed()) return std::nullopt;
   const std::lock_guard lock(mutex_);
-  return reason_ ? *reason_ : describe(link_->final, rank_);
+  return reason_ ? *reason_ : describe(block_->final, rank_);
 }
 
-std::optional<Error> Status::takeFromLink() {
-  if (!isSet(link_->recoverable)) return std::nullopt;
-  Error error = describe(link_->recoverable, rank_);
-  std::atomic_ref(link_->recoverable.kind).store(FaultKind::kNone, std::memory_order_release);
+std::optional<Error> Status::takeFromBlock() {
+  if (!isSet(block_->recoverable)) return std::nullopt;
+  Error error = describe(block_->recoverable, rank_);
+  std::atomic_ref(block_->recoverable.kind).store(FaultKind::kNone, std::memory_order_release);
   return error;
 }
 
 std::optional<Error> Status::takeRecoverable() {
   const std::lock_guard lock(mutex_);
-  return recoverable_ ? std::exchange(recoverable_, std::nullopt) : takeFromLink();
+  return recoverable_ ? std::exchange(recoverable_, std::nullopt) : takeFromBlock();
 }
 
 void Status::checkFinishedCall() {
   check();
   const std::lock_guard lock(mutex_);
-  if (std::optional<Error> found = takeFromLink()) {
+  if (std::optional<Error> found = takeFromBlock()) {
     if (!recoverable_) recoverable_ = found;
     throw Error(*found);
   }
@@ -62,4 +62,4 @@ std::optional<int> Status::departedPeer() const {
   return peer < 0 ? std::nullopt : std::optional(peer);
 }
 
-}  // namespace epccl::comm
+}  // namespace epccl::status

@@ -9,15 +9,15 @@
 #include "protocol/fault.h"
 #include "status/rejected_calls.h"
 
-namespace epccl::comm {
+namespace epccl::status {
 
 // How long a rank waits and whether it has failed: the host's side of the StatusBlock. Safe on any thread.
 class Status {
  public:
   Status(int rank, double timeoutSeconds) : rank_(rank), timeoutSeconds_(timeoutSeconds) {}
 
-  // Once, before other threads use this. The link must stay valid from then on.
-  void attach(StatusBlock* link);
+  // Once, before other threads use this. The block must stay valid from then on.
+  void attach(StatusBlock* block);
 
   void setTimeout(double seconds);
   [[nodiscard]] double timeoutSeconds() const { return timeoutSeconds_; }
@@ -47,22 +47,22 @@ class Status {
   }
   [[nodiscard]] std::optional<int> departedPeer() const;
 
-  [[nodiscard]] StatusBlock& link() const { return *link_; }  // once attached
-  RejectedCalls& refusals() { return refusals_; }
+  [[nodiscard]] StatusBlock& block() const { return *block_; }  // once attached
+  RejectedCalls& rejectedCalls() { return rejectedCalls_; }
 
  private:
-  std::optional<Error> takeFromLink();
+  std::optional<Error> takeFromBlock();
 
   int rank_;
-  StatusBlock* link_ = nullptr;
+  StatusBlock* block_ = nullptr;
   std::atomic<double> timeoutSeconds_;
   std::atomic<bool> ended_ = false;
   std::atomic<int> departed_ = -1;
-  RejectedCalls refusals_;
+  RejectedCalls rejectedCalls_;
 
   mutable std::mutex mutex_;
   std::optional<Error> reason_;
-  std::optional<Error> recoverable_;  // taken from the link, but not yet given by takeRecoverable
+  std::optional<Error> recoverable_;  // taken from the block, but not yet given by takeRecoverable
 };
 
-}  // namespace epccl::comm
+}  // namespace epccl::status

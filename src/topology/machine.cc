@@ -10,7 +10,7 @@
 #include "base/error.h"
 #include "base/log.h"
 
-namespace epccl::net {
+namespace epccl::topology {
 namespace {
 
 // Orders NICs for one GPU: by kind of path, then by the objects between the two.
@@ -145,4 +145,4 @@ std::vector<int> allowedCpus() {
   return cpus;
 }
 
-}  // namespace epccl::net
+}  // namespace epccl::topology

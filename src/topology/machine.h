@@ -7,7 +7,7 @@
 
 struct hwloc_topology;
 
-namespace epccl::net {
+namespace epccl::topology {
 
 // The farthest that traffic between two PCI devices must go.
 enum class Distance { kPciSwitch, kHostBridge, kNumaNode, kMachine, kUnknown };
@@ -46,4 +46,4 @@ class Machine {
 // The calling thread's CPU set.
 std::vector<int> allowedCpus();
 
-}  // namespace epccl::net
+}  // namespace epccl::topology

@@ -9,7 +9,7 @@
 #include "bootstrap/client.h"
 #include "memory/handle_exchange.h"
 
-namespace epccl::comm {
+namespace epccl::topology {
 
 std::string hostIdOf(int rank, int ranks) {
   const std::string setting = settings::text("EPCCL_HOSTID");
@@ -37,37 +37,37 @@ std::vector<int> partition(const std::vector<std::string>& canMap) {
   return nodeOfRank;
 }
 
-Nodes findNodes(Bootstrap& rendezvous, const IpcSocket& mailbox,
-                std::span<const IpcSocket::Address> addresses, Allocator& allocator,
+Nodes findNodes(bootstrap::Bootstrap& bootstrap, const bootstrap::IpcSocket& ipcSocket,
+                std::span<const bootstrap::IpcSocket::Address> addresses, Allocator& allocator,
                 const std::string& hostId) {
-  const int rank = rendezvous.rank();
-  if (rendezvous.ranks() == 1) return {Topology({0}), {rank}};
+  const int rank = bootstrap.rank();
+  if (bootstrap.ranks() == 1) return {Topology({0}), {rank}};
   const ShareableMemory sample = allocator.allocateShareable(1);
-  const std::vector<std::string> hostIds = rendezvous.gatherBytes(hostId);
+  const std::vector<std::string> hostIds = bootstrap.gatherBytes(hostId);
 
   std::vector<int> machine{rank};
-  std::string canMap(rendezvous.ranks(), '0');
+  std::string canMap(bootstrap.ranks(), '0');
   std::vector<int> refused;
   std::string reason;
-  exchangeHandles(rendezvous, mailbox, addresses, &sample.handle,
-                  [&](int peer, const ShareableHandle* handle) {
-                    machine.push_back(peer);
-                    try {
-                      if (handle == nullptr || hostIds[peer] != hostId) return;
-                      allocator.map(*handle);
-                      canMap[peer] = '1';
-                    } catch (const Error& error) {
-                      refused.push_back(peer);
-                      reason = error.what();
-                    }
-                  });
+  memory::exchangeHandles(bootstrap, ipcSocket, addresses, &sample.handle,
+                          [&](int peer, const ShareableHandle* handle) {
+                            machine.push_back(peer);
+                            try {
+                              if (handle == nullptr || hostIds[peer] != hostId) return;
+                              allocator.map(*handle);
+                              canMap[peer] = '1';
+                            } catch (const Error& error) {
+                              refused.push_back(peer);
+                              reason = error.what();
+                            }
+                          });
   std::ranges::sort(machine);
   std::ranges::sort(refused);
   if (!refused.empty()) {
     logWarn("rank {} will reach {} of its own machine through the network: {}", rank, listRanks(refused),
             reason);
   }
-  return {Topology(partition(rendezvous.gatherBytes(canMap))), std::move(machine)};
+  return {Topology(partition(bootstrap.gatherBytes(canMap))), std::move(machine)};
 }
 
-}  // namespace epccl::comm
+}  // namespace epccl::topology

@@ -8,7 +8,7 @@
 #include "engine/allocator.h"
 #include "protocol/topology.h"
 
-namespace epccl::comm {
+namespace epccl::topology {
 
 struct Nodes {
   Topology topology;
@@ -24,8 +24,8 @@ std::string hostIdOf(int rank, int ranks);
 std::vector<int> partition(const std::vector<std::string>& canMap);
 
 // Collective. Ranks with different host ids never share a node.
-Nodes findNodes(Bootstrap& rendezvous, const IpcSocket& mailbox,
-                std::span<const IpcSocket::Address> addresses, Allocator& allocator,
+Nodes findNodes(bootstrap::Bootstrap& bootstrap, const bootstrap::IpcSocket& ipcSocket,
+                std::span<const bootstrap::IpcSocket::Address> addresses, Allocator& allocator,
                 const std::string& hostId);
 
-}  // namespace epccl::comm
+}  // namespace epccl::topology

@@ -1,4 +1,4 @@
-// The rendezvous, agreement, and the sharing of memory.
+// The bootstrap, agreement, and the sharing of memory.
 #include <fcntl.h>
 #include <gmock/gmock.h>
 #include <sys/mman.h>
@@ -24,12 +24,12 @@ namespace {
 using testing::Each;
 using testing::HasSubstr;
 
-constexpr double kPatience = 100;
+constexpr double kTimeoutSeconds = 100;
 
 struct Caller {
   int rank;
   int ranks;
-  double timeoutSeconds = kPatience;
+  double timeoutSeconds = kTimeoutSeconds;
   int sms = 0;
 };
 
@@ -65,13 +65,13 @@ std::vector<std::string> createAll(const std::vector<Caller>& callers, const epc
 }
 
 // What each rank's `body` threw, or "".
-std::vector<std::string> meet(int ranks, const std::function<void(comm::Bootstrap&)>& body) {
-  const comm::BootstrapRoot hub(SocketAddress::loopback());
+std::vector<std::string> withBootstrap(int ranks, const std::function<void(bootstrap::Bootstrap&)>& body) {
+  const bootstrap::BootstrapRoot root(SocketAddress::loopback());
   return onThreads(ranks, [&](int rank) -> std::string {
-    const comm::Status status(rank, kPatience);
+    const status::Status status(rank, kTimeoutSeconds);
     try {
-      comm::Bootstrap rendezvous(hub.invitation(), rank, ranks, status);
-      body(rendezvous);
+      bootstrap::Bootstrap bootstrap(root.invitation(), rank, ranks, status);
+      body(bootstrap);
     } catch (const Error& error) {
       return error.what();
     }
@@ -90,10 +90,11 @@ TEST(Creation, DifferentSizesFailAll) {
 
 TEST(Creation, AnotherVersionFailsAll) {
   const epcclUniqueId id = freshId();
-  const Deadline deadline = Deadline::after(kPatience);
-  const Socket newer = dial(comm::invitationOf(id), deadline);
-  const comm::Join join{.revision = comm::kProtocolRevision + 1, .rank = 1, .ranks = 2, .timeoutSeconds = 1};
-  comm::sendFrame(newer, comm::FrameKind::kJoin, comm::toBytes(join), deadline);
+  const Deadline deadline = Deadline::after(kTimeoutSeconds);
+  const Socket newer = dial(bootstrap::invitationOf(id), deadline);
+  const bootstrap::Join join{
+      .revision = bootstrap::kProtocolRevision + 1, .rank = 1, .ranks = 2, .timeoutSeconds = 1};
+  bootstrap::sendFrame(newer, bootstrap::FrameKind::kJoin, bootstrap::toBytes(join), deadline);
   EXPECT_THAT(create(id, {0, 2}), HasSubstr("disagree on the epccl version"));
 }
 
@@ -119,9 +120,9 @@ TEST(Creation, AnyBadArgumentButTheIdReachesTheOthersWheneverTheyCome) {
   for (const auto& [bad, words] : cases) {
     for (const bool late : {false, true}) {
       const epcclUniqueId id = freshId();
-      const comm::Status status(0, kPatience);
-      std::optional<comm::Bootstrap> waiting;
-      if (late) waiting.emplace(comm::invitationOf(id), 0, 3, status);
+      const status::Status status(0, kTimeoutSeconds);
+      std::optional<bootstrap::Bootstrap> waiting;
+      if (late) waiting.emplace(bootstrap::invitationOf(id), 0, 3, status);
       epcclComm_t comm = nullptr;
       EXPECT_EQ(epcclCommInitRank(&bad == &cases[0].first ? nullptr : &comm, bad.ranks, id, bad.rank, nullptr,
                                   nullptr),
@@ -136,17 +137,17 @@ TEST(Creation, AnyBadArgumentButTheIdReachesTheOthersWheneverTheyCome) {
 
 TEST(Creation, ARankThatVanishesFailsTheOthers) {
   const epcclUniqueId id = freshId();
-  const comm::Status status(2, kPatience);
-  { const comm::Bootstrap leaves(comm::invitationOf(id), 2, 3, status); }
+  const status::Status status(2, kTimeoutSeconds);
+  { const bootstrap::Bootstrap leaves(bootstrap::invitationOf(id), 2, 3, status); }
   EXPECT_THAT(createAll({{0, 3}, {1, 3}}, id), Each(HasSubstr("rank 2 is gone")));
 }
 
 TEST(Creation, ACallerWithAnotherTokenDisturbsNobody) {
   const epcclUniqueId id = freshId();
-  Invitation stale = comm::invitationOf(id);
+  Invitation stale = bootstrap::invitationOf(id);
   stale.token = randomValue<Token>();
-  const comm::Status status(0, kPatience);
-  EXPECT_THROW(comm::Bootstrap(stale, 0, 2, status).barrier(), Error);
+  const status::Status status(0, kTimeoutSeconds);
+  EXPECT_THROW(bootstrap::Bootstrap(stale, 0, 2, status).barrier(), Error);
   EXPECT_THAT(createAll({{0, 2}, {1, 2}}, id), Each(""));
 }
 
@@ -168,112 +169,112 @@ TEST(Agreement, NamesEachFieldThatShapesTheProtocol) {
       {"EPCCL_LINK_DELAY_NS", [](comm::PeerInfo& p) { p.linkDelayNs = 1; }},
   };
   for (const auto& [name, change] : changes) {
-    std::vector<comm::PeerInfo> profiles(3);
-    profiles[1].options.sms = 4;
-    profiles[1].options.timeoutSeconds = 9;
-    EXPECT_NO_THROW(comm::checkAgreement(profiles));
-    change(profiles[2]);
-    EXPECT_THAT([&] { comm::checkAgreement(profiles); },
+    std::vector<comm::PeerInfo> peers(3);
+    peers[1].options.sms = 4;
+    peers[1].options.timeoutSeconds = 9;
+    EXPECT_NO_THROW(comm::checkAgreement(peers));
+    change(peers[2]);
+    EXPECT_THAT([&] { comm::checkAgreement(peers); },
                 testing::ThrowsMessage<Error>(AllOf(HasSubstr(name), HasSubstr("rank 2"))));
   }
 }
 
 TEST(Agreement, GpusAreToldApartByUuid) {
-  std::vector<comm::PeerInfo> profiles(5);
-  profiles[1].gpu.back() = profiles[3].gpu.back() = 1;
-  EXPECT_EQ(comm::ranksOnDevice(profiles, 0), 3);
-  EXPECT_EQ(comm::ranksOnDevice(profiles, 3), 2);
-  EXPECT_EQ(comm::fewestRanksOnDevice(profiles), 2);
+  std::vector<comm::PeerInfo> peers(5);
+  peers[1].gpu.back() = peers[3].gpu.back() = 1;
+  EXPECT_EQ(comm::ranksOnDevice(peers, 0), 3);
+  EXPECT_EQ(comm::ranksOnDevice(peers, 3), 2);
+  EXPECT_EQ(comm::fewestRanksOnDevice(peers), 2);
 }
 
-TEST(Bootstrap, SeatsTheMostRanksUnderTheUsualDescriptorLimit) {
+TEST(Bootstrap, AdmitsTheMostRanksUnderTheUsualDescriptorLimit) {
   const int ranks = repeats(EPCCL_MAX_RANKS, 200);
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
   if (limit.rlim_max < 4096) GTEST_SKIP() << "the hard limit on descriptors is too low";
   limit.rlim_cur = 1024;
   setrlimit(RLIMIT_NOFILE, &limit);
-  comm::allowDescriptorsFor(ranks);
-  const auto gather = [&](comm::Bootstrap& rendezvous) {
-    const std::vector<int> squares = rendezvous.gather(rendezvous.rank() * rendezvous.rank());
+  bootstrap::allowDescriptorsFor(ranks);
+  const auto gather = [&](bootstrap::Bootstrap& bootstrap) {
+    const std::vector<int> squares = bootstrap.gather(bootstrap.rank() * bootstrap.rank());
     for (int rank = 0; rank < ranks; ++rank) REQUIRE_EQ(squares[rank], rank * rank);
-    rendezvous.barrier();
+    bootstrap.barrier();
   };
-  EXPECT_THAT(meet(ranks, gather), Each(""));
+  EXPECT_THAT(withBootstrap(ranks, gather), Each(""));
 }
 
 TEST(IpcSocket, DeliversEachRanksDescriptorAndValueToEachPeer) {
   constexpr int kRanks = 40;  // more than a socket's queue may hold
-  const auto exchange = [](comm::Bootstrap& rendezvous) {
-    const int rank = rendezvous.rank();
-    const Descriptor file(memfd_create("letter", MFD_CLOEXEC));
+  const auto exchange = [](bootstrap::Bootstrap& bootstrap) {
+    const int rank = bootstrap.rank();
+    const Descriptor file(memfd_create("message", MFD_CLOEXEC));
     REQUIRE_EQ(ftruncate(file.get(), rank), 0);
     std::vector<uint64_t> values;
     for (int peer = 0; peer < kRanks; ++peer) values.push_back(rank * 100 + peer);
-    int letters = 0;
-    const auto receive = [&](const comm::IpcSocket::Letter& letter) {
-      REQUIRE_EQ(letter.value, letter.sender * 100 + rank);
-      REQUIRE_EQ(lseek(letter.descriptor.get(), 0, SEEK_END), letter.sender);
-      REQUIRE_EQ(fcntl(letter.descriptor.get(), F_GETFD), FD_CLOEXEC);
-      ++letters;
+    int messages = 0;
+    const auto receive = [&](const bootstrap::IpcSocket::Message& message) {
+      REQUIRE_EQ(message.value, message.sender * 100 + rank);
+      REQUIRE_EQ(lseek(message.descriptor.get(), 0, SEEK_END), message.sender);
+      REQUIRE_EQ(fcntl(message.descriptor.get(), F_GETFD), FD_CLOEXEC);
+      ++messages;
     };
-    const comm::IpcSocket mailbox;
-    REQUIRE(mailbox.exchange(rendezvous, rendezvous.gather(mailbox.address()), values, file.get(), receive)
+    const bootstrap::IpcSocket ipcSocket;
+    REQUIRE(ipcSocket.exchange(bootstrap, bootstrap.gather(ipcSocket.address()), values, file.get(), receive)
                 .empty());
-    REQUIRE_EQ(letters, kRanks - 1);
-    rendezvous.barrier();
+    REQUIRE_EQ(messages, kRanks - 1);
+    bootstrap.barrier();
   };
-  EXPECT_THAT(meet(kRanks, exchange), Each(""));
+  EXPECT_THAT(withBootstrap(kRanks, exchange), Each(""));
 }
 
-// Rank 0's letter has the wrong token, so rank 1 waits on until rank 0 has left.
-TEST(IpcSocket, DropsLettersWithoutItsToken) {
-  const auto exchange = [](comm::Bootstrap& rendezvous) {
-    const comm::IpcSocket mailbox;
-    std::vector addresses = rendezvous.gather(mailbox.address());
+// Rank 0's message has the wrong token, so rank 1 waits on until rank 0 has left.
+TEST(IpcSocket, DropsMessagesWithoutItsToken) {
+  const auto exchange = [](bootstrap::Bootstrap& bootstrap) {
+    const bootstrap::IpcSocket ipcSocket;
+    std::vector addresses = bootstrap.gather(ipcSocket.address());
     addresses[1].token = randomValue<Token>();
-    mailbox.exchange(rendezvous, addresses, std::vector<uint64_t>(2), -1,
-                     [](const comm::IpcSocket::Letter& letter) { REQUIRE_EQ(letter.sender, 1); });
+    ipcSocket.exchange(bootstrap, addresses, std::vector<uint64_t>(2), -1,
+                       [](const bootstrap::IpcSocket::Message& message) { REQUIRE_EQ(message.sender, 1); });
   };
-  EXPECT_THAT(meet(2, exchange), testing::ElementsAre("", HasSubstr("rank 0 is gone")));
+  EXPECT_THAT(withBootstrap(2, exchange), testing::ElementsAre("", HasSubstr("rank 0 is gone")));
 }
 
 TEST(Sharing, ListsThePairsThatCannotMapEachOther) {
-  const auto share = [](comm::Bootstrap& rendezvous) {
+  const auto share = [](bootstrap::Bootstrap& bootstrap) {
     cpu::HostAllocator allocator;
-    const comm::IpcSocket mailbox;
-    std::vector addresses = rendezvous.gather(mailbox.address());
+    const bootstrap::IpcSocket ipcSocket;
+    std::vector addresses = bootstrap.gather(ipcSocket.address());
     // To ranks 0 and 1, the names of ranks 2 and 3 mean nothing, as on two machines; and the other way round.
     for (int peer = 0; peer < 4; ++peer) {
-      if (peer / 2 != rendezvous.rank() / 2) addresses[peer].name = randomValue<Token>();
+      if (peer / 2 != bootstrap.rank() / 2) addresses[peer].name = randomValue<Token>();
     }
-    comm::shareBlocks(rendezvous, mailbox, addresses, Topology({0, 0, 0, 0}), allocator,
-                      allocator.allocateShareable(4096));
+    memory::shareBlocks(bootstrap, ipcSocket, addresses, Topology({0, 0, 0, 0}), allocator,
+                        allocator.allocateShareable(4096));
   };
-  EXPECT_THAT(meet(4, share), Each(AllOf(HasSubstr("rank 1 cannot map ranks 2-3"),
-                                         HasSubstr("rank 3 cannot map ranks 0-1"))));
+  EXPECT_THAT(withBootstrap(4, share), Each(AllOf(HasSubstr("rank 1 cannot map ranks 2-3"),
+                                                  HasSubstr("rank 3 cannot map ranks 0-1"))));
 }
 
 EPCCL_CPU_SUITE(MemAlloc);
 
 TEST_P(MemAlloc, AFailureOnOneRankFailsAllAndSpoilsNothing) {
   run({.ranks = 3}, [](Rank& rank) {
-    void* window = &rank;
-    REQUIRE_ERROR(epcclMemAlloc(rank.comm, &window, rank.id == 1 ? size_t{1} << 60 : 4096),
+    void* buffer = &rank;
+    REQUIRE_ERROR(epcclMemAlloc(rank.comm, &buffer, rank.id == 1 ? size_t{1} << 60 : 4096),
                   rank.id == 1 ? ncclSystemError : ncclRemoteError, "cannot reserve");
-    REQUIRE(window == nullptr);
-    REQUIRE_OK(epcclMemAlloc(rank.comm, &window, 1 << 20));
-    Step(rank, randomRouting({3, 6, 2}, {20}), {}, {.rowsAt = window}).runAndCheck();
+    REQUIRE(buffer == nullptr);
+    REQUIRE_OK(epcclMemAlloc(rank.comm, &buffer, 1 << 20));
+    Step(rank, randomRouting({3, 6, 2}, {20}), {}, {.rowsAt = buffer}).runAndCheck();
   });
 }
 
-TEST_P(MemAlloc, ARefusedCallReleasesThePeersUnlessItIsRepeated) {
+TEST_P(MemAlloc, ARejectedCallReleasesThePeersUnlessItIsRepeated) {
   for (const std::string call : {"epcclMemAlloc", "epcclCommGetNccl"}) {
     run({.ranks = 3, .environment = {{"EPCCL_RETRY_TIMEOUT", "100ms"}}, .nodes = "0,1,0"}, [&](Rank& rank) {
       const auto attempt = [&](bool well) {
-        void* window = nullptr;
+        void* buffer = nullptr;
         ncclComm_t nccl = nullptr;
-        return call == "epcclMemAlloc" ? epcclMemAlloc(rank.comm, well ? &window : nullptr, 0)
+        return call == "epcclMemAlloc" ? epcclMemAlloc(rank.comm, well ? &buffer : nullptr, 0)
                                        : epcclCommGetNccl(rank.comm, well ? &nccl : nullptr);
       };
       REQUIRE_OK(epcclCommSetTimeout(rank.comm, 1e6));
@@ -310,31 +311,33 @@ TEST_P(MemAlloc, APeersBlockStaysMappedUntilThatPeerHasFreedIt) {
   run({.ranks = 2}, [](Rank& rank) {
     constexpr size_t kBytes = 7 << 16;
     const auto allocate = [&](size_t bytes) {
-      void* window = nullptr;
-      REQUIRE_OK(epcclMemAlloc(rank.comm, &window, bytes));
-      return window;
+      void* buffer = nullptr;
+      REQUIRE_OK(epcclMemAlloc(rank.comm, &buffer, bytes));
+      return buffer;
     };
     const auto requireMappings = [&](int count) {
       rank.quietly([&] { REQUIRE_EQ(mappingsOfSize(kBytes), count); });
     };
-    void* window = allocate(kBytes);
+    void* buffer = allocate(kBytes);
     requireMappings(4);
-    if (rank.id == 0) REQUIRE_OK(epcclMemFree(rank.comm, std::exchange(window, nullptr)));
+    if (rank.id == 0) REQUIRE_OK(epcclMemFree(rank.comm, std::exchange(buffer, nullptr)));
     REQUIRE(allocate(0) == nullptr);
     requireMappings(2);
-    Step(rank, randomRouting({2, 4, 2}, {20}), {}, {.rowsAt = window}).runAndCheck();
-    REQUIRE_OK(epcclMemFree(rank.comm, window));
+    Step(rank, randomRouting({2, 4, 2}, {20}), {}, {.rowsAt = buffer}).runAndCheck();
+    REQUIRE_OK(epcclMemFree(rank.comm, buffer));
     allocate(0);
     requireMappings(0);
   });
 }
 
-TEST(Bootstrap, RanksThatMeetForDifferentCallsAreTold) {
-  const auto differ = [](comm::Bootstrap& rendezvous) {
-    rendezvous.setPurpose(rendezvous.rank() == 0 ? comm::Purpose::kMemAlloc : comm::Purpose::kGetNccl);
-    rendezvous.barrier();
+TEST(Bootstrap, RanksThatGatherForDifferentCallsAreTold) {
+  const auto differ = [](bootstrap::Bootstrap& bootstrap) {
+    bootstrap.setPurpose(bootstrap.rank() == 0 ? bootstrap::Purpose::kMemAlloc
+                                               : bootstrap::Purpose::kGetNccl);
+    bootstrap.barrier();
   };
-  EXPECT_THAT(meet(2, differ), Each(AllOf(HasSubstr("epcclMemAlloc"), HasSubstr("epcclCommGetNccl"))));
+  EXPECT_THAT(withBootstrap(2, differ),
+              Each(AllOf(HasSubstr("epcclMemAlloc"), HasSubstr("epcclCommGetNccl"))));
 }
 
 }  // namespace

@@ -66,11 +66,11 @@ TEST_P(Departure, ARankDiesWhileLookingForAGpu) {
 
 TEST_P(Departure, ADeathEndsAnAllocation) {
   run({.ranks = 3, .processes = true}, [](Rank& rank) {
-    void* window = nullptr;
-    REQUIRE_OK(epcclMemAlloc(rank.comm, &window, 4096));
+    void* buffer = nullptr;
+    REQUIRE_OK(epcclMemAlloc(rank.comm, &buffer, 4096));
     ignoreTimeOut(rank);
     if (rank.id == 2) dieLeavingAChild();
-    REQUIRE_ERROR(epcclMemAlloc(rank.comm, &window, 4096), ncclRemoteError, "is gone");
+    REQUIRE_ERROR(epcclMemAlloc(rank.comm, &buffer, 4096), ncclRemoteError, "is gone");
   });
 }
 
@@ -142,8 +142,8 @@ TEST_P(Departure, AnAbortOrAShorterTimeOutEndsAnAllocation) {
           rank.lag(50);
           aborts ? epcclCommAbort(rank.comm) : epcclCommSetTimeout(rank.comm, 0.1);
         });
-        void* window = nullptr;
-        REQUIRE_ERROR(epcclMemAlloc(rank.comm, &window, 4096), ncclRemoteError,
+        void* buffer = nullptr;
+        REQUIRE_ERROR(epcclMemAlloc(rank.comm, &buffer, 4096), ncclRemoteError,
                       aborts ? "aborted" : "waiting for rank 0");
       }
       rank.barrier();
@@ -154,8 +154,8 @@ TEST_P(Departure, AnAbortOrAShorterTimeOutEndsAnAllocation) {
 TEST_P(Departure, AForkedChildCannotEndOrJoinItsParentsCommunicator) {
   run({.ranks = 1}, [](Rank& rank) {
     const auto allocate = [](epcclComm_t comm) {
-      void* window = nullptr;
-      return epcclMemAlloc(comm, &window, 0);
+      void* buffer = nullptr;
+      return epcclMemAlloc(comm, &buffer, 0);
     };
     for (const auto call : {epcclCommDestroy, epcclCommAbort, +allocate}) {
       const pid_t child = fork();
@@ -171,8 +171,8 @@ TEST_P(Departure, AForkedChildCannotEndOrJoinItsParentsCommunicator) {
 // What has no name goes with the last process that holds it, however that ends.
 TEST_P(Departure, NothingThatRanksShareHasAName) {
   run({.ranks = 2, .processes = true}, [](Rank& rank) {
-    void* window = nullptr;
-    REQUIRE_OK(epcclMemAlloc(rank.comm, &window, 4096));
+    void* buffer = nullptr;
+    REQUIRE_OK(epcclMemAlloc(rank.comm, &buffer, 4096));
     int shared = 0;
     std::ifstream maps("/proc/self/maps");
     for (std::string line; std::getline(maps, line);) {

@@ -19,18 +19,18 @@ class HostCountsTest : public testing::Test {
     return request;
   }
   void answer(HostCounts::Request request, uint32_t value) {
-    std::atomic_ref(counts.slot(request)[kCountsTokens])
+    std::atomic_ref(counts.wordsOf(request)[kCountsTokens])
         .store(signalWord(HostCounts::ticket(request), value));
   }
 
   cpu::HostAllocator allocator;
   HostCounts counts{allocator, 4};
-  Status status{0, 100};
+  status::Status status{0, 100};
 };
 
-TEST_F(HostCountsTest, AnEarlierAnswerInTheSameSlotSatisfiesNoWait) {
+TEST_F(HostCountsTest, AnEarlierAnswerInTheSamePlaceSatisfiesNoWait) {
   const HostCounts::Request earlier = issue();
-  while (counts.slot(counts.next()) != counts.slot(earlier)) issue();
+  while (counts.wordsOf(counts.next()) != counts.wordsOf(earlier)) issue();
   const HostCounts::Request later = issue();
   answer(earlier, 11);
   const auto engineRuns = std::async(std::launch::async, [&] {
@@ -50,10 +50,10 @@ TEST_F(HostCountsTest, KeepsTheLatestAnswersAndSaysWhenOneIsGone) {
               testing::ThrowsMessage<Error>(testing::HasSubstr("gone")));
 }
 
-TEST(HostCountsTicket, NeverMatchesZeroedMemoryNorItsSlotsPreviousUse) {
+TEST(HostCountsTicket, NeverMatchesZeroedMemoryNorItsPlacesPreviousUse) {
   for (HostCounts::Request request = UINT32_MAX - 100ULL; request < UINT32_MAX + 100ULL; ++request) {
     EXPECT_NE(HostCounts::ticket(request), 0U);
-    EXPECT_NE(HostCounts::ticket(request), HostCounts::ticket(request - HostCounts::kSlots));
+    EXPECT_NE(HostCounts::ticket(request), HostCounts::ticket(request - HostCounts::kAnswers));
   }
 }
 

@@ -12,7 +12,7 @@
 namespace epccl::test {
 namespace {
 
-using comm::Ballot;
+using nccl::Ballot;
 using testing::HasSubstr;
 
 std::vector<Ballot> allInFavour(int ranks) {
@@ -36,12 +36,12 @@ TEST(Vote, AnySingleObjectionDecidesAndIsNamed) {
       {"another device", [](Ballot& ballot) { ++ballot.device; }},
   };
   for (const int ranks : {1, 2, 5, EPCCL_MAX_RANKS}) {
-    EXPECT_TRUE(comm::countVotes(allInFavour(ranks)).reuse);
+    EXPECT_TRUE(nccl::countVotes(allInFavour(ranks)).reuse);
     for (const auto& [reason, object] : objections) {
       for (const int objector : {0, ranks / 2, ranks - 1}) {
         std::vector<Ballot> ballots = allInFavour(ranks);
         object(ballots[objector]);
-        const comm::Verdict verdict = comm::countVotes(ballots);
+        const nccl::Verdict verdict = nccl::countVotes(ballots);
         EXPECT_FALSE(verdict.reuse) << reason;
         EXPECT_THAT(verdict.objections,
                     AllOf(testing::StartsWith(join({"rank ", objector, ": "})), HasSubstr(reason)));
@@ -54,7 +54,7 @@ TEST(Vote, ObjectorsAreGroupedByReason) {
   std::vector<Ballot> ballots = allInFavour(9);
   for (const int rank : {0, 2, 3, 4, 8}) ballots[rank] = {};
   std::swap(ballots[5].rank, ballots[6].rank);
-  EXPECT_EQ(comm::countVotes(ballots).objections,
+  EXPECT_EQ(nccl::countVotes(ballots).objections,
             "ranks 5-6: its rank differs; ranks 0, 2-4, 8: no communicator");
 }
 

@@ -73,8 +73,8 @@ void deliverControl(std::string_view bytes) {
   proxy::ProxyProgress progress(0, topology, layout.map, signals.data(), kNextStep, *unused);
   const std::vector<std::byte> before = signals;
   while (!bytes.empty()) {
-    const auto [sender, length] = comm::take<std::array<uint8_t, 2>>(bytes);
-    progress.deliver(2 + sender % 3, proxy::parseControl(comm::takeBytes(bytes, length)));
+    const auto [sender, length] = bootstrap::take<std::array<uint8_t, 2>>(bytes);
+    progress.deliver(2 + sender % 3, proxy::parseControl(bootstrap::takeBytes(bytes, length)));
     const auto isUntouched = [&](size_t from, size_t to) {
       return std::memcmp(&signals[from], &before[from], to - from) == 0;
     };
@@ -102,17 +102,17 @@ Seeds deliverySeeds() {
           from(0, {proxy::ControlMessage::kArrived, kNextStep + 1, 2})};
 }
 
-void readFarewell(std::string_view bytes) {
-  const auto farewell = comm::RemoteLiveness::readFarewell(1, bytes);
+void parseDisconnectReason(std::string_view bytes) {
+  const auto farewell = health::RemoteLiveness::parseDisconnectReason(1, bytes);
   if (!farewell) fail(ncclRemoteError, "none");
-  EXPECT(farewell->presence > comm::PeerState::kPresent && farewell->presence < comm::PeerState::kDied);
+  EXPECT(farewell->state > health::PeerState::kPresent && farewell->state < health::PeerState::kDied);
   EXPECT(bytes.ends_with(farewell->reason));
 }
 
 constexpr std::array kProxyParsers{
     Parser{"control messages", readControl, controlSeeds}, Parser{"frames", hearProxy, proxySeeds},
     Parser{"deliveries", deliverControl, deliverySeeds},
-    Parser{"farewells", readFarewell, [] {
+    Parser{"disconnects", parseDisconnectReason, [] {
              return Seeds{toBytes(std::array<uint16_t, 8>{7, 0, 0, 0, 1, 0, 0, 2}) + "why"};
            }}};
 

@@ -1,4 +1,4 @@
-// A fuzz target takes any bytes. It may refuse them with an epccl::Error; any other exception is a fault.
+// A fuzz target takes any bytes. It may reject them with an epccl::Error; any other exception is a fault.
 #pragma once
 
 #include <span>
@@ -14,7 +14,7 @@
 
 namespace epccl::fuzz {
 
-using comm::toBytes;
+using bootstrap::toBytes;
 using Seeds = std::vector<std::string>;
 
 template <class T>
@@ -37,7 +37,7 @@ struct Parser {
   const char* name;
   void (*run)(std::string_view bytes);
   Seeds (*seeds)();                            // which it accepts
-  Seeds (*flawed)() = [] { return Seeds{}; };  // which it must refuse
+  Seeds (*flawed)() = [] { return Seeds{}; };  // which it must reject
 };
 
 struct Target {
@@ -46,7 +46,7 @@ struct Target {
 };
 
 extern const Target kText;  // what people type
-extern const Target kWire;  // ids, handles, the rendezvous and TCP connections
+extern const Target kWire;  // ids, handles, the bootstrap and TCP connections
 extern const Target kProxy;
 extern const Target kVerbs;
 

@@ -13,7 +13,7 @@
 namespace epccl::fuzz {
 namespace {
 
-using comm::FrameKind;
+using bootstrap::FrameKind;
 
 // Whether the other end has hung up; what it says is skipped.
 bool hasLeft(const Socket& socket) {
@@ -32,13 +32,13 @@ Listener& listener() {
 }
 
 void readId(std::string_view bytes) {
-  const SocketAddress address = comm::invitationOf(padded<epcclUniqueId>(bytes)).address;
+  const SocketAddress address = bootstrap::invitationOf(padded<epcclUniqueId>(bytes)).address;
   EXPECT(address.valid() && !address.toString().empty());
 }
 
 Seeds idSeeds() {
-  const epcclUniqueId id = comm::makeUniqueId(SocketAddress::loopback());
-  comm::retireUniqueId(comm::invitationOf(id));
+  const epcclUniqueId id = bootstrap::makeUniqueId(SocketAddress::loopback());
+  bootstrap::retireUniqueId(bootstrap::invitationOf(id));
   return {toBytes(id)};
 }
 
@@ -52,50 +52,52 @@ std::string frame(FrameKind kind, const std::string& body) {
   return toBytes(kind) + toBytes(static_cast<uint32_t>(body.size())) + body;
 }
 
-// What up to three ranks say to a hub, which must let go of each once it has fallen silent.
+// What up to three ranks say to a bootstrap root, which must let go of each once it has fallen silent.
 constexpr std::string_view kNextRank = "NEXT";
 void serveRanks(std::string_view bytes) {
-  const comm::BootstrapRoot hub(SocketAddress::loopback());
+  const bootstrap::BootstrapRoot root(SocketAddress::loopback());
   std::vector<Socket> ranks;
   while (ranks.size() < 3 && !bytes.empty()) {
     const size_t end = std::min(bytes.find(kNextRank), bytes.size());
-    ranks.push_back(speaking(dial(hub.invitation(), soon()), bytes.substr(0, end)));
+    ranks.push_back(speaking(dial(root.invitation(), soon()), bytes.substr(0, end)));
     bytes.remove_prefix(std::min(end + kNextRank.size(), bytes.size()));
   }
   for (const Socket& rank : ranks) {
     shutdown(rank.fd(), SHUT_WR);
-    until([&] { return hub.ended() || hasLeft(rank); });
+    until([&] { return root.ended() || hasLeft(rank); });
   }
 }
 
 Seeds rankSeeds() {
   const auto join = [](int rank, int ranks) {
-    return frame(FrameKind::kJoin, toBytes(comm::Join{.rank = rank, .ranks = ranks, .timeoutSeconds = 5}));
+    return frame(FrameKind::kJoin,
+                 toBytes(bootstrap::Join{.rank = rank, .ranks = ranks, .timeoutSeconds = 5}));
   };
   const std::string part = frame(FrameKind::kPart, "part");
   const std::string next(kNextRank);
   return {join(0, 1) + part + part, join(0, 2) + part + next + join(1, 2) + part,
-          join(0, 2) + frame(FrameKind::kRefusal, toBytes(0.0) + "null") + next + join(1, 2) + part,
+          join(0, 2) + frame(FrameKind::kRejection, toBytes(0.0) + "null") + next + join(1, 2) + part,
           join(1, 3) + part + frame(FrameKind::kGiveUp, "late") + next + join(0, 3) +
               frame(FrameKind::kQuit, "bad")};
 }
 
-// What a hub says to a rank.
-void hearHub(std::string_view bytes) {
-  const comm::Status status(0, 20);
-  comm::Bootstrap rendezvous(listener().invitation(), 0, 2, status);
-  const Socket hub = speaking(listener().accept(soon()), {});
+// What a bootstrap root says to a rank.
+void hearRoot(std::string_view bytes) {
+  const status::Status status(0, 20);
+  bootstrap::Bootstrap bootstrap(listener().invitation(), 0, 2, status);
+  const Socket root = speaking(listener().accept(soon()), {});
   const std::jthread answering([&] {
-    std::array<char, 8 + sizeof(comm::Join) + 1> joinAndMore{};
-    hub.receiveAll(joinAndMore.data(), joinAndMore.size(), soon());
-    hub.sendAll(bytes.data(), bytes.size(), soon());
-    shutdown(hub.fd(), SHUT_WR);
+    std::array<char, 8 + sizeof(bootstrap::Join) + 1> joinAndMore{};
+    root.receiveAll(joinAndMore.data(), joinAndMore.size(), soon());
+    root.sendAll(bytes.data(), bytes.size(), soon());
+    shutdown(root.fd(), SHUT_WR);
   });
-  EXPECT(rendezvous.gather(uint64_t{7}).size() == 2);
+  EXPECT(bootstrap.gather(uint64_t{7}).size() == 2);
 }
 
-Seeds hubSeeds() {
-  const std::string part = toBytes(uint32_t{12}) + toBytes(comm::Purpose::kCreation) + toBytes(uint64_t{7});
+Seeds rootSeeds() {
+  const std::string part =
+      toBytes(uint32_t{12}) + toBytes(bootstrap::Purpose::kCreation) + toBytes(uint64_t{7});
   return {
       frame(FrameKind::kAnswer, part + part),
       frame(FrameKind::kAnswer, part + part) + frame(FrameKind::kFailure, toBytes(ncclRemoteError) + "gone")};
@@ -147,7 +149,7 @@ constexpr std::array kWireParsers{
     Parser{"plugin handles", readHandle,
            [] { return Seeds{toBytes(plugin::Handle{.invitation = {SocketAddress::loopback()}})}; }},
     Parser{"ranks", serveRanks, rankSeeds},
-    Parser{"hubs", hearHub, hubSeeds,
+    Parser{"roots", hearRoot, rootSeeds,
            [] {
              return Seeds{frame(FrameKind::kFailure, toBytes(ncclSuccess)),
                           frame(FrameKind::kFailure, toBytes(99))};

@@ -4,7 +4,7 @@
 
 #include "base/helpers.h"
 
-namespace epccl::net {
+namespace epccl::topology {
 namespace {
 
 using testing::Each;
@@ -138,4 +138,4 @@ TEST(Machine, BindsOnlyTheCallingThread) {
 }
 
 }  // namespace
-}  // namespace epccl::net
+}  // namespace epccl::topology

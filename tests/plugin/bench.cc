@@ -27,7 +27,7 @@ class End {
   End(bool first, int wire, size_t largest) : memory_(largest) {
     const Devices devices = openDevices();
     device_ = first ? devices.front() : devices.back();
-    net::Machine::discover().bindThreadNear(std::string(net::busIdOf(device_->info().pciPath)));
+    topology::Machine::discover().bindThreadNear(std::string(net::busIdOf(device_->info().pciPath)));
     region_ = device_->registerMemory({memory_.data(), memory_.size()});
 
     Acceptor acceptor(*device_);

@@ -21,18 +21,18 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 
 TEST(Partition, ANodesRanksAllMapEachOther) {
-  EXPECT_THAT(comm::partition({"0100", "1000", "0001", "0010"}), ElementsAre(0, 0, 1, 1));
-  EXPECT_THAT(comm::partition({"0010", "0001", "1000", "0100"}), ElementsAre(0, 1, 0, 1));
-  EXPECT_THAT(comm::partition({"010", "101", "010"}), ElementsAre(0, 0, 1));  // a chain
-  EXPECT_THAT(comm::partition({"01", "00"}), ElementsAre(0, 1));              // one way only
+  EXPECT_THAT(topology::partition({"0100", "1000", "0001", "0010"}), ElementsAre(0, 0, 1, 1));
+  EXPECT_THAT(topology::partition({"0010", "0001", "1000", "0100"}), ElementsAre(0, 1, 0, 1));
+  EXPECT_THAT(topology::partition({"010", "101", "010"}), ElementsAre(0, 0, 1));  // a chain
+  EXPECT_THAT(topology::partition({"01", "00"}), ElementsAre(0, 1));              // one way only
 }
 
 TEST(HostId, IsOneNameOrOneForEachRank) {
   const ScopedVariable hostId("EPCCL_HOSTID", " left ");
-  EXPECT_EQ(comm::hostIdOf(2, 3), "left");
+  EXPECT_EQ(topology::hostIdOf(2, 3), "left");
   hostId.set("a, b ,c");
-  EXPECT_EQ(comm::hostIdOf(1, 3), "b");
-  EXPECT_THAT(errorFrom(ncclInvalidArgument, [] { comm::hostIdOf(0, 4); }),
+  EXPECT_EQ(topology::hostIdOf(1, 3), "b");
+  EXPECT_THAT(errorFrom(ncclInvalidArgument, [] { topology::hostIdOf(0, 4); }),
               HasSubstr("EPCCL_HOSTID=a, b ,c lists 3 names for 4"));
 }
 

@@ -264,9 +264,10 @@ class Supervisor {
     }
   }
 
-  // The hub of a creation that failed stays a while for latecomers, with a thread and three descriptors.
+  // The bootstrap root of a creation that failed stays a while for latecomers, with a thread and three
+  // descriptors.
   void checkGrowth() {
-    survey();  // a hub also holds a socket for each rank that has yet to leave
+    survey();  // a bootstrap root also holds a socket for each rank that has yet to leave
     for (const Control::Worker& worker : control_.workers) {
       const Resources& before = worker.first;
       const Resources& after = worker.latest;

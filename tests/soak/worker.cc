@@ -204,7 +204,7 @@ class Life {
            exchangeAll(agreed.next());
   }
 
-  // So that an abort may also find a rank waiting in the rendezvous.
+  // So that an abort may also find a rank waiting in the bootstrap.
   bool meet() {
     void* nothing = nullptr;
     if (epcclMemAlloc(rank_.comm, &nothing, 0) == ncclSuccess) return true;

@@ -114,7 +114,7 @@ class Report {
     std::vector<std::string> nicIds;
     for (const Gpu& gpu : gpus_) gpuIds.push_back(gpu.busId);
     for (const auto& device : devices_) nicIds.emplace_back(net::busIdOf(device->info().pciPath));
-    const std::vector<net::Pairing> pairings = net::Machine::discover().pair(gpuIds, nicIds);
+    const std::vector<topology::Pairing> pairings = topology::Machine::discover().pair(gpuIds, nicIds);
 
     fmt::print("Pairing\n");
     for (size_t index = 0; index < gpus_.size(); ++index) {
@@ -129,7 +129,7 @@ class Report {
                         "use Linux 5.12 or later and NVIDIA's open driver.",
                         nic.name, index));
       }
-      if (usesVerbs() && pairings[index].distance == net::Distance::kMachine) {
+      if (usesVerbs() && pairings[index].distance == topology::Distance::kMachine) {
         fixes_.push_back(
             fmt::format("GPU {} has no NIC on its NUMA node: check the unused ports above.", index));
       }

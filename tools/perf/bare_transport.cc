@@ -21,7 +21,7 @@ BareTransport::BareTransport(Rank& rank, const Options& options)
   for (int peer = 0; peer < rank.count(); ++peer) {
     if (rank.nodes().apart(rank.index(), peer)) config.peers.push_back(peer);
   }
-  const std::vector<int> cpus = net::allowedCpus();
+  const std::vector<int> cpus = topology::allowedCpus();
   const size_t place = std::hash<std::string>()(hostName() + std::to_string(cpus.front()));
   const auto cores = static_cast<int>(std::ssize(cpus) / std::ranges::count(rank.gather(place), place));
   config.cores = net::coresForRma(cores, rank.onGpu());
