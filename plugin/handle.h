@@ -11,7 +11,7 @@ namespace epccl::plugin {
 
 struct Handle {
   uint64_t magic = Hello::kMagic;
-  Invitation invitation;
+  ListenHandle listenHandle;
   uint32_t unused = 0;
   uint64_t attempt = 0;  // NCCL retries with the same buffer, so the sender notes its connector here.
 };
@@ -20,7 +20,7 @@ static_assert(sizeof(Handle) <= abi::kHandleBytes);
 inline Handle readHandle(const void* handle) {
   Handle contents;
   std::memcpy(static_cast<void*>(&contents), handle, sizeof contents);
-  if (contents.magic != Hello::kMagic || !contents.invitation.address.valid()) {
+  if (contents.magic != Hello::kMagic || !contents.listenHandle.address.valid()) {
     fail(ncclInvalidUsage,
          "the peer's handle is not epccl's; set NCCL_NET_PLUGIN=epccl and NCCL_NET=epccl on every rank");
   }

@@ -90,7 +90,7 @@ Device& device(int index) {
 }
 
 void writeHandle(void* handle, const Acceptor& acceptor) {
-  const Handle contents{.invitation = acceptor.invitation()};
+  const Handle contents{.listenHandle = acceptor.listenHandle()};
   std::memset(handle, 0, abi::kHandleBytes);
   std::memcpy(handle, &contents, sizeof contents);
 }
@@ -108,7 +108,8 @@ std::unique_ptr<Sender> connect(int deviceIndex, void* handle, const Options& op
       contents.attempt = ++current().attempts;
     }
   }
-  if (!connector) connector = std::make_unique<Connector>(device(deviceIndex), contents.invitation, options);
+  if (!connector)
+    connector = std::make_unique<Connector>(device(deviceIndex), contents.listenHandle, options);
   if (std::unique_ptr<Sender> sender = connector->poll()) return sender;
 
   std::memcpy(handle, &contents, sizeof contents);

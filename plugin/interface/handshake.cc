@@ -54,9 +54,9 @@ std::unique_ptr<End> finish(std::unique_ptr<End> end, Socket socket) {
 
 }  // namespace
 
-Connector::Connector(Device& device, const Invitation& invitation, const Options& options)
-    : sender_(device.makeSender(invitation.address, options)),
-      dialer_(invitation),
+Connector::Connector(Device& device, const ListenHandle& listenHandle, const Options& options)
+    : sender_(device.makeSender(listenHandle.address, options)),
+      dialer_(listenHandle),
       deadline_(Deadline::after(timeout())),
       hello_{.transport = device.info().transport, .details = sender_->describe()} {}
 
@@ -150,7 +150,7 @@ std::unique_ptr<Receiver> Acceptor::poll() {
     }
     if (caller.step != Step::kStranger) callers_.push_back(std::move(caller));
   }
-  if (deadline_->expired()) deadline_->check("waiting for a peer at " + invitation().address.toString());
+  if (deadline_->expired()) deadline_->check("waiting for a peer at " + listenHandle().address.toString());
   return nullptr;
 }
 

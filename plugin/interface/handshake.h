@@ -29,7 +29,7 @@ struct Hello {
 
 class Connector {
  public:
-  Connector(Device& device, const Invitation& invitation, const Options& options = {});
+  Connector(Device& device, const ListenHandle& listenHandle, const Options& options = {});
 
   // Null until the connection is made; the connector is then spent.
   std::unique_ptr<Sender> poll();
@@ -51,9 +51,9 @@ class Acceptor {
  public:
   explicit Acceptor(Device& device, const Options& options = {});
 
-  [[nodiscard]] Invitation invitation() const { return listener_.invitation(); }
+  [[nodiscard]] ListenHandle listenHandle() const { return listener_.listenHandle(); }
 
-  // The next connection, or null. Any number of senders may use the invitation.
+  // The next connection, or null. Any number of senders may use the listen handle.
   std::unique_ptr<Receiver> poll();
 
  private:

@@ -70,7 +70,7 @@ ncclResult_t epcclCommInitRank(epcclComm_t* comm, int nranks, epcclUniqueId id, 
       required(comm, "comm") = nullptr;
       checkRange(nranks, 1, EPCCL_MAX_RANKS, "nranks");
       checkRange(rank, 0, nranks - 1, "rank");
-      args.id = bootstrap::invitationOf(id);
+      args.id = bootstrap::listenHandleOf(id);
       options = readOptions(config, nranks);
     } catch (const Error& error) {
       comm::withdraw(id, rank, nranks, error.what());
@@ -92,7 +92,7 @@ ncclResult_t epcclCommInitAll(epcclComm_t* comms, int nranks, const int* devices
       if (devices[rank] < 0) fail(ncclInvalidArgument, "devices[{}] is {}", rank, devices[rank]);
     }
 
-    const Invitation id = bootstrap::invitationOf(bootstrap::makeUniqueId(SocketAddress::loopback()));
+    const ListenHandle id = bootstrap::listenHandleOf(bootstrap::makeUniqueId(SocketAddress::loopback()));
     const auto family = std::make_shared<nccl::NcclFamily>(nranks);
     std::vector<std::future<std::unique_ptr<epcclComm>>> futures;
     try {

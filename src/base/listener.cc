@@ -84,8 +84,8 @@ Socket Listener::accept(const Deadline& deadline) {
   }
 }
 
-Dialer::Dialer(const Invitation& invitation)
-    : socket_(Socket::startConnect(invitation.address)), token_(invitation.token) {}
+Dialer::Dialer(const ListenHandle& listenHandle)
+    : socket_(Socket::startConnect(listenHandle.address)), token_(listenHandle.token) {}
 
 std::optional<Socket> Dialer::tryFinish() {
   if (!socket_.connected()) return std::nullopt;
@@ -94,9 +94,9 @@ std::optional<Socket> Dialer::tryFinish() {
   return std::move(socket_);
 }
 
-Socket dial(const Invitation& invitation, const Deadline& deadline) {
-  Socket socket = Socket::connect(invitation.address, deadline);
-  socket.sendAll(invitation.token.data(), sizeof(Token), deadline);
+Socket dial(const ListenHandle& listenHandle, const Deadline& deadline) {
+  Socket socket = Socket::connect(listenHandle.address, deadline);
+  socket.sendAll(listenHandle.token.data(), sizeof(Token), deadline);
   return socket;
 }
 

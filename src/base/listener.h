@@ -13,7 +13,7 @@ namespace epccl {
 using Token = std::array<uint8_t, 16>;
 
 // What a peer needs to be admitted by a Listener. Its 44 bytes may be copied into ids and handles.
-struct Invitation {
+struct ListenHandle {
   SocketAddress address;
   Token token{};
 };
@@ -28,7 +28,7 @@ class Listener {
   explicit Listener(const SocketAddress& address);
   Listener(const SocketAddress& address, const Token& token, double patienceSeconds = 60);
 
-  [[nodiscard]] Invitation invitation() const { return {socket_.address(), token_}; }
+  [[nodiscard]] ListenHandle listenHandle() const { return {socket_.address(), token_}; }
 
   // The next admitted connection, with the token consumed. tryAccept never waits.
   std::optional<Socket> tryAccept();
@@ -60,7 +60,7 @@ class Listener {
 // Connects to a Listener and presents the token, without ever waiting.
 class Dialer {
  public:
-  explicit Dialer(const Invitation& invitation);
+  explicit Dialer(const ListenHandle& listenHandle);
 
   // The connection, once the token has been sent; the dialer is then spent.
   std::optional<Socket> tryFinish();
@@ -72,6 +72,6 @@ class Dialer {
 };
 
 // The same, waiting.
-Socket dial(const Invitation& invitation, const Deadline& deadline);
+Socket dial(const ListenHandle& listenHandle, const Deadline& deadline);
 
 }  // namespace epccl

@@ -20,7 +20,7 @@ const char* nameOf(Purpose purpose) {
 
 }  // namespace
 
-Bootstrap::Bootstrap(const Invitation& root, int rank, int ranks, const status::Status& status)
+Bootstrap::Bootstrap(const ListenHandle& root, int rank, int ranks, const status::Status& status)
     : rank_(rank), ranks_(ranks), status_(status) {
   const Deadline deadline = status.deadline();
   socket_ = dial(root, deadline);

@@ -17,7 +17,7 @@ enum class Purpose : uint32_t { kCreation, kMemAlloc, kGetNccl };
 // throws.
 class Bootstrap {
  public:
-  Bootstrap(const Invitation& root, int rank, int ranks, const status::Status& status);
+  Bootstrap(const ListenHandle& root, int rank, int ranks, const status::Status& status);
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int ranks() const { return ranks_; }

@@ -222,7 +222,7 @@ class RootServer {
 BootstrapRoot::BootstrapRoot(const SocketAddress& address) : wake_(eventfd(0, EFD_CLOEXEC)) {
   if (!wake_) failErrno("cannot create an eventfd (the limit is `ulimit -n`)");
   Listener listener(address);
-  invitation_ = listener.invitation();
+  listenHandle_ = listener.listenHandle();
   thread_ = std::thread([this, listener = std::move(listener)]() mutable {
     RootServer(std::move(listener), wake_.get(), stop_).run();
     ended_ = true;

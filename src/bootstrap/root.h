@@ -15,11 +15,11 @@ class BootstrapRoot {
   explicit BootstrapRoot(const SocketAddress& address);
   ~BootstrapRoot();
 
-  [[nodiscard]] const Invitation& invitation() const { return invitation_; }
+  [[nodiscard]] const ListenHandle& listenHandle() const { return listenHandle_; }
   [[nodiscard]] bool ended() const { return ended_; }
 
  private:
-  Invitation invitation_;
+  ListenHandle listenHandle_;
   Descriptor wake_;
   std::atomic<bool> stop_ = false;
   std::atomic<bool> ended_ = false;

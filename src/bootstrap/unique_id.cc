@@ -16,7 +16,7 @@ constexpr uint32_t kMagic = 0x4c435045;  // "EPCL"
 
 struct IdContent {
   uint32_t magic;
-  Invitation invitation;
+  ListenHandle listenHandle;
 };
 static_assert(sizeof(IdContent) <= sizeof(epcclUniqueId));
 
@@ -26,11 +26,11 @@ class OpenRoots {
     endWhere([](const BootstrapRoot&) { return true; });
   }
 
-  Invitation open(const SocketAddress& address) {
+  ListenHandle open(const SocketAddress& address) {
     endWhere([](const BootstrapRoot& root) { return root.ended(); });
     auto root = std::make_unique<BootstrapRoot>(address);
     const std::lock_guard lock(mutex_);
-    return roots_.emplace_back(Entry{getpid(), std::move(root)}).root->invitation();
+    return roots_.emplace_back(Entry{getpid(), std::move(root)}).root->listenHandle();
   }
 
   void endWhere(const std::function<bool(const BootstrapRoot&)>& condition) {
@@ -68,18 +68,18 @@ epcclUniqueId makeUniqueId(const SocketAddress& address) {
   return id;
 }
 
-Invitation invitationOf(const epcclUniqueId& id) {
+ListenHandle listenHandleOf(const epcclUniqueId& id) {
   IdContent content{};
   std::memcpy(static_cast<void*>(&content), id.internal, sizeof content);
-  if (content.magic != kMagic || !content.invitation.address.valid()) {
+  if (content.magic != kMagic || !content.listenHandle.address.valid()) {
     fail(ncclInvalidArgument, "id did not come from epcclGetUniqueId; was it broadcast to this rank?");
   }
-  return content.invitation;
+  return content.listenHandle;
 }
 
-void retireUniqueId(const Invitation& invitation) {
+void retireUniqueId(const ListenHandle& listenHandle) {
   openRoots().endWhere(
-      [&](const BootstrapRoot& root) { return root.invitation().token == invitation.token; });
+      [&](const BootstrapRoot& root) { return root.listenHandle().token == listenHandle.token; });
 }
 
 }  // namespace epccl::bootstrap

@@ -9,9 +9,9 @@ namespace epccl::bootstrap {
 epcclUniqueId makeUniqueId(const SocketAddress& address);
 
 // Throws unless `id` came from makeUniqueId.
-Invitation invitationOf(const epcclUniqueId& id);
+ListenHandle listenHandleOf(const epcclUniqueId& id);
 
 // Ends the id's root, if it runs in this process.
-void retireUniqueId(const Invitation& invitation);
+void retireUniqueId(const ListenHandle& listenHandle);
 
 }  // namespace epccl::bootstrap

@@ -114,7 +114,7 @@ void Communicator::join(const InitArgs& args, Options options, bootstrap::Bootst
   const std::vector<PeerInfo> peers = bootstrap.gather(
       PeerInfo{options, kLinkDelayNs, engine_->uuid(),
                nccl::fillBallot(args.ncclComm, options.reuseNccl, engine_->cudaDevice(), ballotDeadline),
-               root_ ? root_->invitation() : Invitation{}});
+               root_ ? root_->listenHandle() : ListenHandle{}});
   checkAgreement(peers);
   rootHandle_ = peers.front().root;
   if (decideReuse(peers, rank_)) borrowed_ = args.ncclComm;
@@ -231,7 +231,7 @@ void withdraw(const epcclUniqueId& id, int rank, int ranks, std::string_view rea
   if (rank == 0 && ranks == 1) return;
   try {
     const status::Status status(rank, kTimeoutSeconds);
-    bootstrap::Bootstrap(bootstrap::invitationOf(id), rank, ranks, status).quit(reason);
+    bootstrap::Bootstrap(bootstrap::listenHandleOf(id), rank, ranks, status).quit(reason);
   } catch (const std::exception& error) {
     logInfo("rank {} could not tell the others that it failed: {}", rank, error.what());
   }

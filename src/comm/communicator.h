@@ -31,7 +31,7 @@ class Network;
 
 // One rank's place in the communicator that is being created.
 struct InitArgs {
-  Invitation id;
+  ListenHandle id;
   int rank;
   int ranks;
   int cudaDevice = -1;  // the current one
@@ -95,7 +95,7 @@ class Communicator {
 
   // The process that made the id may end after creation, so later rounds go through rank 0's own root.
   std::unique_ptr<bootstrap::BootstrapRoot> root_;
-  Invitation rootHandle_;
+  ListenHandle rootHandle_;
   std::unique_ptr<bootstrap::Bootstrap> bootstrap_;  // connected when first needed
 
   ncclComm_t borrowed_ = nullptr;

@@ -95,10 +95,11 @@ Network::Network(bootstrap::Bootstrap& bootstrap, const topology::Nodes& nodes, 
     endpoint_ = nic.device->makeRmaEndpoint(config);
   });
 
-  const std::vector<Invitation> invitations = bootstrap.gather(endpoint_->invitation());
+  const std::vector<ListenHandle> listenHandles = bootstrap.gather(endpoint_->listenHandle());
   const Deadline deadline = bootstrap.deadline();
   try {
-    endpoint_->connect(invitations, [&](const std::string& doing) { bootstrap.checkWhile(deadline, doing); });
+    endpoint_->connect(listenHandles,
+                       [&](const std::string& doing) { bootstrap.checkWhile(deadline, doing); });
   } catch (const Error& error) {
     bootstrap.quit(error.what());  // before the connections close, which would tell the peers less
     throw;

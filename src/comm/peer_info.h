@@ -15,7 +15,7 @@ struct PeerInfo {
   uint32_t linkDelayNs;
   DeviceUuid gpu;
   nccl::Ballot ballot;
-  Invitation root;  // rank 0's
+  ListenHandle root;  // rank 0's
 };
 
 // Throws, naming the field and two ranks, unless all agree on what shapes the protocol.

@@ -39,9 +39,9 @@ void gdrSelfTest(Device& device, const Memory& memory,
                              device.makeRmaEndpoint({1, 2, {0}, start, kHalf, true})};
 
   const Deadline deadline = Deadline::after(kSelfTestSeconds);
-  const std::array invitations{endpoints[0]->invitation(), endpoints[1]->invitation()};
+  const std::array listenHandles{endpoints[0]->listenHandle(), endpoints[1]->listenHandle()};
   const auto connect = [&](int end) {
-    endpoints[end]->connect(invitations, [&](const std::string& doing) { deadline.check(doing); });
+    endpoints[end]->connect(listenHandles, [&](const std::string& doing) { deadline.check(doing); });
   };
   std::future<void> other = std::async(std::launch::async, connect, 0);
   connect(1);

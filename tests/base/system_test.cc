@@ -75,7 +75,7 @@ TEST(Deadline, TakesAnyNumber) {
 class Sockets : public testing::Test {
  protected:
   Listener listener_{SocketAddress::loopback()};
-  Socket client_ = dial(listener_.invitation(), soon());
+  Socket client_ = dial(listener_.listenHandle(), soon());
   Socket server_ = listener_.accept(soon());
 };
 
@@ -95,8 +95,8 @@ TEST_F(Sockets, CloseOnExec) {
 
 TEST(ForkedChild, KeepsNoSocketOpen) {
   std::optional<Listener> listener(SocketAddress::loopback());
-  const Invitation invitation = listener->invitation();
-  std::array<Socket, 2> dialled{dial(invitation, soon()), dial(invitation, soon())};
+  const ListenHandle listenHandle = listener->listenHandle();
+  std::array<Socket, 2> dialled{dial(listenHandle, soon()), dial(listenHandle, soon())};
   std::array<Socket, 2> accepted{listener->accept(soon()), listener->accept(soon())};
   std::array<int, 2> wire{};
   ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM, 0, wire.data()), 0);
@@ -120,7 +120,7 @@ TEST(ForkedChild, KeepsNoSocketOpen) {
   expectDropped(accepted[0]);
   expectDropped(dialled[1]);
   EXPECT_TRUE(accepted[0].closedByPeer());
-  EXPECT_THAT(errorFrom(ncclRemoteError, [&] { dial(invitation, soon()); }), HasSubstr("refused"));
+  EXPECT_THAT(errorFrom(ncclRemoteError, [&] { dial(listenHandle, soon()); }), HasSubstr("refused"));
   close(wire[0]);
   int status = -1;
   EXPECT_EQ(waitpid(child, &status, 0), child);
@@ -149,10 +149,10 @@ TEST_F(Sockets, StopWaitingAtTheDeadlineOrAnAbort) {
 
 TEST(Listener, DropsWrongTokensAndAdmitsASlowRightOne) {
   Listener listener(SocketAddress::loopback());
-  const Invitation right = listener.invitation();
-  EXPECT_NE(right.token, Listener(SocketAddress::loopback()).invitation().token);
+  const ListenHandle right = listener.listenHandle();
+  EXPECT_NE(right.token, Listener(SocketAddress::loopback()).listenHandle().token);
   for (size_t byte = 0; byte < sizeof(Token); ++byte) {
-    Invitation wrong = right;
+    ListenHandle wrong = right;
     wrong.token[byte] ^= 1U;
     const Socket stranger = dial(wrong, soon());
     errorFrom(ncclRemoteError, [&] { listener.accept(Deadline::after(0.01)); });
@@ -171,17 +171,17 @@ TEST(Listener, KeepsOnlySoManySilentCallers) {
   Listener listener(SocketAddress::loopback());
   std::vector<Socket> silent;
   for (size_t i = 0; i < Listener::kMostUnproven + 10; ++i) {
-    silent.push_back(Socket::connect(listener.invitation().address, soon()));
+    silent.push_back(Socket::connect(listener.listenHandle().address, soon()));
     if (i % 64 == 0) listener.tryAccept();
   }
-  const Socket real = dial(listener.invitation(), soon());
+  const Socket real = dial(listener.listenHandle(), soon());
   EXPECT_TRUE(listener.accept(soon()));
   for (size_t i = 0; i < 10; ++i) expectDropped(silent[i]);
 }
 
 TEST(Listener, DropsASilentCallerInTime) {
   Listener listener(SocketAddress::loopback(), randomValue<Token>(), 0);
-  const Socket silent = Socket::connect(listener.invitation().address, soon());
+  const Socket silent = Socket::connect(listener.listenHandle().address, soon());
   errorFrom(ncclRemoteError, [&] { listener.accept(Deadline::after(0.05)); });
   expectDropped(silent);
 }

@@ -70,7 +70,7 @@ std::vector<std::string> withBootstrap(int ranks, const std::function<void(boots
   return onThreads(ranks, [&](int rank) -> std::string {
     const status::Status status(rank, kTimeoutSeconds);
     try {
-      bootstrap::Bootstrap bootstrap(root.invitation(), rank, ranks, status);
+      bootstrap::Bootstrap bootstrap(root.listenHandle(), rank, ranks, status);
       body(bootstrap);
     } catch (const Error& error) {
       return error.what();
@@ -91,7 +91,7 @@ TEST(Creation, DifferentSizesFailAll) {
 TEST(Creation, AnotherVersionFailsAll) {
   const epcclUniqueId id = freshId();
   const Deadline deadline = Deadline::after(kTimeoutSeconds);
-  const Socket newer = dial(bootstrap::invitationOf(id), deadline);
+  const Socket newer = dial(bootstrap::listenHandleOf(id), deadline);
   const bootstrap::Join join{
       .revision = bootstrap::kProtocolRevision + 1, .rank = 1, .ranks = 2, .timeoutSeconds = 1};
   bootstrap::sendFrame(newer, bootstrap::FrameKind::kJoin, bootstrap::toBytes(join), deadline);
@@ -122,7 +122,7 @@ TEST(Creation, AnyBadArgumentButTheIdReachesTheOthersWheneverTheyCome) {
       const epcclUniqueId id = freshId();
       const status::Status status(0, kTimeoutSeconds);
       std::optional<bootstrap::Bootstrap> waiting;
-      if (late) waiting.emplace(bootstrap::invitationOf(id), 0, 3, status);
+      if (late) waiting.emplace(bootstrap::listenHandleOf(id), 0, 3, status);
       epcclComm_t comm = nullptr;
       EXPECT_EQ(epcclCommInitRank(&bad == &cases[0].first ? nullptr : &comm, bad.ranks, id, bad.rank, nullptr,
                                   nullptr),
@@ -138,13 +138,13 @@ TEST(Creation, AnyBadArgumentButTheIdReachesTheOthersWheneverTheyCome) {
 TEST(Creation, ARankThatVanishesFailsTheOthers) {
   const epcclUniqueId id = freshId();
   const status::Status status(2, kTimeoutSeconds);
-  { const bootstrap::Bootstrap leaves(bootstrap::invitationOf(id), 2, 3, status); }
+  { const bootstrap::Bootstrap leaves(bootstrap::listenHandleOf(id), 2, 3, status); }
   EXPECT_THAT(createAll({{0, 3}, {1, 3}}, id), Each(HasSubstr("rank 2 is gone")));
 }
 
 TEST(Creation, ACallerWithAnotherTokenDisturbsNobody) {
   const epcclUniqueId id = freshId();
-  Invitation stale = bootstrap::invitationOf(id);
+  ListenHandle stale = bootstrap::listenHandleOf(id);
   stale.token = randomValue<Token>();
   const status::Status status(0, kTimeoutSeconds);
   EXPECT_THROW(bootstrap::Bootstrap(stale, 0, 2, status).barrier(), Error);

@@ -57,7 +57,7 @@ class Ports {
   Ports(const Topology& topology, const WorkspaceMap& map, Guards& guards) {
     const ProxyMap layout{map};
     const std::shared_ptr<net::Device> device = net::tcp::openDevices().front();
-    std::vector<Invitation> invitations;
+    std::vector<ListenHandle> listenHandles;
     for (int rank = 0; rank < map.ranks; ++rank) {
       const uint64_t ringsOffset = roundUp<uint64_t>(layout.bytes(), kTileGranule) + kGuardBytes;
       std::byte* mailboxes =
@@ -74,9 +74,9 @@ class Ports {
       for (int peer = 0; peer < map.ranks; ++peer) {
         if (topology.nodeOf(peer) != topology.nodeOf(rank)) shape.peers.push_back(peer);
       }
-      invitations.push_back(meshes_.emplace_back(device->makeRmaEndpoint(shape))->invitation());
+      listenHandles.push_back(meshes_.emplace_back(device->makeRmaEndpoint(shape))->listenHandle());
     }
-    connect(invitations);
+    connect(listenHandles);
     for (int rank = 0; rank < map.ranks; ++rank) {
       const auto onFailure = [](const Error& error) { ADD_FAILURE() << error.what(); };
       proxies_.push_back(std::make_unique<proxy::Proxy>(
@@ -88,10 +88,10 @@ class Ports {
   std::span<const ProxyChannel> all() const { return ports_; }
 
  private:
-  void connect(const std::vector<Invitation>& invitations) {
+  void connect(const std::vector<ListenHandle>& listenHandles) {
     std::vector<std::jthread> threads;
     for (const auto& mesh : meshes_) {
-      threads.emplace_back([&] { mesh->connect(invitations, [](const std::string&) {}); });
+      threads.emplace_back([&] { mesh->connect(listenHandles, [](const std::string&) {}); });
     }
   }
 

@@ -39,7 +39,7 @@ void hearProxy(std::string_view bytes) {
   } handler;
   std::string memory(2 * kTargetOffset, '\0');
   const auto endpoint = device()->makeRmaEndpoint({1, 2, {0}, {memory.data(), memory.size()}, kTargetOffset});
-  const Socket peer = havingSaid(dial(endpoint->invitation(), soon()), bytes);
+  const Socket peer = havingSaid(dial(endpoint->listenHandle(), soon()), bytes);
   endpoint->connect({}, [deadline = soon()](const std::string& /*doing*/) { EXPECT(!deadline.expired()); });
   until([&] {
     endpoint->progress(handler);

@@ -32,19 +32,19 @@ Listener& listener() {
 }
 
 void readId(std::string_view bytes) {
-  const SocketAddress address = bootstrap::invitationOf(padded<epcclUniqueId>(bytes)).address;
+  const SocketAddress address = bootstrap::listenHandleOf(padded<epcclUniqueId>(bytes)).address;
   EXPECT(address.valid() && !address.toString().empty());
 }
 
 Seeds idSeeds() {
   const epcclUniqueId id = bootstrap::makeUniqueId(SocketAddress::loopback());
-  bootstrap::retireUniqueId(bootstrap::invitationOf(id));
+  bootstrap::retireUniqueId(bootstrap::listenHandleOf(id));
   return {toBytes(id)};
 }
 
 void readHandle(std::string_view bytes) {
   const auto handle = padded<std::array<char, plugin::abi::kHandleBytes>>(bytes);
-  const SocketAddress address = plugin::readHandle(handle.data()).invitation.address;
+  const SocketAddress address = plugin::readHandle(handle.data()).listenHandle.address;
   EXPECT(address.valid() && !address.toString().empty());
 }
 
@@ -59,7 +59,7 @@ void serveRanks(std::string_view bytes) {
   std::vector<Socket> ranks;
   while (ranks.size() < 3 && !bytes.empty()) {
     const size_t end = std::min(bytes.find(kNextRank), bytes.size());
-    ranks.push_back(speaking(dial(root.invitation(), soon()), bytes.substr(0, end)));
+    ranks.push_back(speaking(dial(root.listenHandle(), soon()), bytes.substr(0, end)));
     bytes.remove_prefix(std::min(end + kNextRank.size(), bytes.size()));
   }
   for (const Socket& rank : ranks) {
@@ -84,7 +84,7 @@ Seeds rankSeeds() {
 // What a bootstrap root says to a rank.
 void hearRoot(std::string_view bytes) {
   const status::Status status(0, 20);
-  bootstrap::Bootstrap bootstrap(listener().invitation(), 0, 2, status);
+  bootstrap::Bootstrap bootstrap(listener().listenHandle(), 0, 2, status);
   const Socket root = speaking(listener().accept(soon()), {});
   const std::jthread answering([&] {
     std::array<char, 8 + sizeof(bootstrap::Join) + 1> joinAndMore{};
@@ -121,7 +121,7 @@ void receiveMessages(plugin::Receiver& receiver) {
 // A sender's hello and messages.
 void hearSender(std::string_view bytes) {
   plugin::Acceptor acceptor(twoSidedDevice());
-  const Socket sender = havingSaid(dial(acceptor.invitation(), soon()), bytes);
+  const Socket sender = havingSaid(dial(acceptor.listenHandle(), soon()), bytes);
   std::unique_ptr<plugin::Receiver> receiver;
   until([&] { return (receiver = acceptor.poll()) != nullptr || hasLeft(sender); });
   if (!receiver) fail(ncclRemoteError, "dropped");
@@ -136,7 +136,7 @@ Seeds senderSeeds() {
 }
 
 void hearReceiver(std::string_view bytes) {
-  plugin::Connector connector(twoSidedDevice(), listener().invitation());
+  plugin::Connector connector(twoSidedDevice(), listener().listenHandle());
   std::optional<Socket> receiver;
   until([&] { return connector.poll() != nullptr || (receiver = listener().tryAccept()); });
   EXPECT(receiver);
@@ -147,7 +147,7 @@ void hearReceiver(std::string_view bytes) {
 constexpr std::array kWireParsers{
     Parser{"ids", readId, idSeeds},
     Parser{"plugin handles", readHandle,
-           [] { return Seeds{toBytes(plugin::Handle{.invitation = {SocketAddress::loopback()}})}; }},
+           [] { return Seeds{toBytes(plugin::Handle{.listenHandle = {SocketAddress::loopback()}})}; }},
     Parser{"ranks", serveRanks, rankSeeds},
     Parser{"roots", hearRoot, rootSeeds,
            [] {

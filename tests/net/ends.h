@@ -45,13 +45,13 @@ struct Ends : std::vector<End> {
         if (topology.nodeOf(peer) != topology.nodeOf(rank)) config.peers.push_back(peer);
       }
       at(rank).endpoint = devices[rank % devices.size()]->makeRmaEndpoint(config);
-      invitations.push_back(at(rank).endpoint->invitation());
+      listenHandles.push_back(at(rank).endpoint->listenHandle());
     }
     if (connected) onThreads(topology.ranks(), [&](int rank) { connect(rank); });
   }
 
   void connect(int rank) {
-    at(rank).endpoint->connect(invitations,
+    at(rank).endpoint->connect(listenHandles,
                                [end = Deadline::after(60)](const std::string& doing) { end.check(doing); });
   }
   void runUntil(const std::function<bool()>& done) {
@@ -61,7 +61,7 @@ struct Ends : std::vector<End> {
     });
   }
 
-  std::vector<Invitation> invitations;
+  std::vector<ListenHandle> listenHandles;
 };
 
 }  // namespace epccl::net

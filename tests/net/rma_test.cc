@@ -180,7 +180,7 @@ TEST(TcpEndpoint, AMalformedFrameEndsTheConnectionAndWritesNothing) {
       Details details{};
     } hello;
     const Deadline deadline = Deadline::after(60);
-    const Socket socket = dial(ends.invitations[1], deadline);
+    const Socket socket = dial(ends.listenHandles[1], deadline);
     socket.sendAll(&hello, sizeof hello, deadline);
     socket.sendAll("R", 1, deadline);
     socket.sendAll(&frame, sizeof frame, deadline);

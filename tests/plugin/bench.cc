@@ -31,12 +31,12 @@ class End {
     region_ = device_->registerMemory({memory_.data(), memory_.size()});
 
     Acceptor acceptor(*device_);
-    Invitation invitation = acceptor.invitation();
-    if (send(wire, &invitation, sizeof invitation, MSG_NOSIGNAL) <= 0 ||
-        read(wire, &invitation, sizeof invitation) <= 0) {
+    ListenHandle listenHandle = acceptor.listenHandle();
+    if (send(wire, &listenHandle, sizeof listenHandle, MSG_NOSIGNAL) <= 0 ||
+        read(wire, &listenHandle, sizeof listenHandle) <= 0) {
       fail(ncclRemoteError, "the other process did not start");
     }
-    Connector connector(*device_, invitation);
+    Connector connector(*device_, listenHandle);
     while (!sender_ || !receiver_) {
       if (!sender_) sender_ = connector.poll();
       if (!receiver_) receiver_ = acceptor.poll();

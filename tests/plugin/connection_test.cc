@@ -98,12 +98,12 @@ TEST(Connection, DeliversWhatWasSentBeforeTheSenderClosed) {
 TEST(Connection, AdmitsRealPeersPastSilentAndMalformedCallers) {
   const Devices devices = openDevices();
   Acceptor acceptor(*devices.back());
-  const Socket silent = Socket::connect(acceptor.invitation().address, soon());
-  const Socket silentAfterToken = dial(acceptor.invitation(), soon());
-  const Socket malformed = dial(acceptor.invitation(), soon());
+  const Socket silent = Socket::connect(acceptor.listenHandle().address, soon());
+  const Socket silentAfterToken = dial(acceptor.listenHandle(), soon());
+  const Socket malformed = dial(acceptor.listenHandle(), soon());
   const std::vector<char> junk(sizeof(Hello), -1);
   malformed.sendAll(junk.data(), junk.size(), soon());
-  dial(acceptor.invitation(), soon());  // Hangs up at once.
+  dial(acceptor.listenHandle(), soon());  // Hangs up at once.
 
   for (int peer = 0; peer < 2; ++peer) {
     Pair pair(acceptor);
@@ -123,7 +123,7 @@ TEST(Connection, TellsBothEndsOfAnotherVersionOrTransport) {
   for (auto [hello, complaint] : {std::pair(Hello{.transport = other}, "EPCCL_TRANSPORT"),
                                   std::pair(Hello{.version = 99, .transport = ours}, "another version")}) {
     Acceptor acceptor(*devices[0]);
-    const Socket caller = dial(acceptor.invitation(), soon());
+    const Socket caller = dial(acceptor.listenHandle(), soon());
     caller.sendAll(&hello, sizeof hello, soon());
     EXPECT_THAT(errorFrom(ncclInvalidUsage, [&] { until([&] { return acceptor.poll() != nullptr; }); }),
                 HasSubstr(complaint));
@@ -138,7 +138,7 @@ TEST(Connection, GivesUpConnectingAfterTheTimeOut) {
   Acceptor lonely(*devices[0]);
   EXPECT_THAT(errorFrom(ncclRemoteError, [&] { until([&] { return lonely.poll() != nullptr; }); }),
               HasSubstr("timed out after 0.05 s"));
-  Connector ignored(*devices[0], lonely.invitation());
+  Connector ignored(*devices[0], lonely.listenHandle());
   EXPECT_THAT(errorFrom(ncclRemoteError, [&] { until([&] { return ignored.poll() != nullptr; }); }),
               HasSubstr("timed out after 0.05 s while connecting to 127.0.0.1"));
 }
@@ -148,7 +148,7 @@ class Tcp : public testing::Test {
  protected:
   void SetUp() override {
     Acceptor acceptor(*device_);
-    peer_ = dial(acceptor.invitation(), soon());
+    peer_ = dial(acceptor.listenHandle(), soon());
     const Hello hello{.transport = Transport::kTcp};
     write(&hello, sizeof hello);
     write("R", 1);

@@ -27,7 +27,7 @@ struct Pair {
   Device& to() { return *devices.back(); }
 
   void connect(Acceptor& acceptor) {
-    Connector connector(from(), acceptor.invitation());
+    Connector connector(from(), acceptor.listenHandle());
     until([&] {
       if (!sender) sender = connector.poll();
       if (!receiver) receiver = acceptor.poll();

@@ -161,7 +161,7 @@ TEST(Verbs, TellsBothEndsThatTheOtherUsesTcp) {
   const Devices rdma = openDevices();
   const ScopedVariable transport("EPCCL_TRANSPORT", "tcp");
   Acceptor acceptor(*openDevices()[0]);
-  Connector connector(*rdma[0], acceptor.invitation());
+  Connector connector(*rdma[0], acceptor.listenHandle());
   EXPECT_THAT(
       errorFrom(ncclInvalidUsage, [&] { until([&] { return connector.poll() || acceptor.poll(); }); }),
       HasSubstr("this end uses tcp on lo but 127.0.0.1 uses verbs"));

@@ -29,7 +29,7 @@ BareTransport::BareTransport(Rank& rank, const Options& options)
     if (device->info().name == rank.info().nic) endpoint_ = device->makeRmaEndpoint(config);
   }
   if (!endpoint_) fail(ncclSystemError, "{} is no longer usable", rank.info().nic);
-  endpoint_->connect(rank.gather(endpoint_->invitation()),
+  endpoint_->connect(rank.gather(endpoint_->listenHandle()),
                      [deadline = Deadline::after(options.patienceSeconds())](const std::string& doing) {
                        deadline.check(doing);
                      });

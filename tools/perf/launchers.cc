@@ -44,7 +44,7 @@ std::optional<SocketAddress> resolve(const char* host, int port, int family, int
   return SocketAddress(found->ai_addr);
 }
 
-Invitation invitationTo(const Job& job) {
+ListenHandle listenHandleTo(const Job& job) {
   const std::optional<SocketAddress> address = resolve(job.host.c_str(), job.port, AF_UNSPEC, 0);
   if (!address) fail(ncclSystemError, "cannot find the address of {}, where process 0 runs", job.host);
   const std::array<uint64_t, 2> token{std::hash<std::string>()(job.name), static_cast<uint64_t>(job.count)};
@@ -58,8 +58,8 @@ SocketAddress listeningAddress(const Job& job, const SocketAddress& resolved) {
   return isExact ? resolved : resolve(nullptr, job.port, resolved.family(), AI_PASSIVE).value();
 }
 
-std::vector<Socket> admitOthers(const Job& job, const Invitation& invitation, const Deadline& deadline) {
-  Listener listener(listeningAddress(job, invitation.address), invitation.token);
+std::vector<Socket> admitOthers(const Job& job, const ListenHandle& listenHandle, const Deadline& deadline) {
+  Listener listener(listeningAddress(job, listenHandle.address), listenHandle.token);
   std::vector<Socket> sockets(job.count - 1);
   for (int admitted = 1; admitted < job.count; ++admitted) {
     Socket socket = listener.accept(deadline);
@@ -74,13 +74,13 @@ std::vector<Socket> admitOthers(const Job& job, const Invitation& invitation, co
   return sockets;
 }
 
-std::vector<Socket> callFirst(const Job& job, const Invitation& invitation, const Deadline& deadline) {
+std::vector<Socket> callFirst(const Job& job, const ListenHandle& listenHandle, const Deadline& deadline) {
   std::vector<Socket> sockets;
   while (sockets.empty()) {
     try {
-      sockets.push_back(dial(invitation, deadline));
+      sockets.push_back(dial(listenHandle, deadline));
     } catch (const Error&) {  // process 0 may start last
-      deadline.check("connecting to process 0 at " + invitation.address.toString());
+      deadline.check("connecting to process 0 at " + listenHandle.address.toString());
       std::this_thread::sleep_for(std::chrono::milliseconds(50));
     }
   }
@@ -133,9 +133,9 @@ std::string firstHostIn(std::string_view slurmList) {
 }
 
 int runJob(const Job& job, double timeoutSeconds, const std::function<int(const Processes&)>& body) {
-  const Invitation invitation = invitationTo(job);
+  const ListenHandle listenHandle = listenHandleTo(job);
   const std::vector<Socket> sockets =
-      (job.index == 0 ? admitOthers : callFirst)(job, invitation, Deadline::after(timeoutSeconds));
+      (job.index == 0 ? admitOthers : callFirst)(job, listenHandle, Deadline::after(timeoutSeconds));
   for (const Socket& socket : sockets) socket.keepAlive(timeoutSeconds);
 
   // Checking a large result may take any time, and a process that ends closes its socket.

@@ -76,7 +76,7 @@ RmaEndpoint::Hello RmaEndpoint::hear(const Socket& socket, const CancelCheck& ca
 
 // The lower rank of a pair calls and says hello, the higher answers, and the lower says that it is ready. The
 // kernel takes calls for a rank that is still making its own, and the highest makes none, so this cannot jam.
-void RmaEndpoint::connect(std::span<const Invitation> invitations, const CancelCheck& cancelCheck) {
+void RmaEndpoint::connect(std::span<const ListenHandle> listenHandles, const CancelCheck& cancelCheck) {
   constexpr char kReady = 'R';
   const auto firstHigher = std::ranges::upper_bound(config_.peers, config_.rank);
   const std::span<const int> lower(config_.peers.begin(), firstHigher);
@@ -84,13 +84,13 @@ void RmaEndpoint::connect(std::span<const Invitation> invitations, const CancelC
   std::vector<Socket> sockets(config_.ranks);
 
   for (const int peer : higher) {
-    const Invitation& invitation = invitations[peer];
-    const Socket& socket = sockets[peer] = Socket::startConnect(invitation.address);
+    const ListenHandle& listenHandle = listenHandles[peer];
+    const Socket& socket = sockets[peer] = Socket::startConnect(listenHandle.address);
     while (!socket.connected()) {
       awaitEvent(socket.fd(), POLLOUT, cancelCheck,
-                 fmt::format("connecting to rank {} at {}", peer, invitation.address.toString()));
+                 fmt::format("connecting to rank {} at {}", peer, listenHandle.address.toString()));
     }
-    say(socket, invitation.token);
+    say(socket, listenHandle.token);
     say(socket, helloFor(peer));
   }
   for (size_t awaited = lower.size(); awaited > 0;) {
@@ -98,7 +98,7 @@ void RmaEndpoint::connect(std::span<const Invitation> invitations, const CancelC
     if (!socket) {
       awaitEvent(
           listener_->fd(), POLLIN, cancelCheck,
-          fmt::format("waiting for {} ranks to connect to {}", awaited, invitation().address.toString()));
+          fmt::format("waiting for {} ranks to connect to {}", awaited, listenHandle().address.toString()));
       continue;
     }
     const Hello hello = hear(*socket, cancelCheck);

@@ -59,9 +59,9 @@ class RmaEndpoint {
   RmaEndpoint& operator=(const RmaEndpoint&) = delete;
   virtual ~RmaEndpoint() = default;
 
-  [[nodiscard]] Invitation invitation() const { return listener_->invitation(); }
-  // Once, on all ranks, with every rank's invitation. None may put until all have returned.
-  void connect(std::span<const Invitation> invitations, const CancelCheck& cancelCheck);
+  [[nodiscard]] ListenHandle listenHandle() const { return listener_->listenHandle(); }
+  // Once, on all ranks, with every rank's listen handle. None may put until all have returned.
+  void connect(std::span<const ListenHandle> listenHandles, const CancelCheck& cancelCheck);
 
   // These only queue, and do nothing once the connection has ended. The source of a put must stay as it is
   // until the peer has it, or until drained().
