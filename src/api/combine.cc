@@ -76,9 +76,9 @@ void offerInPlace(CombineCall& call, const memory::BufferRegistry& registry) {
                          call.in.rows != nullptr &&
                          (reinterpret_cast<uint64_t>(call.in.rows) | call.rowBytes) % kInPlaceAlignment == 0;
   if (!call.readableInPlace) return;
-  const memory::BufferRegistry::Place place = registry.find(call.in.rows);
-  call.registeredAddresses = place.addresses;
-  call.registeredOffset = place.offset;
+  const memory::RegisteredPointer rows = registry.find(call.in.rows);
+  call.registeredAddresses = rows.peerAddresses;
+  call.registeredOffset = rows.offset;
 }
 
 // A few weights travel as signals, where a dispatch has its counts.

@@ -56,18 +56,15 @@ ShareableMemory makeWorkspace(Allocator& allocator, const WorkspaceMap& map, uin
 }
 
 // Each node's first rank makes it, in host memory whatever the engine.
-std::unique_ptr<Memory> shareLivenessTable(bootstrap::Bootstrap& bootstrap,
-                                           const bootstrap::IpcSocket& ipcSocket,
-                                           std::span<const bootstrap::IpcSocket::Address> ipcAddresses,
-                                           const Topology& topology) {
+std::unique_ptr<Memory> shareLivenessTable(memory::HandleExchange& exchange, const Topology& topology) {
+  const bootstrap::Bootstrap& bootstrap = exchange.bootstrap();
   cpu::HostAllocator host;
   int first = 0;
   while (topology.nodeOf(first) != topology.nodeOf(bootstrap.rank())) ++first;
   ShareableMemory made = bootstrap.rank() == first
                              ? host.allocateShareable(health::LivenessTable::bytesFor(bootstrap.ranks()))
                              : ShareableMemory{};
-  return std::move(
-      memory::shareBlocks(bootstrap, ipcSocket, ipcAddresses, topology, host, std::move(made))[first]);
+  return std::move(memory::shareBlocks(exchange, topology, host, std::move(made))[first]);
 }
 
 }  // namespace
@@ -119,16 +116,16 @@ void Communicator::join(const InitArgs& args, Options options, bootstrap::Bootst
   rootHandle_ = peers.front().root;
   if (decideReuse(peers, rank_)) borrowed_ = args.ncclComm;
 
-  const bootstrap::IpcSocket ipcSocket;
-  const std::vector<bootstrap::IpcSocket::Address> ipcAddresses =
+  bootstrap::IpcSocket ipcSocket;
+  std::vector ipcAddresses =
       reusesNccl() ? nccl::gatherOverNccl(borrowed_, bootstrap, *engine_, args.id.token, ipcSocket.address())
                    : bootstrap.gather(ipcSocket.address());
-  nodes_ = topology::findNodes(bootstrap, ipcSocket, ipcAddresses, engine_->allocator(),
-                               topology::hostIdOf(rank_, ranks_));
+  memory::HandleExchange exchange(bootstrap, std::move(ipcSocket), std::move(ipcAddresses));
+  nodes_ = topology::findNodes(exchange, engine_->allocator(), topology::hostIdOf(rank_, ranks_));
 
   map_ = agreeOnMap(bootstrap, *engine_, peers, topology());
   hostCounts_.emplace(engine_->allocator(), map_.countsStride);
-  workspaces_ = memory::shareBlocks(bootstrap, ipcSocket, ipcAddresses, topology(), engine_->allocator(),
+  workspaces_ = memory::shareBlocks(exchange, topology(), engine_->allocator(),
                                     makeWorkspace(engine_->allocator(), map_, options.firstStep));
   if (map_.spansNodes()) {
     network_ = std::make_unique<Network>(bootstrap, *nodes_, map_, options.firstStep, *engine_, status_);
@@ -137,9 +134,9 @@ void Communicator::join(const InitArgs& args, Options options, bootstrap::Bootst
   for (const auto& block : workspaces_) workspaceAddresses_.push_back(block ? block->data() : nullptr);
   engine_->attach({rank_, map_, workspaceAddresses_, statusBlock, ranksOnDevice(peers, rank_), options.sms,
                    network_ ? network_->proxyChannel() : ProxyChannel{}});
-  watchdog_ = std::make_unique<health::Watchdog>(
-      shareLivenessTable(bootstrap, ipcSocket, ipcAddresses, topology()), rank_, *engine_, map_,
-      workspaceAddresses_, status_, network_ ? &network_->proxy() : nullptr);
+  watchdog_ = std::make_unique<health::Watchdog>(shareLivenessTable(exchange, topology()), rank_, *engine_,
+                                                 map_, workspaceAddresses_, status_,
+                                                 network_ ? &network_->proxy() : nullptr);
   bootstrap.barrier();
   watchdog_->start();
 }

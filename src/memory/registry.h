@@ -1,41 +1,43 @@
 #pragma once
 
+#include <cstdint>
+#include <list>
+#include <map>
 #include <mutex>
-#include <vector>
 
-#include "memory/sharing.h"
+#include "memory/registered_buffer.h"
 
 namespace epccl::memory {
 
-// The memory from epcclMemAlloc. A rank cannot know when a peer will next ask it to read a block in place, so
-// it keeps each peer's block mapped until that peer says, at a later allocation, that it has freed it.
+// How peers reach a byte of a registered buffer: rank r finds it at peerAddresses[r] + offset. The owner adds
+// the two and sends the sum, so a peer needs no table to read or write there.
+struct RegisteredPointer {
+  const uint64_t* peerAddresses = nullptr;  // as in RegisteredBuffer
+  uint64_t offset = 0;
+};
+
+// A communicator's registered buffers. A rank cannot know when a peer will next point it into one, so it
+// keeps each peer's block mapped until that peer says, at a later allocation, that it has freed it.
 class BufferRegistry {
  public:
-  struct Place {
-    const uint64_t* addresses;  // [R] in the engine's memory: where each rank has mapped the block, or 0
-    uint64_t offset;
-  };
-
   explicit BufferRegistry(int rank) : rank_(rank) {}
 
+  // Collective. Null for no bytes.
   void* allocate(bootstrap::Bootstrap& bootstrap, const Topology& topology, Allocator& allocator,
-                 size_t bytes);  // collective
+                 size_t bytes);
   void free(const void* pointer);
   void clear();
 
-  // All zero unless `pointer` lies in one of this rank's blocks.
-  [[nodiscard]] Place find(const void* pointer) const;
+  // Empty unless `pointer` lies in one of this rank's blocks.
+  [[nodiscard]] RegisteredPointer find(const void* pointer) const;
 
  private:
-  struct RegisteredBuffer {
-    Blocks blocks;
-    std::unique_ptr<Memory> addresses;
-  };
   void unmapFreedBlocks(bootstrap::Bootstrap& bootstrap);
 
   int rank_;
   mutable std::mutex mutex_;
-  std::vector<RegisteredBuffer> buffers_;  // in the same order on all ranks
+  std::list<RegisteredBuffer> buffers_;               // in the same order on all ranks
+  std::map<uintptr_t, RegisteredBuffer*> byAddress_;  // those with an own block, by its first byte
 };
 
 }  // namespace epccl::memory

@@ -3,8 +3,6 @@
 #include <algorithm>
 
 #include "base/rank_list.h"
-#include "bootstrap/client.h"
-#include "memory/handle_exchange.h"
 
 namespace epccl::memory {
 namespace {
@@ -22,9 +20,9 @@ void requireAllMapped(const std::vector<std::string>& complaints) {
 
 }  // namespace
 
-Blocks shareBlocks(bootstrap::Bootstrap& bootstrap, const bootstrap::IpcSocket& ipcSocket,
-                   std::span<const bootstrap::IpcSocket::Address> addresses, const Topology& topology,
-                   Allocator& allocator, ShareableMemory own) {
+Blocks shareBlocks(HandleExchange& exchange, const Topology& topology, Allocator& allocator,
+                   ShareableMemory own) {
+  bootstrap::Bootstrap& bootstrap = exchange.bootstrap();
   Blocks blocks(bootstrap.ranks());
   std::vector<int> unmapped;
   std::string reason = "another machine or network namespace";
@@ -38,8 +36,7 @@ Blocks shareBlocks(bootstrap::Bootstrap& bootstrap, const bootstrap::IpcSocket& 
       reason = error.what();
     }
   };
-  for (const int peer :
-       exchangeHandles(bootstrap, ipcSocket, addresses, own.block ? &own.handle : nullptr, map)) {
+  for (const int peer : exchange.exchangeHandles(own.block ? &own.handle : nullptr, map)) {
     if (isLocal(peer)) unmapped.push_back(peer);
   }
   std::ranges::sort(unmapped);

@@ -1,11 +1,10 @@
 #pragma once
 
 #include <memory>
-#include <span>
 #include <vector>
 
-#include "bootstrap/ipc_socket.h"
 #include "engine/allocator.h"
+#include "memory/handle_exchange.h"
 #include "protocol/topology.h"
 
 namespace epccl::memory {
@@ -15,8 +14,7 @@ using Blocks = std::vector<std::unique_ptr<Memory>>;
 
 // Collective: gives the ranks of this node `own`, which may be empty, and maps theirs. Unless every rank can
 // map every block of its node, it throws on all ranks, listing the pairs that cannot.
-Blocks shareBlocks(bootstrap::Bootstrap& bootstrap, const bootstrap::IpcSocket& ipcSocket,
-                   std::span<const bootstrap::IpcSocket::Address> addresses, const Topology& topology,
-                   Allocator& allocator, ShareableMemory own);
+Blocks shareBlocks(HandleExchange& exchange, const Topology& topology, Allocator& allocator,
+                   ShareableMemory own);
 
 }  // namespace epccl::memory

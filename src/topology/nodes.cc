@@ -6,8 +6,6 @@
 #include "base/rank_list.h"
 #include "base/settings.h"
 #include "base/text.h"
-#include "bootstrap/client.h"
-#include "memory/handle_exchange.h"
 
 namespace epccl::topology {
 
@@ -37,9 +35,8 @@ std::vector<int> partition(const std::vector<std::string>& canMap) {
   return nodeOfRank;
 }
 
-Nodes findNodes(bootstrap::Bootstrap& bootstrap, const bootstrap::IpcSocket& ipcSocket,
-                std::span<const bootstrap::IpcSocket::Address> addresses, Allocator& allocator,
-                const std::string& hostId) {
+Nodes findNodes(memory::HandleExchange& exchange, Allocator& allocator, const std::string& hostId) {
+  bootstrap::Bootstrap& bootstrap = exchange.bootstrap();
   const int rank = bootstrap.rank();
   if (bootstrap.ranks() == 1) return {Topology({0}), {rank}};
   const ShareableMemory sample = allocator.allocateShareable(1);
@@ -49,18 +46,17 @@ Nodes findNodes(bootstrap::Bootstrap& bootstrap, const bootstrap::IpcSocket& ipc
   std::string canMap(bootstrap.ranks(), '0');
   std::vector<int> refused;
   std::string reason;
-  memory::exchangeHandles(bootstrap, ipcSocket, addresses, &sample.handle,
-                          [&](int peer, const ShareableHandle* handle) {
-                            machine.push_back(peer);
-                            try {
-                              if (handle == nullptr || hostIds[peer] != hostId) return;
-                              allocator.map(*handle);
-                              canMap[peer] = '1';
-                            } catch (const Error& error) {
-                              refused.push_back(peer);
-                              reason = error.what();
-                            }
-                          });
+  exchange.exchangeHandles(&sample.handle, [&](int peer, const ShareableHandle* handle) {
+    machine.push_back(peer);
+    try {
+      if (handle == nullptr || hostIds[peer] != hostId) return;
+      allocator.map(*handle);
+      canMap[peer] = '1';
+    } catch (const Error& error) {
+      refused.push_back(peer);
+      reason = error.what();
+    }
+  });
   std::ranges::sort(machine);
   std::ranges::sort(refused);
   if (!refused.empty()) {

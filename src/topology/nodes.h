@@ -4,16 +4,15 @@
 #include <string>
 #include <vector>
 
-#include "bootstrap/ipc_socket.h"
 #include "engine/allocator.h"
+#include "memory/handle_exchange.h"
 #include "protocol/topology.h"
 
 namespace epccl::topology {
 
 struct Nodes {
   Topology topology;
-  std::vector<int>
-      machine;  // the ranks that this one shares a machine with, itself included, in rising order
+  std::vector<int> machine;  // the ranks of this one's machine, itself included, in rising order
 };
 
 // This rank's name in EPCCL_HOSTID.
@@ -24,8 +23,6 @@ std::string hostIdOf(int rank, int ranks);
 std::vector<int> partition(const std::vector<std::string>& canMap);
 
 // Collective. Ranks with different host ids never share a node.
-Nodes findNodes(bootstrap::Bootstrap& bootstrap, const bootstrap::IpcSocket& ipcSocket,
-                std::span<const bootstrap::IpcSocket::Address> addresses, Allocator& allocator,
-                const std::string& hostId);
+Nodes findNodes(memory::HandleExchange& exchange, Allocator& allocator, const std::string& hostId);
 
 }  // namespace epccl::topology

@@ -14,7 +14,7 @@
 #include "bootstrap/unique_id.h"
 #include "comm/peer_info.h"
 #include "cpu/memory.h"
-#include "memory/sharing.h"
+#include "memory/registry.h"
 #include "support/step.h"
 #include "support/world.h"
 
@@ -242,17 +242,52 @@ TEST(IpcSocket, DropsMessagesWithoutItsToken) {
 TEST(Sharing, ListsThePairsThatCannotMapEachOther) {
   const auto share = [](bootstrap::Bootstrap& bootstrap) {
     cpu::HostAllocator allocator;
-    const bootstrap::IpcSocket ipcSocket;
+    bootstrap::IpcSocket ipcSocket;
     std::vector addresses = bootstrap.gather(ipcSocket.address());
     // To ranks 0 and 1, the names of ranks 2 and 3 mean nothing, as on two machines; and the other way round.
     for (int peer = 0; peer < 4; ++peer) {
       if (peer / 2 != bootstrap.rank() / 2) addresses[peer].name = randomValue<Token>();
     }
-    memory::shareBlocks(bootstrap, ipcSocket, addresses, Topology({0, 0, 0, 0}), allocator,
-                        allocator.allocateShareable(4096));
+    memory::HandleExchange exchange(bootstrap, std::move(ipcSocket), addresses);
+    memory::shareBlocks(exchange, Topology({0, 0, 0, 0}), allocator, allocator.allocateShareable(4096));
   };
   EXPECT_THAT(withBootstrap(4, share), Each(AllOf(HasSubstr("rank 1 cannot map ranks 2-3"),
                                                   HasSubstr("rank 3 cannot map ranks 0-1"))));
+}
+
+// All ranks are threads here, so each can follow the addresses that it would send its peers.
+TEST(BufferRegistry, FindsEveryByteOfALiveBlockAndWhereThePeersSeeIt) {
+  const auto lookUp = [](bootstrap::Bootstrap& bootstrap) {
+    constexpr size_t kBytes = 5000;  // no whole number of pages, so that no block begins where another ends
+    const int rank = bootstrap.rank();
+    const Topology topology({0, 0, 1});
+    cpu::HostAllocator allocator;
+    memory::BufferRegistry registry(rank);
+    std::array<char*, 3> blocks{};
+    for (char*& block : blocks)
+      block = static_cast<char*>(registry.allocate(bootstrap, topology, allocator, kBytes));
+    registry.free(blocks[1]);
+    REQUIRE(registry.find(blocks[1]).peerAddresses == nullptr);
+    REQUIRE(registry.find(nullptr).peerAddresses == nullptr);
+
+    char mark = static_cast<char>(10 * rank);
+    for (char* block : {blocks[0], blocks[2]}) {
+      REQUIRE(registry.find(block + kBytes).peerAddresses == nullptr);
+      for (const size_t offset : {size_t{0}, kBytes - 1}) {
+        block[offset] = ++mark;
+        const memory::RegisteredPointer found = registry.find(block + offset);
+        REQUIRE_EQ(found.offset, offset);
+        for (int peer = 0; peer < topology.ranks(); ++peer) {
+          const auto* theirs = reinterpret_cast<const char*>(found.peerAddresses[peer]);
+          REQUIRE_EQ(theirs == block, peer == rank);
+          REQUIRE_EQ(theirs != nullptr, topology.nodeOf(peer) == topology.nodeOf(rank));
+          if (theirs != nullptr) REQUIRE(theirs[offset] == mark);
+        }
+      }
+    }
+    bootstrap.barrier();
+  };
+  EXPECT_THAT(withBootstrap(3, lookUp), Each(""));
 }
 
 EPCCL_CPU_SUITE(MemAlloc);
