@@ -1,2 +1,4 @@
-epccl_add_library(epccl_health SOURCES liveness.cc remote_liveness.cc watchdog.cc workspace_reader.cc
-                  LINK epccl_bootstrap epccl_proxy)
+epccl_add_library(epccl_health
+  SOURCES departure_policy.cc failure_detector.cc liveness.cc remote_liveness.cc retry_timer.cc watchdog.cc
+          workspace_reader.cc
+  LINK epccl_bootstrap epccl_proxy)

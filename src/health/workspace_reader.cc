@@ -9,7 +9,7 @@ namespace epccl::health {
 
 using namespace std::chrono_literals;
 
-RankState WorkspaceReader::stateOf(int rank) {
+RankState WorkspaceReader::progressOf(int rank) {
   return engine_.cudaDevice() < 0 ? readRankState(engine_, workspaces_[rank]) : read<RankState>(rank, 0);
 }
 

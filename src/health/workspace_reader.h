@@ -18,7 +18,11 @@ class WorkspaceReader {
                   std::span<std::byte* const> workspaces)
       : engine_(engine), statusBlock_(statusBlock), rank_(rank), map_(map), workspaces_(workspaces) {}
 
-  RankState stateOf(int rank);
+  [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] const WorkspaceMap& map() const { return map_; }
+  [[nodiscard]] bool isOnNode(int peer) const { return workspaces_[peer] != nullptr; }
+
+  RankState progressOf(int rank);
   uint64_t ownSignal(uint32_t offset);
   void evict(int peer);
 
