@@ -1,2 +1,2 @@
-epccl_add_library(epccl_comm SOURCES communicator.cc engines.cc host_counts.cc network.cc options.cc peer_info.cc
+epccl_add_library(epccl_comm SOURCES communicator.cc engines.cc host_counts.cc link_rings.cc network.cc options.cc peer_info.cc
                   LINK epccl_nccl epccl_topology epccl_health epccl_memory epccl_cpu epccl_gpu epccl::cudart)

@@ -1,13 +1,12 @@
 #pragma once
 
+#include "comm/link_rings.h"
 #include "engine/engine.h"
 #include "proxy/proxy.h"
 #include "status/status.h"
 #include "topology/nodes.h"
 
 namespace epccl::comm {
-
-uint64_t defaultLinkRingBytes(const Topology& topology, bool onGpu);
 
 // What a rank has only when the ranks span nodes: a NIC, link rings, connections and a proxy.
 class Network {
@@ -19,17 +18,13 @@ class Network {
 
   [[nodiscard]] ProxyChannel proxyChannel() const;
   [[nodiscard]] proxy::Proxy& proxy() const { return *proxy_; }
-  [[nodiscard]] const net::RmaEndpoint& endpoint() const { return *endpoint_; }
-  [[nodiscard]] bool ringsOnGpu() const { return endpoint_->config().memory.onGpu; }
+  [[nodiscard]] const net::RmaEndpoint& endpoint() const { return *rings_.endpoint; }
+  [[nodiscard]] bool ringsOnGpu() const { return endpoint().config().memory.onGpu; }
 
  private:
-  bool tryRingsOnGpu(net::Device& device, net::RmaConfig config, Allocator& allocator);
-
   const Topology& topology_;
   std::unique_ptr<Memory> signals_;
-  std::unique_ptr<Memory> rings_;
-  Descriptor ringsDmaBuf_;
-  std::unique_ptr<net::RmaEndpoint> endpoint_;
+  LinkRings rings_;
   std::unique_ptr<proxy::Proxy> proxy_;
 };
 
