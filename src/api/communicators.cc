@@ -1,13 +1,11 @@
 // The public functions that make, end and query communicators.
 #include <algorithm>
-#include <future>
 
 #include "api/arguments.h"
 #include "api/entry.h"
-#include "bootstrap/client.h"
 #include "bootstrap/unique_id.h"
+#include "comm/creation.h"
 #include "comm/engines.h"
-#include "nccl/owned.h"
 
 using namespace epccl;
 using namespace epccl::api;
@@ -17,26 +15,6 @@ namespace {
 comm::Options readOptions(const epcclConfig_t* config, int ranks) {
   const epcclConfig_t defaults = EPCCL_CONFIG_INITIALIZER;
   return comm::resolveOptions(config != nullptr ? readStruct(config, defaults, "config") : defaults, ranks);
-}
-
-std::unique_ptr<epcclComm> create(const comm::InitArgs& args, const comm::Options& options) {
-  return std::make_unique<epcclComm>(epcclComm{std::make_shared<comm::Communicator>(args, options)});
-}
-
-// Throws the first error that is a cause, and not another rank's report of one.
-std::vector<std::unique_ptr<epcclComm>> collect(
-    std::vector<std::future<std::unique_ptr<epcclComm>>>& futures) {
-  std::vector<std::unique_ptr<epcclComm>> made;
-  std::optional<Error> failure;
-  for (auto& future : futures) {
-    try {
-      made.push_back(future.get());
-    } catch (const Error& error) {
-      if (!failure || failure->code() == ncclRemoteError) failure = error;
-    }
-  }
-  if (failure) throw Error(*failure);
-  return made;
 }
 
 // Checks the arguments of a call that holds bootstrap rounds, and clears its result.
@@ -76,7 +54,7 @@ ncclResult_t epcclCommInitRank(epcclComm_t* comm, int nranks, epcclUniqueId id, 
       comm::withdraw(id, rank, nranks, error.what());
       throw;
     }
-    *comm = create(args, options).release();
+    *comm = new epcclComm{std::make_shared<comm::Communicator>(args, options)};
   });
 }
 
@@ -92,25 +70,11 @@ ncclResult_t epcclCommInitAll(epcclComm_t* comms, int nranks, const int* devices
       if (devices[rank] < 0) fail(ncclInvalidArgument, "devices[{}] is {}", rank, devices[rank]);
     }
 
-    const ListenHandle id = bootstrap::listenHandleOf(bootstrap::makeUniqueId(SocketAddress::loopback()));
-    const auto family = std::make_shared<nccl::NcclFamily>(nranks);
-    std::vector<std::future<std::unique_ptr<epcclComm>>> futures;
-    try {
-      for (int rank = 0; rank < nranks; ++rank) {
-        const comm::InitArgs args{id,
-                                  rank,
-                                  nranks,
-                                  devices != nullptr ? devices[rank] : rank,
-                                  ncclComms != nullptr ? ncclComms[rank] : nullptr,
-                                  family};
-        futures.push_back(std::async(std::launch::async, create, args, options));
-      }
-      for (std::unique_ptr<epcclComm>& made : collect(futures)) *comms++ = made.release();
-    } catch (...) {
-      bootstrap::retireUniqueId(
-          id);  // which also releases ranks that wait for one whose thread did not start
-      throw;
+    std::vector<std::unique_ptr<epcclComm>> made;
+    for (auto& communicator : comm::createAllRanks(nranks, devices, ncclComms, options)) {
+      made.push_back(std::make_unique<epcclComm>(epcclComm{std::move(communicator)}));
     }
+    for (std::unique_ptr<epcclComm>& handle : made) *comms++ = handle.release();
   });
 }
 

@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 
+#include "bootstrap/client.h"
 #include "comm/host_counts.h"
 #include "comm/in_flight_calls.h"
 #include "comm/options.h"
@@ -13,8 +14,7 @@
 
 namespace epccl::bootstrap {
 class BootstrapRoot;
-enum class Purpose : uint32_t;
-}  // namespace epccl::bootstrap
+}
 
 namespace epccl::health {
 class Watchdog;
@@ -28,6 +28,7 @@ class OwnedNccl;
 namespace epccl::comm {
 
 class Network;
+struct PeerInfo;
 
 // One rank's place in the communicator that is being created.
 struct InitArgs {
@@ -73,7 +74,11 @@ class Communicator {
   void rejectCollective(bootstrap::Purpose purpose, std::string_view reason) noexcept;
 
  private:
-  void join(const InitArgs& args, Options options, bootstrap::Bootstrap& bootstrap);
+  // The constructor's stages, in join.cc.
+  std::vector<PeerInfo> introduce(bootstrap::Bootstrap& bootstrap, const InitArgs& args, Options options);
+  memory::HandleExchange openHandleExchange(bootstrap::Bootstrap& bootstrap, const ListenHandle& id) const;
+  void makeResources(memory::HandleExchange& exchange, std::span<const PeerInfo> peers);
+
   bootstrap::Bootstrap& bootstrapFor(bootstrap::Purpose purpose);
 
   int rank_;
@@ -102,9 +107,5 @@ class Communicator {
   std::shared_ptr<nccl::NcclFamily> family_;
   std::shared_ptr<nccl::OwnedNccl> owned_;
 };
-
-// For a rank that fails before it can construct its Communicator: tells the others, without waiting for them.
-// Any of the arguments may be what was wrong.
-void withdraw(const epcclUniqueId& id, int rank, int ranks, std::string_view reason) noexcept;
 
 }  // namespace epccl::comm
