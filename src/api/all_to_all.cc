@@ -1,6 +1,5 @@
 #include "api/arguments.h"
 #include "api/entry.h"
-#include "api/plan.h"
 
 using namespace epccl;
 using namespace epccl::api;
@@ -32,11 +31,8 @@ ncclResult_t epcclAllToAllv(const void* sendBuffer, int64_t sendCapacity, const 
     const size_t countsBytes = recvCounts != nullptr ? communicator.ranks() * sizeof(int64_t) : 0;
     checkApart(sendCounts, countsBytes, recvCounts, countsBytes, "sendCounts and recvCounts");
 
-    runOnEngine(communicator,
-                AllToAllCall{common, static_cast<const std::byte*>(sendBuffer), sendCounts, sendCapacity,
-                             static_cast<std::byte*>(recvBuffer), recvCounts, recvCapacity, elementBytes},
-                stream);
-    communicator.inFlightCalls().start();
-    finishCall(communicator);
+    communicator.allToAll({common, static_cast<const std::byte*>(sendBuffer), sendCounts, sendCapacity,
+                           static_cast<std::byte*>(recvBuffer), recvCounts, recvCapacity, elementBytes},
+                          stream);
   });
 }

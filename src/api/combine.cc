@@ -11,14 +11,14 @@ constexpr unsigned kCombineFlags = EPCCL_WEIGHTED | EPCCL_WEIGHT_GRADS | EPCCL_S
 constexpr unsigned kWeightFlags = EPCCL_WEIGHTED | EPCCL_TOKEN_WEIGHTS;
 constexpr uint64_t kInPlaceAlignment = 16;
 
-void checkPlan(const epcclPlan& plan, const CombineCall& call) {
-  if (!plan.has(&PlanContent::dispatched)) {
+void checkPlan(const comm::Plan& plan, const CombineCall& call) {
+  if (!plan.content().isDispatched()) {
     fail(ncclInvalidUsage, "the plan has had no dispatch since it was created or routed");
   }
   if ((call.in.flags & kWeightFlags) == kWeightFlags) {
     fail(ncclInvalidArgument, "in->flags: EPCCL_TOKEN_WEIGHTS excludes EPCCL_WEIGHTED");
   }
-  if ((call.in.flags & EPCCL_WEIGHTED) != 0 && !plan.has(&PlanContent::weighted)) {
+  if ((call.in.flags & EPCCL_WEIGHTED) != 0 && !plan.content().isWeighted()) {
     fail(ncclInvalidUsage, "the plan holds no weights: EPCCL_WEIGHTED needs a dispatch with that flag");
   }
   checkRange(call.out.tokens, 0, kMaxIndex, "out->tokens");
@@ -40,8 +40,8 @@ void describeRows(CombineCall& call, const WorkspaceMap& map) {
   checkItems(std::min<int64_t>(call.out.tokens, call.plan.maxTokens), call.common.tiling);
 }
 
-void checkBuffers(CombineCall& call, const epcclPlan& plan, cudaStream_t stream) {
-  const Buffers buffers(plan.communicator->engine(), stream);
+void checkBuffers(CombineCall& call, const comm::Plan& plan, cudaStream_t stream) {
+  const Buffers buffers(plan.communicator().engine(), stream);
   checkPlanMemory(plan, buffers);
   epcclCombineIn_t& in = call.in;
   epcclCombineOut_t& out = call.out;
@@ -49,12 +49,11 @@ void checkBuffers(CombineCall& call, const epcclPlan& plan, cudaStream_t stream)
   const bool withGrads = (in.flags & EPCCL_WEIGHT_GRADS) != 0;
   const bool writesRows = out.tokens > 0 && in.hidden > 0;
 
-  // An earlier graph may be replayed in between, and then rows are read although the latest dispatch had
-  // none.
-  const bool mayHoldRows = plan.holdsRows || plan.captured.dispatched;
-  buffers.need(in.rows, in.hidden > 0 && (in.rows != nullptr ? mayHoldRows : plan.holdsRows), "in->rows",
+  const bool holdsRows = plan.content().holdsRows();
+  const bool mayHoldRows = plan.content().mayHoldRows();
+  buffers.need(in.rows, in.hidden > 0 && (in.rows != nullptr ? mayHoldRows : holdsRows), "in->rows",
                elementBytes);
-  buffers.need(in.weightGrads, withGrads && (in.weightGrads != nullptr ? mayHoldRows : plan.holdsRows),
+  buffers.need(in.weightGrads, withGrads && (in.weightGrads != nullptr ? mayHoldRows : holdsRows),
                "in->weightGrads");
   buffers.need(in.tokenWeights, (in.flags & EPCCL_TOKEN_WEIGHTS) != 0 && out.tokens > 0, "in->tokenWeights");
   buffers.need(out.rows, writesRows, "out->rows", elementBytes);
@@ -81,31 +80,6 @@ void offerInPlace(CombineCall& call, const memory::BufferRegistry& registry) {
   call.registeredOffset = rows.offset;
 }
 
-// A few weights travel as signals, where a dispatch has its counts.
-bool takesTwoSteps(const comm::Communicator& communicator, const PlanView& plan, unsigned flags) {
-  const WorkspaceMap& map = communicator.map();
-  return (flags & EPCCL_TOKEN_WEIGHTS) != 0 && (communicator.isSynchronous() || map.spansNodes() ||
-                                                int64_t{plan.maxTokens} * plan.topk > map.countsStride);
-}
-
-WeightsThenCombine inTwoSteps(const epcclPlan& plan, CombineCall combine) {
-  constexpr unsigned kFlags = EPCCL_REUSE_ROUTING | EPCCL_WEIGHTED | kWeightsOnly;
-  DispatchCall weights{.common = describeCall(plan, Operation::kDispatch, kFlags, combine.in.sms),
-                       .plan = plan.view,
-                       .in = EPCCL_DISPATCH_IN_INITIALIZER,
-                       .out = EPCCL_DISPATCH_OUT_INITIALIZER};
-  weights.in.flags = kFlags;
-  weights.in.tokens = combine.out.tokens;
-  weights.in.weights = combine.in.tokenWeights;
-  weights.common.tiling =
-      tileDispatch(plan.communicator->map(), {.topk = plan.view.topk}, false, plan.view.path);
-  weights.common.waitNanoseconds = combine.common.waitNanoseconds;
-
-  combine.in.flags = (combine.in.flags & EPCCL_WEIGHT_GRADS) | EPCCL_WEIGHTED;
-  combine.common.half = Half::kWhole;
-  return {weights, combine};
-}
-
 }  // namespace
 }  // namespace epccl::api
 
@@ -115,21 +89,15 @@ using namespace epccl::api;
 ncclResult_t epcclCombine(epcclPlan_t plan, const epcclCombineIn_t* in, const epcclCombineOut_t* out,
                           cudaStream_t stream) {
   return enterCollective(__func__, plan, [&] {
-    CombineCall call{.plan = readyPlan(plan).view,
+    CombineCall call{.plan = readyPlan(plan).view(),
                      .in = readStruct<epcclCombineIn_t>(in, EPCCL_COMBINE_IN_INITIALIZER, "in"),
                      .out = readStruct<epcclCombineOut_t>(out, EPCCL_COMBINE_OUT_INITIALIZER, "out")};
     checkFlags(call.in.flags, kCombineFlags);
     call.common = describeCall(*plan, Operation::kCombine, call.in.flags, call.in.sms);
     checkPlan(*plan, call);
-    describeRows(call, plan->communicator->map());
+    describeRows(call, plan->communicator().map());
     checkBuffers(call, *plan, stream);
-    offerInPlace(call, plan->communicator->registry());
-    if (takesTwoSteps(*plan->communicator, call.plan, call.in.flags)) {
-      launch(*plan, inTwoSteps(*plan, call), call.common.half == Half::kFirst, stream);
-    } else {
-      launch(*plan, call, stream);
-    }
-    if ((call.in.flags & EPCCL_TOKEN_WEIGHTS) != 0) plan->latest.weighted = false;
-    finishCall(*plan->communicator);
+    offerInPlace(call, plan->communicator().registry());
+    plan->combine(call, stream);
   });
 }

@@ -16,22 +16,22 @@ constexpr epcclDispatchOut_t kDefaultOut = EPCCL_DISPATCH_OUT_INITIALIZER;
 
 bool hasFlag(const DispatchCall& call, unsigned flag) { return (call.in.flags & flag) != 0; }
 
-DispatchCall startCall(const epcclPlan& plan, Operation operation, const epcclDispatchIn_t& in,
+DispatchCall startCall(const comm::Plan& plan, Operation operation, const epcclDispatchIn_t& in,
                        const epcclDispatchOut_t& out) {
-  return {.common = describeCall(plan, operation, in.flags, in.sms), .plan = plan.view, .in = in, .out = out};
+  return {
+      .common = describeCall(plan, operation, in.flags, in.sms), .plan = plan.view(), .in = in, .out = out};
 }
 
-void checkRouting(DispatchCall& call, const epcclPlan& plan, const Buffers& buffers) {
+void checkRouting(DispatchCall& call, const comm::Plan& plan, const Buffers& buffers) {
   epcclDispatchIn_t& in = call.in;
-  checkRange(in.tokens, 0, plan.view.maxTokens, "in->tokens", "the plan's maxTokens");
+  checkRange(in.tokens, 0, plan.view().maxTokens, "in->tokens", "the plan's maxTokens");
   const int idBytes = typeBytes(in.idType, "in->idType");
   if (in.idType != ncclInt32 && in.idType != ncclInt64) {
     fail(ncclInvalidArgument, "in->idType must be ncclInt32 or ncclInt64");
   }
   const bool routes = !hasFlag(call, EPCCL_REUSE_ROUTING);
   if (!routes) {
-    if (!plan.has(&PlanContent::routed))
-      fail(ncclInvalidUsage, "EPCCL_REUSE_ROUTING: the plan has no routing");
+    if (!plan.content().isRouted()) fail(ncclInvalidUsage, "EPCCL_REUSE_ROUTING: the plan has no routing");
     checkHoldsRouting(plan, in.tokens, "in->tokens");
   }
   checkPlanMemory(plan, buffers);
@@ -152,37 +152,6 @@ void checkRowBuffers(DispatchCall& call, const Buffers& buffers) {
              "in->rows and out->rows");
 }
 
-void noteContent(PlanContent& content, const DispatchCall& call) {
-  content.routed |= !hasFlag(call, EPCCL_REUSE_ROUTING);
-  content.dispatched |= call.common.operation() == Operation::kDispatch;
-  content.weighted |= hasFlag(call, EPCCL_WEIGHTED);
-}
-
-void run(epcclPlan& plan, DispatchCall& call, cudaStream_t stream) {
-  comm::Communicator& communicator = *plan.communicator;
-  comm::HostCounts& counts = communicator.hostCounts();
-
-  if (hasFlag(call, EPCCL_HOST_COUNTS)) {
-    if (communicator.engine().isCapturing(stream))
-      fail(ncclInvalidUsage, "in->flags: EPCCL_HOST_COUNTS cannot be used under stream capture");
-    call.countsTicket = comm::HostCounts::ticket(counts.next());
-    call.hostCounts = counts.wordsOf(counts.next());
-  }
-  const bool capturing = launch(plan, call, stream);
-
-  if (call.hostCounts != nullptr) {
-    plan.countsRequest = counts.next();
-    counts.issue();
-  }
-  if (!capturing && !hasFlag(call, EPCCL_REUSE_ROUTING)) {
-    plan.latest = {};
-    plan.leastTokens = call.in.deviceTokens != nullptr ? 0 : call.in.tokens;
-  }
-  noteContent(capturing ? plan.captured : plan.latest, call);
-  if (call.common.operation() == Operation::kDispatch) plan.holdsRows = call.out.capacity > 0;
-  finishCall(communicator);
-}
-
 epcclDispatchIn_t routingPart(const epcclDispatchIn_t& in) {
   static_assert(offsetof(epcclDispatchIn_t, weights) > offsetof(epcclDispatchIn_t, placement));
   epcclDispatchIn_t part = kDefaultIn;
@@ -215,12 +184,11 @@ ncclResult_t epcclRoute(epcclPlan_t plan, const epcclDispatchIn_t* in, const epc
     DispatchCall call =
         startCall(readyPlan(plan), Operation::kRoute, routingPart(readStruct(in, kDefaultIn, "in")),
                   out != nullptr ? countsPart(readStruct(out, kDefaultOut, "out")) : kDefaultOut);
-    const Buffers buffers(plan->communicator->engine(), stream);
+    const Buffers buffers(plan->communicator().engine(), stream);
     checkRouting(call, *plan, buffers);
     checkCounts(call, buffers);
-    call.common.tiling =
-        tileDispatch(plan->communicator->map(), {.topk = plan->view.topk}, false, plan->view.path);
-    run(*plan, call, stream);
+    call.common.tiling = plan->tilingWithoutRows();
+    plan->dispatch(call, stream);
   });
 }
 
@@ -230,11 +198,11 @@ ncclResult_t epcclDispatch(epcclPlan_t plan, const epcclDispatchIn_t* in, const 
     DispatchCall call = startCall(readyPlan(plan), Operation::kDispatch, readStruct(in, kDefaultIn, "in"),
                                   readStruct(out, kDefaultOut, "out"));
     checkFlags(call.in.flags, kDispatchFlags);
-    const Buffers buffers(plan->communicator->engine(), stream);
+    const Buffers buffers(plan->communicator().engine(), stream);
     checkRouting(call, *plan, buffers);
     checkCounts(call, buffers);
-    describeRows(call, plan->communicator->map());
+    describeRows(call, plan->communicator().map());
     checkRowBuffers(call, buffers);
-    run(*plan, call, stream);
+    plan->dispatch(call, stream);
   });
 }

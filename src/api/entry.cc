@@ -60,6 +60,7 @@ ncclResult_t reportCurrentException(const char* function) noexcept {
 }
 
 comm::Communicator& communicatorOf(epcclComm_t comm) { return *required(comm, "comm").communicator; }
+comm::Communicator& communicatorOf(epcclPlan_t plan) { return required(plan, "plan").communicator(); }
 
 }  // namespace epccl::api
 

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "comm/communicator.h"
+#include "comm/plan.h"
 #include "epccl.h"
 
 // Plans share the communicator, so that they can be destroyed after it.
@@ -11,7 +12,15 @@ struct epcclComm {
   std::shared_ptr<epccl::comm::Communicator> communicator;
 };
 
+struct epcclPlan final : epccl::comm::Plan {
+  using Plan::Plan;
+};
+
 namespace epccl::api {
+
+// These throw for null.
+comm::Communicator& communicatorOf(epcclComm_t comm);
+comm::Communicator& communicatorOf(epcclPlan_t plan);
 
 // Keeps the message for epcclGetLastError, logs it, and returns the code. `function` may be null.
 ncclResult_t report(const char* function, ncclResult_t code, const char* message) noexcept;
@@ -38,7 +47,7 @@ ncclResult_t enter(const char* function, Body&& body) noexcept {
 template <class Owner, class Body>
 ncclResult_t enterCollective(const char* function, Owner* owner, Body&& body) noexcept {
   if (owner == nullptr) return enter(function, body);
-  status::RejectedCalls& rejectedCalls = owner->communicator->status().rejectedCalls();
+  status::RejectedCalls& rejectedCalls = communicatorOf(owner).status().rejectedCalls();
   const uint64_t launches = rejectedCalls.launches();
   const ncclResult_t result = enter(function, body);
   if (result != ncclSuccess && rejectedCalls.launches() == launches) {
@@ -48,7 +57,5 @@ ncclResult_t enterCollective(const char* function, Owner* owner, Body&& body) no
   }
   return result;
 }
-
-comm::Communicator& communicatorOf(epcclComm_t comm);
 
 }  // namespace epccl::api

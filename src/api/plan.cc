@@ -42,59 +42,27 @@ PlanView readShape(const epcclShape_t* given, const WorkspaceMap& map) {
           .maxRecvTokens = static_cast<int32_t>(shape.maxRecvTokens)};
 }
 
-// No two plans of a process share one, and leftovers in the caller's memory match only by chance.
-uint64_t newCookie() {
-  static std::atomic<uint64_t> next = randomValue<uint64_t>() | 1;
-  return next.fetch_add(2, std::memory_order_relaxed);
-}
-
-std::unique_ptr<epcclPlan> newPlan(epcclComm_t comm, const epcclShape_t* shape) {
-  const PlanView view = readShape(shape, communicatorOf(comm).map());
-  auto plan = std::make_unique<epcclPlan>();
-  plan->communicator = comm->communicator;
-  plan->view = view;
-  plan->view.cookie = newCookie();
-  return plan;
-}
-
-epcclPlan& livePlan(epcclPlan_t plan) {
-  required(plan, "plan").communicator->status().check();
-  return *plan;
-}
-
-bool awaitsCounts(const epcclPlan& plan) {
-  const auto* call = std::get_if<DispatchCall>(&plan.split);
-  return call != nullptr && call->hostCounts != nullptr;
-}
-
 }  // namespace
 
-epcclPlan& readyPlan(epcclPlan_t plan) {
-  if (livePlan(plan).splitPending()) fail(ncclInvalidUsage, "the plan's split call awaits epcclComplete");
-  plan->communicator->inFlightCalls().checkRoom();
+comm::Plan& readyPlan(epcclPlan_t plan) {
+  required(plan, "plan").checkReady();
   return *plan;
 }
 
-CallCommon describeCall(const epcclPlan& plan, Operation operation, unsigned flags, int sms) {
+CallCommon describeCall(const comm::Plan& plan, Operation operation, unsigned flags, int sms) {
   checkRange(sms, 0, kMaxIndex, "in->sms");
-  CallCommon common{.half = (flags & EPCCL_SPLIT) != 0 ? Half::kFirst : Half::kWhole, .sms = sms};
-  common.fields[kFieldOperation] = static_cast<uint32_t>(operation);
-  common.fields[kFieldFlags] = flags & ~(EPCCL_DROP_OVERFLOW | EPCCL_HOST_COUNTS);
-  common.fields[kFieldExperts] = plan.view.experts | plan.view.localExperts << 16;
-  common.fields[kFieldTopk] = plan.view.topk;
-  common.fields[kFieldLayout] = plan.view.layout | static_cast<uint32_t>(plan.view.path) << 8;
-  return common;
+  return plan.describeCall(operation, flags, sms);
 }
 
-void checkHoldsRouting(const epcclPlan& plan, int64_t tokens, const char* name) {
-  if (!plan.captured.routed && tokens < plan.leastTokens) {
-    fail(ncclInvalidArgument, "{} is {}, but the plan was routed with {}", name, tokens, plan.leastTokens);
+void checkHoldsRouting(const comm::Plan& plan, int64_t tokens, const char* name) {
+  if (const int64_t least = plan.content().leastTokens(); tokens < least) {
+    fail(ncclInvalidArgument, "{} is {}, but the plan was routed with {}", name, tokens, least);
   }
 }
 
-void checkPlanMemory(const epcclPlan& plan, const Buffers& buffers) {
-  const PlanState* memory = plan.view.state;
-  buffers.need(memory, plan.memoryUnmapped, "the plan's memory");
+void checkPlanMemory(const comm::Plan& plan, const Buffers& buffers) {
+  const PlanState* memory = plan.view().state;
+  buffers.need(memory, plan.wasUnmapped(), "the plan's memory");
 }
 
 void checkItems(int64_t tokens, const Tiling& tiling) {
@@ -113,8 +81,8 @@ ncclResult_t epcclPlanGetSizes(epcclComm_t comm, const epcclShape_t* shape, size
                                int64_t* worstCapacity) {
   return enter(__func__, [&] {
     const WorkspaceMap& map = communicatorOf(comm).map();
-    PlanView view = readShape(shape, map);
-    if (planBytes != nullptr) *planBytes = view.layOut(map.ranks, map.spansNodes(), nullptr);
+    const PlanView view = readShape(shape, map);
+    if (planBytes != nullptr) *planBytes = comm::Plan::bytesFor(view, map);
     if (worstCapacity != nullptr)
       *worstCapacity =
           worstCapacityOf(view.layout, view.maxRecvTokens, view.topk, view.localExperts, view.alignment);
@@ -124,12 +92,8 @@ ncclResult_t epcclPlanGetSizes(epcclComm_t comm, const epcclShape_t* shape, size
 ncclResult_t epcclPlanCreate(epcclPlan_t* plan, epcclComm_t comm, const epcclShape_t* shape) {
   return enter(__func__, [&] {
     required(plan, "plan") = nullptr;
-    std::unique_ptr<epcclPlan> made = newPlan(comm, shape);
-    const WorkspaceMap& map = made->communicator->map();
-    made->memory = made->communicator->engine().allocator().allocate(
-        made->view.layOut(map.ranks, map.spansNodes(), nullptr));
-    made->view.layOut(map.ranks, map.spansNodes(), made->memory->data());
-    *plan = made.release();
+    const PlanView view = readShape(shape, communicatorOf(comm).map());
+    *plan = new epcclPlan(comm->communicator, view);
   });
 }
 
@@ -137,27 +101,25 @@ ncclResult_t epcclPlanCreateIn(epcclPlan_t* plan, epcclComm_t comm, const epcclS
                                size_t bytes) {
   return enter(__func__, [&] {
     required(plan, "plan") = nullptr;
-    std::unique_ptr<epcclPlan> made = newPlan(comm, shape);
+    const comm::Communicator& communicator = communicatorOf(comm);
+    const PlanView view = readShape(shape, communicator.map());
     checkAddress(memory, "memory", kPlanAlignment);
+    bool unmapped = false;
     try {
-      made->communicator->engine().checkPointer(memory, "memory");
+      communicator.engine().checkPointer(memory, "memory");
     } catch (const UnmappedError&) {
-      made->memoryUnmapped = true;  // only a call has a stream, which tells whether a graph may provide it
+      unmapped = true;  // only a call has a stream, which tells whether a graph may provide it
     }
-    const WorkspaceMap& map = made->communicator->map();
-    if (const size_t needed = made->view.layOut(map.ranks, map.spansNodes(), nullptr); bytes < needed) {
+    if (const size_t needed = comm::Plan::bytesFor(view, communicator.map()); bytes < needed) {
       fail(ncclInvalidArgument, "bytes is {}, but this shape needs {} (epcclPlanGetSizes)", bytes, needed);
     }
-    made->view.layOut(map.ranks, map.spansNodes(), static_cast<std::byte*>(memory));
-    *plan = made.release();
+    *plan = new epcclPlan(comm->communicator, view, static_cast<std::byte*>(memory), unmapped);
   });
 }
 
 ncclResult_t epcclPlanDestroy(epcclPlan_t plan) {
   return enter(__func__, [&] {
-    if (plan != nullptr && plan->splitPending() && !plan->communicator->status().failed()) {
-      fail(ncclInvalidUsage, "the plan's split call awaits epcclComplete");
-    }
+    if (plan != nullptr) plan->checkDestroyable();
     delete plan;
   });
 }
@@ -165,41 +127,19 @@ ncclResult_t epcclPlanDestroy(epcclPlan_t plan) {
 ncclResult_t epcclPlanGetSlotRows(epcclPlan_t plan, const int32_t** rows) {
   return enter(__func__, [&] {
     required(rows, "rows") = nullptr;
-    if (livePlan(plan).view.layout == epcclRankMajor) {
+    communicatorOf(plan).status().check();
+    if (plan->view().layout == epcclRankMajor) {
       fail(ncclInvalidArgument, "plan is rank-major, where a pair's slots share one row");
     }
-    *rows = plan->view.recvRows;
+    *rows = plan->view().recvRows;
   });
 }
 
 ncclResult_t epcclPlanWaitCounts(epcclPlan_t plan, int64_t* demand, int64_t* recvTokens,
                                  int32_t* expertCounts) {
-  return enter(__func__, [&] {
-    if (livePlan(plan).countsRequest == 0)
-      fail(ncclInvalidUsage, "no call on this plan had EPCCL_HOST_COUNTS");
-    if (awaitsCounts(*plan)) fail(ncclInvalidUsage, "a split call's counts come only after epcclComplete");
-    comm::Communicator& communicator = *plan->communicator;
-    const auto word = [&](int index) {
-      return communicator.hostCounts().await(plan->countsRequest, index, communicator.status());
-    };
-    const int64_t rows = int64_t{word(kCountsDemandHigh)} << 32 | word(kCountsDemandLow);
-    if (demand != nullptr) *demand = rows;
-    if (recvTokens != nullptr) *recvTokens = word(kCountsTokens);
-    for (int expert = 0; expertCounts != nullptr && expert < plan->view.localExperts; ++expert) {
-      expertCounts[expert] = static_cast<int32_t>(word(kCountsExperts + expert));
-    }
-  });
+  return enter(__func__, [&] { required(plan, "plan").waitCounts(demand, recvTokens, expertCounts); });
 }
 
 ncclResult_t epcclComplete(epcclPlan_t plan, cudaStream_t stream) {
-  return enterCollective(__func__, plan, [&] {
-    if (!livePlan(plan).splitPending())
-      fail(ncclInvalidUsage, "the plan has no split call (EPCCL_SPLIT) to complete");
-    comm::Communicator& communicator = *plan->communicator;
-    if (awaitsCounts(*plan) && communicator.engine().isCapturing(stream)) {
-      fail(ncclInvalidUsage, "a call with EPCCL_HOST_COUNTS cannot be completed under stream capture");
-    }
-    completeSplit(*plan, stream);
-    finishCall(communicator);
-  });
+  return enterCollective(__func__, plan, [&] { required(plan, "plan").complete(stream); });
 }

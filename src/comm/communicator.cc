@@ -55,6 +55,12 @@ void Communicator::checkProcess() const {
     fail(ncclInvalidUsage, "comm belongs to the process from which this one was forked");
 }
 
+void Communicator::allToAll(const AllToAllCall& call, cudaStream_t stream) {
+  launch(call, stream);
+  inFlightCalls_.start();
+  finishCall();
+}
+
 void Communicator::abort() {
   checkProcess();
   watchdog_->abort(

@@ -67,6 +67,20 @@ class Communicator {
   InFlightCalls& inFlightCalls() { return inFlightCalls_; }
   memory::BufferRegistry& registry() { return registry_; }
 
+  // Hands a checked call, or half of one, to the engine. Says whether the stream captured it.
+  template <class Call>
+  bool launch(const Call& call, cudaStream_t stream) {
+    const bool captured = engine_->isCapturing(stream);
+    engine_->run(call, stream);
+    status_.rejectedCalls().countLaunch(captured);
+    return captured;
+  }
+  // Last, after a call's bookkeeping: throws what a synchronous engine has found.
+  void finishCall() {
+    if (isSynchronous()) status_.checkFinishedCall();
+  }
+  void allToAll(const AllToAllCall& call, cudaStream_t stream);
+
   void abort();
   void* allocateRegistered(size_t bytes);  // collective
   ncclComm_t nccl();                       // collective
