@@ -153,11 +153,16 @@ void checkRowBuffers(DispatchCall& call, const Buffers& buffers) {
 }
 
 epcclDispatchIn_t routingPart(const epcclDispatchIn_t& in) {
-  static_assert(offsetof(epcclDispatchIn_t, weights) > offsetof(epcclDispatchIn_t, placement));
+  checkFlags(in.flags, kRouteFlags);
   epcclDispatchIn_t part = kDefaultIn;
-  std::memcpy(&part, &in, offsetof(epcclDispatchIn_t, weights));
-  checkFlags(part.flags, kRouteFlags);
-  part.flags &= ~kRowFlags;
+  part.flags = in.flags & ~kRowFlags;
+  part.sms = in.sms;
+  part.tokens = in.tokens;
+  part.deviceTokens = in.deviceTokens;
+  part.ids = in.ids;
+  std::memcpy(&part.idType, &in.idType,
+              sizeof in.idType);  // unchecked as yet, so perhaps no value of its enum
+  part.placement = in.placement;
   return part;
 }
 
