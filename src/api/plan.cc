@@ -2,9 +2,6 @@
 
 #include <algorithm>
 
-#include "api/arguments.h"
-#include "api/entry.h"
-#include "base/random.h"
 #include "protocol/output_layout.h"
 
 namespace epccl::api {

@@ -33,9 +33,9 @@ Remoteness remoteness(hwloc_obj_t a, hwloc_obj_t b) {
   if (a == nullptr || b == nullptr) return {Distance::kUnknown, 0};
   const std::vector<hwloc_obj_t> up = pathToRoot(a);
   const std::vector<hwloc_obj_t> other = pathToRoot(b);
-  const auto meeting = std::find_first_of(up.begin(), up.end(), other.begin(), other.end());
-  const hwloc_obj* common = *meeting;
-  const auto climb = static_cast<size_t>(meeting - up.begin());
+  const auto ancestor = std::find_first_of(up.begin(), up.end(), other.begin(), other.end());
+  const hwloc_obj* common = *ancestor;
+  const auto climb = static_cast<size_t>(ancestor - up.begin());
   if (hwloc_obj_type_is_io(common->type) == 0) {
     return {hwloc_bitmap_weight(common->nodeset) <= 1 ? Distance::kNumaNode : Distance::kMachine, climb};
   }
