@@ -57,14 +57,14 @@ void liveOnce(Rank& rank, int cycle) {
   const RoutingPtr routing = randomRouting({2, 4, 2}, {4}, cycle);
   const epcclShape_t shape = planShape(*routing, rank.id);
   epcclPlan_t plan = nullptr;
-  void* window = nullptr;
+  void* registered = nullptr;
   REQUIRE_OK(epcclPlanCreate(&plan, comm, &shape));
-  REQUIRE_OK(epcclMemAlloc(comm, &window, 4 << 20));
+  REQUIRE_OK(epcclMemAlloc(comm, &registered, 4 << 20));
   Dispatch dispatch(rank, routing, {}, cycle);
   rank.barrier();
   dispatch.run(plan);
   rank.quietly([&] {
-    // The communicator frees the window, and may go before its plan.
+    // The communicator frees the registered buffer, and may go before its plan.
     if (cycle % 2 == 0) REQUIRE_OK(epcclPlanDestroy(plan));
     REQUIRE_OK(epcclCommDestroy(comm));
     if (cycle % 2 == 1) REQUIRE_OK(epcclPlanDestroy(plan));
@@ -130,9 +130,9 @@ TEST_P(Processes, ShareMemoryAndOutliveARankThatLeavesUncleanly) {
     exchange.check();
 
     rank.note("in place");
-    void* window = nullptr;
-    REQUIRE_OK(epcclMemAlloc(rank.comm, &window, 1 << 20));
-    Step(rank, randomRouting({3, 12, 3}, {12}), {}, {.rowsAt = rank.id == 0 ? nullptr : window})
+    void* registered = nullptr;
+    REQUIRE_OK(epcclMemAlloc(rank.comm, &registered, 1 << 20));
+    Step(rank, randomRouting({3, 12, 3}, {12}), {}, {.rowsAt = rank.id == 0 ? nullptr : registered})
         .runAndCheck();
 
     rank.barrier();

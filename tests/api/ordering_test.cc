@@ -276,10 +276,10 @@ TEST_P(TokenWeights, TwoSplitCallsAreInFlight) {
 TEST_P(SharedMemory, AnySubsetOfRanksCombinesInPlace) {
   run({.ranks = ranksOr(3)}, [](Rank& rank) {
     void* unused = nullptr;
-    void* window = nullptr;
+    void* registered = nullptr;
     rank.quietly([&] {
       REQUIRE_OK(epcclMemAlloc(rank.comm, &unused, rank.id == 1 ? 0 : 100));
-      REQUIRE_OK(epcclMemAlloc(rank.comm, &window, (2 + rank.id) << 20));
+      REQUIRE_OK(epcclMemAlloc(rank.comm, &registered, (2 + rank.id) << 20));
     });
     REQUIRE_EQ(unused == nullptr, rank.id == 1);
     // Each rank overwrites its rows as soon as its call has ended, while the lagging one would still read
@@ -289,7 +289,7 @@ TEST_P(SharedMemory, AnySubsetOfRanksCombinesInPlace) {
       CombineOptions combine{
           .flags = round >= 8 ? EPCCL_SPLIT : 0U, .hidden = repeats(2048, 256), .biases = {rank.id == 0}};
       if ((round >> rank.id & 1) != 0)
-        combine.rowsAt = static_cast<std::byte*>(window) + ptrdiff_t{4096} * rank.id;
+        combine.rowsAt = static_cast<std::byte*>(registered) + ptrdiff_t{4096} * rank.id;
       Step step(rank, randomRouting(smallShape(rank), {100, 70, round % 3}, round), {}, combine, round);
       step.dispatch.run(step.plan);
       if (rank.id == round % 2) rank.lag(3);
@@ -300,8 +300,8 @@ TEST_P(SharedMemory, AnySubsetOfRanksCombinesInPlace) {
       }
       step.check();
     }
-    rank.quietly([&] { REQUIRE_OK(epcclMemFree(rank.comm, window)); });
-    REQUIRE_ERROR(epcclMemFree(rank.comm, window), ncclInvalidArgument, "epcclMemAlloc");
+    rank.quietly([&] { REQUIRE_OK(epcclMemFree(rank.comm, registered)); });
+    REQUIRE_ERROR(epcclMemFree(rank.comm, registered), ncclInvalidArgument, "epcclMemAlloc");
   });
 }
 

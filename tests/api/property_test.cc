@@ -12,13 +12,13 @@ namespace {
 
 EPCCL_SUITE(Property);
 
-constexpr int64_t kWindowBytes = 4 << 20;
+constexpr int64_t kRegisteredBytes = 4 << 20;
 
 // Bounds the slots of all ranks times the hidden size.
 int64_t elementBudget() { return repeats(1 << 20, 1 << 17); }
 
-void runRandomStep(Rank& rank, uint64_t seed, std::byte* window) {
-  const RandomStep drawn = drawStep(rank, seed, elementBudget(), {window, kWindowBytes});
+void runRandomStep(Rank& rank, uint64_t seed, std::byte* registered) {
+  const RandomStep drawn = drawStep(rank, seed, elementBudget(), {registered, kRegisteredBytes});
   const auto& [shape, unbounded, routing, routeFirst, routeOptions, dispatch, combine] = drawn;
   const reference::Arrivals& arrivals = routing->arrivals(rank.id);
   rank.note(join({"EPCCL_TEST_SEED=", seed, rank.nodes.direct ? ", direct" : "",
@@ -41,14 +41,14 @@ void runRandomStep(Rank& rank, uint64_t seed, std::byte* window) {
 
 std::function<void(Rank&)> randomCases(int64_t firstSeed, int cases) {
   return [=](Rank& rank) {
-    void* window = nullptr;
-    rank.quietly([&] { REQUIRE_OK(epcclMemAlloc(rank.comm, &window, kWindowBytes)); });
+    void* registered = nullptr;
+    rank.quietly([&] { REQUIRE_OK(epcclMemAlloc(rank.comm, &registered, kRegisteredBytes)); });
     const int64_t first = environmentNumber("EPCCL_TEST_SEED", firstSeed);
     const int64_t count = environmentNumber("EPCCL_TEST_CASES", repeats(cases, cases / 8));
     const bool direct = rank.nodes.direct;
     for (int64_t seed = first; seed < first + count; ++seed) {
       rank.nodes.direct = direct || seed % 3 == 2;  // the two routings share the rings
-      runRandomStep(rank, seed, static_cast<std::byte*>(window));
+      runRandomStep(rank, seed, static_cast<std::byte*>(registered));
       if (seed % 4 == 0) runRandomAllToAll(rank, seed, elementBudget());
     }
   };

@@ -18,7 +18,7 @@ namespace {
 using namespace test;
 
 constexpr int64_t kBudget = 1 << 15;
-constexpr size_t kWindowBytes = 1 << 20;
+constexpr size_t kRegisteredBytes = 1 << 20;
 constexpr double kNever = 1e6;           // seconds, so that no time-out hides a hang or explains an error
 constexpr int64_t kRoundsAfterMask = 8;  // counted from the victim's last
 
@@ -110,13 +110,13 @@ class Life {
       while (!control_.hasId) usleep(200);
       id = control_.board.id;
     }
-    void* window = nullptr;
+    void* registered = nullptr;
     ncclResult_t result = epcclCommInitRank(&rank_.comm, rank_.ranks, id, rank_.id, nullptr, &rank_.config);
     if (result == ncclSuccess) result = epcclCommSetTimeout(rank_.comm, kNever);
-    if (result == ncclSuccess) result = epcclMemAlloc(rank_.comm, &window, kWindowBytes);
+    if (result == ncclSuccess) result = epcclMemAlloc(rank_.comm, &registered, kRegisteredBytes);
     if (result == ncclRemoteError && episode_.killsInCreation) return false;
     REQUIRE_OK(result);
-    window_ = {static_cast<std::byte*>(window), kWindowBytes};
+    registered_ = {static_cast<std::byte*>(registered), kRegisteredBytes};
     return true;
   }
 
@@ -145,9 +145,9 @@ class Life {
     return !masked_ || round <= victimsRound() + kRoundsAfterMask;
   }
 
-  RandomStep draw(uint64_t seed, bool withWindow, bool withoutVictim) {
+  RandomStep draw(uint64_t seed, bool inRegistered, bool withoutVictim) {
     constexpr uint32_t kIncomplete = 1 << 10;  // its bit among the optional outputs
-    RandomStep drawn = drawStep(rank_, seed, kBudget, withWindow ? window_ : std::span<std::byte>());
+    RandomStep drawn = drawStep(rank_, seed, kBudget, inRegistered ? registered_ : std::span<std::byte>());
     drawn.dispatch.flags |= EPCCL_DROP_OVERFLOW;
     drawn.dispatch.omitted &= ~kIncomplete;
     drawn.combine.omitOptionalOutputs = false;
@@ -255,7 +255,7 @@ class Life {
   Control::Worker& own_;
   Rank rank_;
   reference::Random delays_;
-  std::span<std::byte> window_;
+  std::span<std::byte> registered_;
   int64_t steps_ = 0;
   bool masked_ = false;
 };

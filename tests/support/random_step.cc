@@ -174,7 +174,7 @@ std::string describe(const reference::Routing& routing, int rank, const Dispatch
                c.extremeValues, ", shared memory ", c.rowsAt != nullptr});
 }
 
-RandomStep drawStep(const Rank& rank, uint64_t seed, int64_t budget, std::span<std::byte> window) {
+RandomStep drawStep(const Rank& rank, uint64_t seed, int64_t budget, std::span<std::byte> registered) {
   Random agreed(seed);
   const reference::Shape shape = drawShape(agreed, rank.ranks);
   DispatchOptions dispatch = drawDispatch(agreed);
@@ -196,8 +196,8 @@ RandomStep drawStep(const Rank& rank, uint64_t seed, int64_t budget, std::span<s
 
   Random own(reference::mix({seed, static_cast<uint64_t>(rank.id)}));
   drawOwnChoices(own, rank, batches[rank.id].tokens, dispatch, combine);
-  if (own.chance(0.5) && arrivals.bufferRows * combine.hidden * 4 < std::ssize(window) - 16) {
-    combine.rowsAt = window.data() + own.pick({0, 0, 16, 4});
+  if (own.chance(0.5) && arrivals.bufferRows * combine.hidden * 4 < std::ssize(registered) - 16) {
+    combine.rowsAt = registered.data() + own.pick({0, 0, 16, 4});
   }
   const DispatchOptions routeOptions{
       .routeOnly = true, .sms = dispatch.sms, .idType = dispatch.idType, .tokenRoom = dispatch.tokenRoom};

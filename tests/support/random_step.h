@@ -18,8 +18,8 @@ struct RandomStep {
   CombineOptions combine;
 };
 
-// `window` is from epcclMemAlloc.
-RandomStep drawStep(const Rank& rank, uint64_t seed, int64_t budget, std::span<std::byte> window);
+// `registered` is from epcclMemAlloc.
+RandomStep drawStep(const Rank& rank, uint64_t seed, int64_t budget, std::span<std::byte> registered);
 
 std::string describe(const reference::Routing& routing, int rank, const DispatchOptions& dispatch,
                      const CombineOptions& combine);
