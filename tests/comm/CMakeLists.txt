@@ -11,7 +11,7 @@ set_target_properties(fatal_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
 epccl_add_library(epccl_nccl_support SOURCES nccl_support.cc LINK epccl_test_support epccl_base)
 
 epccl_add_test(comm_test LABEL host
-  SOURCES creation_test.cc departure_test.cc host_counts_test.cc nvtx_test.cc reuse_test.cc
+  SOURCES creation_test.cc departure_test.cc host_counts_test.cc nvtx_test.cc reuse_test.cc sharing_test.cc
   LINK epccl_nccl_support epccl_test_support epccl_api)
 add_dependencies(comm_test fake_nccl fatal_driver)
 
