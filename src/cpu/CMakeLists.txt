@@ -1,5 +1,5 @@
 epccl_add_library(epccl_cpu
-  SOURCES all_to_all.cc combine.cc delivery.cc dispatch.cc dispatch_links.cc engine.cc headers.cc memory.cc
-          output_layout.cc pair_sums.cc records.cc relay_sums.cc ring.cc routing.cc row_kernels.cc row_kernels_avx2.cc
-          staging.cc step.cc token_sums.cc
+  SOURCES all_to_all.cc combine.cc combine_relay.cc dispatch.cc dispatch_relay.cc engine.cc memory.cc staging.cc
+          token_sums.cc channel/ring.cc routing/router.cc rows/combine_rows.cc rows/delivery.cc rows/output_layout.cc
+          rows/records.cc simd/row_kernels.cc simd/row_kernels_avx2.cc step/header_exchange.cc step/step.cc
   LINK epccl_protocol epccl_base)

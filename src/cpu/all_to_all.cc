@@ -1,10 +1,10 @@
 // All-to-all: plain bytes through a ring for each reader.
 #include <limits>
 
-#include "cpu/headers.h"
-#include "cpu/operations.h"
-#include "cpu/row_kernels.h"
-#include "cpu/stream.h"
+#include "cpu/algorithms.h"
+#include "cpu/channel/cursors.h"
+#include "cpu/simd/row_kernels.h"
+#include "cpu/step/header_exchange.h"
 
 namespace epccl::cpu {
 namespace {

@@ -1,6 +1,6 @@
 // Combine: an expert's rank sums its rows for each (token, rank) pair, and the token's rank adds those sums.
-#include "cpu/operations.h"
-#include "cpu/relay_sums.h"
+#include "cpu/algorithms.h"
+#include "cpu/combine_relay.h"
 #include "cpu/token_sums.h"
 
 namespace epccl::cpu {

@@ -1,11 +1,11 @@
 // Route and dispatch: counts are pushed, then each rank stages its tokens once and pulls what it needs.
-#include "cpu/delivery.h"
-#include "cpu/dispatch_links.h"
-#include "cpu/headers.h"
-#include "cpu/operations.h"
-#include "cpu/routing.h"
+#include "cpu/algorithms.h"
+#include "cpu/channel/cursors.h"
+#include "cpu/dispatch_relay.h"
+#include "cpu/routing/router.h"
+#include "cpu/rows/delivery.h"
 #include "cpu/staging.h"
-#include "cpu/stream.h"
+#include "cpu/step/header_exchange.h"
 
 namespace epccl::cpu {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <thread>
 
+#include "cpu/algorithms.h"
 #include "cpu/memory.h"
-#include "cpu/operations.h"
 
 namespace epccl {
 namespace cpu {

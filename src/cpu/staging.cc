@@ -1,6 +1,6 @@
 #include "cpu/staging.h"
 
-#include "cpu/routing.h"
+#include "cpu/routing/router.h"
 
 namespace epccl::cpu {
 namespace {

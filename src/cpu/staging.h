@@ -1,8 +1,8 @@
 // The source's side of a dispatch: a ring of records in this rank's workspace, from which its node pulls.
 #pragma once
 
-#include "cpu/delivery.h"
-#include "cpu/records.h"
+#include "cpu/rows/delivery.h"
+#include "cpu/rows/records.h"
 
 namespace epccl::cpu {
 

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "cpu/routing.h"
+#include "cpu/routing/router.h"
 
 namespace epccl::cpu {
 

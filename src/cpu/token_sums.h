@@ -1,9 +1,9 @@
 // The tokens' side of a combine: adds the sums of this node's ranks and of the links to other nodes.
 #pragma once
 
-#include "cpu/headers.h"
-#include "cpu/pair_sums.h"
-#include "cpu/ring.h"
+#include "cpu/channel/ring.h"
+#include "cpu/rows/combine_rows.h"
+#include "cpu/step/header_exchange.h"
 
 namespace epccl::cpu {
 

@@ -1,5 +1,5 @@
 // Every implementation of the row kernels against the reference. The API tests reach only the fastest.
-#include "cpu/row_kernels.h"
+#include "cpu/simd/row_kernels.h"
 
 #include <gtest/gtest.h>
 

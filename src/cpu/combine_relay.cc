@@ -1,8 +1,8 @@
-#include "cpu/relay_sums.h"
+#include "cpu/combine_relay.h"
 
 #include <cstring>
 
-#include "cpu/terms.h"
+#include "cpu/rows/terms.h"
 
 namespace epccl::cpu {
 

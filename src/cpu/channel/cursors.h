@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "cpu/ring.h"
+#include "cpu/channel/ring.h"
 
 namespace epccl::cpu {
 

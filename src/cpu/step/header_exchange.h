@@ -4,7 +4,7 @@
 #include <functional>
 #include <span>
 
-#include "cpu/step.h"
+#include "cpu/step/step.h"
 
 namespace epccl::cpu {
 

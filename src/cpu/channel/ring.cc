@@ -1,4 +1,4 @@
-#include "cpu/ring.h"
+#include "cpu/channel/ring.h"
 
 namespace epccl::cpu {
 namespace {

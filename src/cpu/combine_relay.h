@@ -1,8 +1,8 @@
 // A relay's part in a combine: it adds its group's sums for each token of another node, and sends one row.
 #pragma once
 
-#include "cpu/row_kernels.h"
-#include "cpu/stream.h"
+#include "cpu/channel/cursors.h"
+#include "cpu/simd/row_kernels.h"
 
 namespace epccl::cpu {
 

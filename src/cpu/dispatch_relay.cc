@@ -1,9 +1,9 @@
-#include "cpu/dispatch_links.h"
+#include "cpu/dispatch_relay.h"
 
 #include <cstring>
 
-#include "cpu/headers.h"
-#include "cpu/routing.h"
+#include "cpu/routing/router.h"
+#include "cpu/step/header_exchange.h"
 
 namespace epccl::cpu {
 namespace {

@@ -7,8 +7,8 @@
 #include <numeric>
 #include <type_traits>
 
-#include "cpu/formats.h"
-#include "cpu/row_kernels.h"
+#include "cpu/simd/formats.h"
+#include "cpu/simd/row_kernels.h"
 
 namespace epccl::cpu {
 

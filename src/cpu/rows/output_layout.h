@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "cpu/step.h"
+#include "cpu/step/step.h"
 #include "protocol/output_layout.h"
 
 namespace epccl::cpu {

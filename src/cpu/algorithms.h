@@ -1,7 +1,7 @@
 // The collective operations, each run within a step.
 #pragma once
 
-#include "cpu/step.h"
+#include "cpu/step/step.h"
 #include "protocol/calls.h"
 
 namespace epccl::cpu {

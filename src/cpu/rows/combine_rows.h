@@ -1,7 +1,7 @@
 // The experts' side of a combine: the sum of this rank's rows for each (token, rank) pair.
 #pragma once
 
-#include "cpu/terms.h"
+#include "cpu/rows/terms.h"
 
 namespace epccl::cpu {
 

@@ -1,8 +1,8 @@
 // The destination's side of a dispatch: stores records to the caller's output and notes them in the plan.
 #pragma once
 
-#include "cpu/output_layout.h"
-#include "cpu/row_kernels.h"
+#include "cpu/rows/output_layout.h"
+#include "cpu/simd/row_kernels.h"
 
 namespace epccl::cpu {
 

@@ -3,9 +3,9 @@
 
 #include <functional>
 
-#include "cpu/delivery.h"
-#include "cpu/records.h"
-#include "cpu/stream.h"
+#include "cpu/channel/cursors.h"
+#include "cpu/rows/delivery.h"
+#include "cpu/rows/records.h"
 
 namespace epccl::cpu {
 

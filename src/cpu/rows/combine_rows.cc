@@ -1,4 +1,4 @@
-#include "cpu/pair_sums.h"
+#include "cpu/rows/combine_rows.h"
 
 #include <algorithm>
 

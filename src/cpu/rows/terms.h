@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "cpu/row_kernels.h"
+#include "cpu/simd/row_kernels.h"
 #include "protocol/calls.h"
 
 namespace epccl::cpu {

@@ -1,12 +1,12 @@
 // The row kernels for x86 CPUs with AVX2, FMA and F16C. Only marked functions may use those instructions:
 // a compiler flag for the whole file would let them into inline functions that other files share.
-#include "cpu/row_kernels.h"
+#include "cpu/simd/row_kernels.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
 #include <immintrin.h>
 
-#include "cpu/element_loops.h"
+#include "cpu/simd/element_loops.h"
 
 #define EPCCL_AVX2 __attribute__((target("avx2,fma,f16c"), flatten))
 

@@ -1,4 +1,4 @@
-#include "cpu/delivery.h"
+#include "cpu/rows/delivery.h"
 
 #include <cstring>
 

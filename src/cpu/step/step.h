@@ -8,8 +8,8 @@
 #include <span>
 #include <vector>
 
-#include "cpu/node.h"
-#include "cpu/signals.h"
+#include "cpu/step/peers.h"
+#include "cpu/step/signals.h"
 #include "protocol/calls.h"
 
 namespace epccl::cpu {

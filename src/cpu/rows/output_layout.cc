@@ -1,8 +1,8 @@
-#include "cpu/output_layout.h"
+#include "cpu/rows/output_layout.h"
 
 #include <algorithm>
 
-#include "cpu/headers.h"
+#include "cpu/step/header_exchange.h"
 
 namespace epccl::cpu {
 

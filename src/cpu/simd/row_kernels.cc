@@ -1,10 +1,10 @@
-#include "cpu/row_kernels.h"
+#include "cpu/simd/row_kernels.h"
 
 #if defined(__x86_64__)
 #include <emmintrin.h>
 #endif
 
-#include "cpu/element_loops.h"
+#include "cpu/simd/element_loops.h"
 
 namespace epccl::cpu {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "cpu/step.h"
+#include "cpu/step/step.h"
 
 namespace epccl::cpu {
 

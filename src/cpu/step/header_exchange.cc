@@ -1,4 +1,4 @@
-#include "cpu/headers.h"
+#include "cpu/step/header_exchange.h"
 
 #include <algorithm>
 #include <numeric>

@@ -1,4 +1,4 @@
-#include "cpu/step.h"
+#include "cpu/step/step.h"
 
 #include <algorithm>
 #include <thread>

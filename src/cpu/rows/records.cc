@@ -1,8 +1,8 @@
-#include "cpu/records.h"
+#include "cpu/rows/records.h"
 
 #include <cstring>
 
-#include "cpu/routing.h"
+#include "cpu/routing/router.h"
 #include "protocol/quantize.h"
 
 namespace epccl::cpu {

@@ -1,4 +1,4 @@
-#include "cpu/routing.h"
+#include "cpu/routing/router.h"
 
 #include <algorithm>
 #include <utility>

@@ -1,8 +1,8 @@
 // Writes the records of a dispatch: a tile of a token's row, behind its routes, weights and scales.
 #pragma once
 
-#include "cpu/row_kernels.h"
-#include "cpu/step.h"
+#include "cpu/simd/row_kernels.h"
+#include "cpu/step/step.h"
 
 namespace epccl::cpu {
 

@@ -1,7 +1,7 @@
 // A ring of records with one writer and one reader, in which item i takes slot i % depth.
 #pragma once
 
-#include "cpu/step.h"
+#include "cpu/step/step.h"
 
 namespace epccl::cpu {
 
