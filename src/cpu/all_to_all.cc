@@ -69,14 +69,14 @@ Ring ringBetween(const Step& step, int writer, int reader) {
 void runAllToAll(Step& step, const AllToAllCall& call) {
   const Tiling& tiling = call.common.tiling;
   const Parts sent(sendOffsets(step, call), tiling);
-  sendHeaders(step, [&](int peer) -> Greeting {
+  sendHeaders(step, [&](int peer) -> OutgoingHeader {
     const uint32_t items = sent.items(peer);
-    return {.header = {.wide = static_cast<uint64_t>(sent.bytes(peer))},
-            .streamItems = items,
+    return {.tail = {.wide = static_cast<uint64_t>(sent.bytes(peer))},
+            .linkItems = items,
             .lastRecordBytes =
                 items == 0 ? 0 : static_cast<uint32_t>(tiling.dataOffset + sent.bytes(peer, items - 1))};
   });
-  StreamWriter writer(step, [&](int reader, uint32_t item, std::byte* record) {
+  RingWriter writer(step, [&](int reader, uint32_t item, std::byte* record) {
     copyBytes(record + tiling.dataOffset, call.send + sent.offset(reader, item), sent.bytes(reader, item),
               Store::kCached);
     return true;
@@ -89,7 +89,7 @@ void runAllToAll(Step& step, const AllToAllCall& call) {
   const Parts received(recvOffsets(step, call), tiling);
   const int64_t keptBytes = min(received.total() / call.elementBytes, call.recvCapacity) * call.elementBytes;
   const OutputStores stores(1, keptBytes);
-  const auto pull = [&](const RingStream& source) {
+  const auto pull = [&](const RingCursor& source) {
     const int peer = source.peer;
     const uint32_t item = source.next;
     const bool own = peer == step.rank();
@@ -103,7 +103,7 @@ void runAllToAll(Step& step, const AllToAllCall& call) {
     return Round::kNobody;
   };
 
-  std::vector<RingStream> sources;
+  std::vector<RingCursor> sources;
   for (int peer = 0; peer < step.ranks(); ++peer) {
     if (received.items(peer) > 0)
       sources.push_back({{peer, 0, received.items(peer)}, ringBetween(step, peer, step.rank())});

@@ -7,7 +7,7 @@ namespace epccl::cpu {
 namespace {
 
 // Tells `reader` where it finds its rows, if it can read them where they lie.
-HeaderTail headerFor(const Step& step, const CombineCall& call, int reader) {
+HeaderTail tailFor(const Step& step, const CombineCall& call, int reader) {
   const PlanView& plan = call.plan;
   HeaderTail header{.routing = plan.state->routingStep, .placement = plan.state->placement};
   if (!call.readableInPlace || step.isRemote(reader)) return header;
@@ -35,9 +35,9 @@ void checkPlan(Step& step, const CombineCall& call) {
 }
 
 // The caller may overwrite its rows as soon as the call returns.
-void awaitReaders(Step& step, std::vector<Stream> readers) {
+void awaitReaders(Step& step, std::vector<Cursor> readers) {
   step.pump([&](Round& round) {
-    advanceEach(step, readers, round, [&](const Stream& reader) {
+    advanceEach(step, readers, round, [&](const Cursor& reader) {
       const Signals header = step.signals(step.rank(), step.map().header(step.number(), reader.peer, 0));
       return header.arrived(kFieldFinished) ? Round::kNobody : reader.peer;
     });
@@ -49,26 +49,26 @@ void awaitReaders(Step& step, std::vector<Stream> readers) {
 void runCombine(Step& step, const CombineCall& call) {
   checkPlan(step, call);
   if (call.common.half != Half::kSecond) {
-    sendHeaders(step, [&](int peer) -> Greeting {
-      return {.header = headerFor(step, call, peer),
-              .streamItems = step.link(peer).relay == step.rank() ? linkItems(call, peer) : 0};
+    sendHeaders(step, [&](int peer) -> OutgoingHeader {
+      return {.tail = tailFor(step, call, peer),
+              .linkItems = step.link(peer).relay == step.rank() ? linkItems(call, peer) : 0};
     });
   }
 
   const PairSums pairSums(call);
   const bool relayed = step.map().spansNodes() && !step.isAlone();
-  StreamWriter writer(step, [&](int reader, uint32_t item, std::byte* record) {
+  RingWriter writer(step, [&](int reader, uint32_t item, std::byte* record) {
     if (relayed && step.isRemote(reader)) return pairSums.fillForRelay(reader, item, record);
     pairSums.fill(reader, item, record);
     return true;
   });
-  std::vector<Stream> readersInPlace;
+  std::vector<Cursor> readersInPlace;
   for (int peer = 0; peer < step.ranks(); ++peer) {
     if (step.isRemote(peer)) {
       const Ring ring = relayed ? Ring::toRelay(step, peer, step.member())
                                 : Ring::outbound(step, peer, step.link(peer).relayShare);
       writer.open(peer, ring, linkItems(call, peer));
-    } else if (headerFor(step, call, peer).wide != 0) {
+    } else if (tailFor(step, call, peer).wide != 0) {
       readersInPlace.push_back({peer, 0, 1});
     } else if (peer != step.rank()) {
       writer.open(peer, Ring::ofPair(step, step.rank(), peer), pairSums.items(peer));

@@ -13,7 +13,7 @@ class RelaySums {
   void advance(Round& round);
 
  private:
-  struct Source : RingStream {
+  struct Source : RingCursor {
     std::vector<Ring> members;
   };
 

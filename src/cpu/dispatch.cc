@@ -21,18 +21,18 @@ void prepareRouting(Step& step, const DispatchCall& call) {
   }
 }
 
-Greeting greetingFor(const Step& step, const DispatchCall& call, int peer) {
+OutgoingHeader headerFor(const Step& step, const DispatchCall& call, int peer) {
   const PlanView& plan = call.plan;
-  Greeting greeting{.header = {.routing = plan.state->routingStep,
-                               .placement = plan.state->placement,
-                               .count = static_cast<uint32_t>(tokensSent(plan, step.ranks())[peer])},
-                    .counts = {plan.sentCounts + static_cast<ptrdiff_t>(peer) * plan.localExperts,
-                               static_cast<size_t>(plan.localExperts)}};
-  if (!step.isRemote(peer)) return greeting;
-  greeting.header.wide = plan.sentLinkCounts[step.link(peer).via];
+  OutgoingHeader outgoing{.tail = {.routing = plan.state->routingStep,
+                                   .placement = plan.state->placement,
+                                   .count = static_cast<uint32_t>(tokensSent(plan, step.ranks())[peer])},
+                          .counts = {plan.sentCounts + static_cast<ptrdiff_t>(peer) * plan.localExperts,
+                                     static_cast<size_t>(plan.localExperts)}};
+  if (!step.isRemote(peer)) return outgoing;
+  outgoing.tail.wide = plan.sentLinkCounts[step.link(peer).via];
   if (call.common.operation() == Operation::kDispatch)
-    greeting.streamItems = plan.sentLinkCounts[peer] * step.tiling().tiles;
-  return greeting;
+    outgoing.linkItems = plan.sentLinkCounts[peer] * step.tiling().tiles;
+  return outgoing;
 }
 
 void markDispatched(const Step& step, const DispatchCall& call, const OutputLayout& layout) {
@@ -58,11 +58,11 @@ class Puller {
   }
 
   void advance(const Delivery& delivery, Round& round) {
-    advanceEach(step_, sources_, round, [&](const Stream& source) { return pull(source, delivery); });
+    advanceEach(step_, sources_, round, [&](const Cursor& source) { return pull(source, delivery); });
   }
 
  private:
-  int pull(const Stream& source, const Delivery& delivery) {
+  int pull(const Cursor& source, const Delivery& delivery) {
     const uint32_t item = source.next;
     const uint64_t ready = step_.peek(step_.map().ready(step_.number(), source.peer, item));
     if (!isReady(ready, step_.number(), item)) return source.peer;
@@ -84,7 +84,7 @@ class Puller {
   Step& step_;
   const DispatchCall& call_;
   const Tiling& tiling_;
-  std::vector<Stream> sources_;
+  std::vector<Cursor> sources_;
   std::vector<std::byte> prefix_;
 };
 
@@ -93,7 +93,7 @@ class Puller {
 void runDispatch(Step& step, const DispatchCall& call) {
   if (call.common.half != Half::kSecond) {
     prepareRouting(step, call);
-    sendHeaders(step, [&](int peer) { return greetingFor(step, call, peer); });
+    sendHeaders(step, [&](int peer) { return headerFor(step, call, peer); });
   }
   if (call.common.operation() == Operation::kRoute) {
     awaitHeaders(step);

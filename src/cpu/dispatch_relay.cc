@@ -87,7 +87,7 @@ LinkPuller::LinkPuller(Step& step, const DispatchCall& call) : step_(step), call
 }
 
 void LinkPuller::advance(const Delivery& delivery, Round& round) {
-  advanceEach(step_, sources_, round, [&](const RingStream& source) {
+  advanceEach(step_, sources_, round, [&](const RingCursor& source) {
     if (!source.ring.hasArrived(source.next)) return source.peer;
     if (source.ring.isFilled(source.next)) deliver(source, delivery);
     source.ring.release(source.next);
@@ -95,7 +95,7 @@ void LinkPuller::advance(const Delivery& delivery, Round& round) {
   });
 }
 
-void LinkPuller::deliver(const RingStream& source, const Delivery& delivery) {
+void LinkPuller::deliver(const RingCursor& source, const Delivery& delivery) {
   const Tiling& tiling = step_.tiling();
   const std::byte* record = source.ring.record(source.next);
   const int32_t pairIndex = pairIndexOf(record, call_.plan.topk, step_.rank());

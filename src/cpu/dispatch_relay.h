@@ -21,7 +21,7 @@ class LinkStaging {
 
   RecordWriter records_;
   std::vector<std::vector<int32_t>> tokens_;  // [R] of each link, in order
-  StreamWriter<std::function<bool(int, uint32_t, std::byte*)>> writer_;
+  RingWriter<std::function<bool(int, uint32_t, std::byte*)>> writer_;
 };
 
 // Stages again, for the whole group, what comes from the sources that this rank relays for.
@@ -32,7 +32,7 @@ class Relay {
   void advance(Round& round);
 
  private:
-  struct Source : RingStream {
+  struct Source : RingCursor {
     std::vector<Ring> members;
   };
 
@@ -51,11 +51,11 @@ class LinkPuller {
   void advance(const Delivery& delivery, Round& round);
 
  private:
-  void deliver(const RingStream& source, const Delivery& delivery);
+  void deliver(const RingCursor& source, const Delivery& delivery);
 
   Step& step_;
   const DispatchCall& call_;
-  std::vector<RingStream> sources_;
+  std::vector<RingCursor> sources_;
 };
 
 }  // namespace epccl::cpu

@@ -28,48 +28,48 @@ class CpuEngine final : public Engine {
   bool isCapturing(cudaStream_t /*stream*/) const override { return false; }
 
   void attach(const Wiring& wiring) override {
-    node_ = {.rank = wiring.rank,
-             .map = wiring.map,
-             .workspaces = {wiring.workspaces.begin(), wiring.workspaces.end()},
-             .status = wiring.status,
-             .crowded = wiring.map.spansNodes() ||
-                        wiring.map.ranks > static_cast<int>(std::thread::hardware_concurrency()),
-             .port = wiring.port};
+    peers_ = {.rank = wiring.rank,
+              .map = wiring.map,
+              .workspaces = {wiring.workspaces.begin(), wiring.workspaces.end()},
+              .status = wiring.status,
+              .crowded = wiring.map.spansNodes() ||
+                         wiring.map.ranks > static_cast<int>(std::thread::hardware_concurrency()),
+              .proxy = wiring.port};
     const Topology* topology = wiring.port.topology;
     for (const NetPath path : {NetPath::kRelay, NetPath::kDirect}) {
       for (int peer = 0; peer < wiring.map.ranks; ++peer) {
-        node_.links[static_cast<int>(path)].push_back(topology != nullptr
-                                                          ? topology->link(wiring.rank, peer, path)
-                                                          : Link{Link::kLocal, 0, Link::kLocal, 0});
+        peers_.links[static_cast<int>(path)].push_back(topology != nullptr
+                                                           ? topology->link(wiring.rank, peer, path)
+                                                           : Link{Link::kLocal, 0, Link::kLocal, 0});
       }
     }
   }
   int defaultSms() const override { return 0; }
 
   void run(const DispatchCall& call, cudaStream_t /*stream*/) override {
-    Step::run(node_, call.common, call.plan.state, [&](Step& step) { runDispatch(step, call); });
+    Step::run(peers_, call.common, call.plan.state, [&](Step& step) { runDispatch(step, call); });
   }
   void run(const CombineCall& call, cudaStream_t /*stream*/) override {
-    Step::run(node_, call.common, call.plan.state, [&](Step& step) { runCombine(step, call); });
+    Step::run(peers_, call.common, call.plan.state, [&](Step& step) { runCombine(step, call); });
   }
   void run(const AllToAllCall& call, cudaStream_t /*stream*/) override {
-    Step::run(node_, call.common, nullptr, [&](Step& step) { runAllToAll(step, call); });
+    Step::run(peers_, call.common, nullptr, [&](Step& step) { runAllToAll(step, call); });
   }
   void setMask(int rank, bool masked, cudaStream_t /*stream*/) override {
-    for (int peer = 0; peer < node_.map.ranks; ++peer) {
-      if (peer == node_.rank || (rank >= 0 && peer != rank)) continue;
+    for (int peer = 0; peer < peers_.map.ranks; ++peer) {
+      if (peer == peers_.rank || (rank >= 0 && peer != rank)) continue;
       Mask before = masked ? kMaskClear : kMaskSet;
-      node_.maskOf(peer).compare_exchange_strong(before, masked ? kMaskSet : kMaskClear);
+      peers_.maskOf(peer).compare_exchange_strong(before, masked ? kMaskSet : kMaskClear);
     }
   }
   void getMask(int32_t* mask, cudaStream_t /*stream*/) override {
-    for (int peer = 0; peer < node_.map.ranks; ++peer) mask[peer] = node_.maskOf(peer).load() != kMaskClear;
+    for (int peer = 0; peer < peers_.map.ranks; ++peer) mask[peer] = peers_.maskOf(peer).load() != kMaskClear;
   }
   void drain() override {}
 
  private:
   HostAllocator allocator_;
-  Node node_;
+  Peers peers_;
 };
 
 }  // namespace

@@ -35,7 +35,7 @@ void Staging::fillRing() {
 }
 
 void Staging::advance(const Delivery& delivery, Round& round) {
-  // Own rows go first, which frees their slot. Once they have caught up, each follows its staging at once,
+  // Own rows go first, which frees their cell. Once they have caught up, each follows its staging at once,
   // while the row is in cache.
   if (delivered_ == staged_ && staged_ < items_) {
     // Items leave in order and the ring is no deeper than a mailbox, so the mailbox entries are free too.

@@ -35,10 +35,10 @@ EPCCL_HD constexpr bool isAncient(uint64_t word, uint32_t step) {
   return static_cast<int32_t>(step - stepOf(word)) > (1 << 30);
 }
 
-// A ready signal says in which ring slot a pair's item lies. The item's low bits tell apart the items
+// A ready signal says in which cell of a ring a pair's item lies. The item's low bits tell apart the items
 // that share a mailbox entry.
 inline constexpr uint32_t kCellBits = 12;
-EPCCL_HD constexpr uint32_t readyValue(uint32_t item, uint32_t slot) { return item << kCellBits | slot; }
+EPCCL_HD constexpr uint32_t readyValue(uint32_t item, uint32_t cell) { return item << kCellBits | cell; }
 EPCCL_HD constexpr uint32_t cellOf(uint64_t ready) { return valueOf(ready) & ((1U << kCellBits) - 1); }
 EPCCL_HD constexpr bool isReady(uint64_t word, uint32_t step, uint32_t item) {
   return word >> kCellBits == signalWord(step, readyValue(item, 0)) >> kCellBits;

@@ -1,8 +1,8 @@
 // Which rank carries whose rows between nodes.
 //
 // Ranks are split into groups, each within one node. A token crosses the network once for each group that
-// wants it, to that group's relay for the token's rank. With relay routing a group is a node; with direct
-// routing every rank is a group of its own, and so its own relay.
+// wants it, to that group's relay for the token's rank. On the relay path a group is a node; on the direct
+// path every rank is a group of its own, and so its own relay.
 #pragma once
 
 #include <cstdint>
@@ -19,7 +19,8 @@ inline constexpr int kNetPaths = 2;
 // A relay sums one row from each rank of its group. Larger nodes are always reached directly.
 inline constexpr int kMaxGroupRanks = 96;
 
-// A peer, as one rank sees it. A share is a link's part of a bank of link rings (port.h) or relay rings.
+// A peer, as one rank sees it. A share is a link's part of a bank of link rings (proxy_channel.h) or relay
+// rings.
 struct alignas(8) Link {
   static constexpr int16_t kLocal = -1;
 
@@ -60,7 +61,7 @@ class Topology {
   int nodes_ = 0;
   std::vector<int> order_;     // ranks by node, then by number
   std::vector<int> position_;  // of each rank in order_
-  std::vector<Group> groups_;  // of relay routing
+  std::vector<Group> groups_;  // of the relay path
   std::vector<int> groupOfRank_;
 };
 

@@ -68,7 +68,7 @@ struct WorkspaceMap {
 
   // All 0 on one node.
   uint32_t relayPairs;     // above every relayPair(); 0 if no group has two ranks
-  uint32_t linkShares[2];  // for each Routing
+  uint32_t linkShares[2];  // for each NetPath
   uint64_t linkBankBytes;  // of link rings, and of relay rings
   uint64_t relayRingsOffset;
 
@@ -105,7 +105,8 @@ struct WorkspaceMap {
   EPCCL_HD uint32_t relayed(uint32_t step, int pair, uint32_t entry) const {
     return mailbox(step, 2 * ranks + pair, entry);
   }
-  // For a GPU, which keeps copies of a link's counts here (port.h), so that few warps need poll the host.
+  // For a GPU, which keeps copies of a link's counts here (proxy_channel.h), so that few warps need poll the
+  // host.
   EPCCL_HD uint32_t linkCopy(uint32_t step, int peer, int word) const {
     return signal(bankStart(step) + bankSignals - 1 - (peer * kLinkCopyWords + word));
   }

@@ -39,7 +39,7 @@ TEST(CpuEngine, OneSweepReplacesEveryAncientSignal) {
     ranks.word(0, map.signal(index)) = signalWord(kFirstStep - (1U << 30) - 1, 1);
   }
   const uint32_t sweep = ceilDiv(map.signalCount(), kScrubbedPerStep);
-  for (uint32_t step = 0; step < sweep; ++step) ASSERT_EQ(ranks.greet(0), 0);
+  for (uint32_t step = 0; step < sweep; ++step) ASSERT_EQ(ranks.exchangeHeaders(0), 0);
   for (uint32_t index = 0; index < map.signalCount(); ++index) {
     ASSERT_FALSE(isAncient(ranks.word(0, map.signal(index)), kFirstStep + sweep)) << index;
   }
@@ -48,9 +48,10 @@ TEST(CpuEngine, OneSweepReplacesEveryAncientSignal) {
 TEST(CpuEngine, EveryAgreedFieldIsCompared) {
   for (int field = 0; field < kHostFields; ++field) {
     Ranks ranks(shallowMap(2));
-    ranks.onEach([&](int rank) { EXPECT_EQ(ranks.greet(rank, static_cast<HeaderField>(field), rank), 1); });
+    ranks.onEach(
+        [&](int rank) { EXPECT_EQ(ranks.exchangeHeaders(rank, static_cast<HeaderField>(field), rank), 1); });
     for (const int rank : {0, 1}) {
-      const Fault& fault = ranks.link(rank).final;
+      const Fault& fault = ranks.status(rank).final;
       EXPECT_EQ(fault.kind, FaultKind::kMismatch);
       EXPECT_EQ(fault.peer, 1 - rank);
       EXPECT_EQ(fault.a, field);
@@ -61,24 +62,24 @@ TEST(CpuEngine, EveryAgreedFieldIsCompared) {
 
 TEST(CpuEngine, OverlappingCallsFailBoth) {
   Ranks ranks(shallowMap(2));
-  std::jthread waiting([&] { EXPECT_EQ(ranks.greet(0), 1); });
+  std::jthread waiting([&] { EXPECT_EQ(ranks.exchangeHeaders(0), 1); });
   ranks.awaitHeader(0, 1);
-  EXPECT_EQ(ranks.greet(0), 1);
+  EXPECT_EQ(ranks.exchangeHeaders(0), 1);
   waiting.join();
-  EXPECT_EQ(ranks.link(0).final.kind, FaultKind::kOverlap);
+  EXPECT_EQ(ranks.status(0).final.kind, FaultKind::kOverlap);
 }
 
 TEST(CpuEngine, ATimeoutSetDuringTheWaitNamesTheAbsentRankAndIsFinal) {
   Ranks ranks(shallowMap(3));
-  ranks.link(1).timeoutNs = 0;
-  std::jthread waiting([&] { EXPECT_EQ(ranks.greet(0), 1); });
+  ranks.status(1).timeoutNs = 0;
+  std::jthread waiting([&] { EXPECT_EQ(ranks.exchangeHeaders(0), 1); });
   ranks.awaitHeader(0, 1);
-  EXPECT_EQ(ranks.greet(1), 1);
-  std::atomic_ref(ranks.link(0).timeoutNs) = kSecondNs / 5;
+  EXPECT_EQ(ranks.exchangeHeaders(1), 1);
+  std::atomic_ref(ranks.status(0).timeoutNs) = kSecondNs / 5;
   waiting.join();
 
-  EXPECT_EQ(ranks.greet(0), 1);
-  const Fault& fault = ranks.link(0).final;
+  EXPECT_EQ(ranks.exchangeHeaders(0), 1);
+  const Fault& fault = ranks.status(0).final;
   EXPECT_EQ(fault.kind, FaultKind::kTimeout);
   EXPECT_EQ(fault.peer, 2);
   EXPECT_EQ(fault.step, 1U);
@@ -87,22 +88,22 @@ TEST(CpuEngine, ATimeoutSetDuringTheWaitNamesTheAbsentRankAndIsFinal) {
 
 TEST(CpuEngine, AnAbortEndsTheWaitAndLeavesTheReasonToTheHost) {
   Ranks ranks(shallowMap(2));
-  std::jthread waiting([&] { EXPECT_EQ(ranks.greet(0), 1); });
+  std::jthread waiting([&] { EXPECT_EQ(ranks.exchangeHeaders(0), 1); });
   ranks.awaitHeader(0, 1);
-  std::atomic_ref(ranks.link(0).aborted) = 1;
+  std::atomic_ref(ranks.status(0).aborted) = 1;
   waiting.join();
-  EXPECT_EQ(ranks.link(0).final.kind, FaultKind::kNone);
+  EXPECT_EQ(ranks.status(0).final.kind, FaultKind::kNone);
 }
 
 TEST(CpuEngine, RowsOfARankThatGaveUpAreNotTrustedInPlace) {
   Ranks ranks(shallowMap(2));
   Layer layers[] = {{ranks, 0, 4}, {ranks, 1, 4}};
   ranks.onEach([&](int rank) { EXPECT_EQ(layers[rank].dispatch(), 0); });
-  ranks.link(0).timeoutNs = 0;
+  ranks.status(0).timeoutNs = 0;
   EXPECT_EQ(layers[0].combine(true), 1);
   EXPECT_EQ(layers[1].combine(false), 1);
-  EXPECT_EQ(ranks.link(1).final.kind, FaultKind::kAborted);
-  EXPECT_EQ(ranks.link(1).final.peer, 0);
+  EXPECT_EQ(ranks.status(1).final.kind, FaultKind::kAborted);
+  EXPECT_EQ(ranks.status(1).final.peer, 0);
 }
 
 WorkspaceMap maskingMap(int ranks) {
@@ -134,24 +135,24 @@ TEST(HostMasking, ARankLostInTheMiddleOfACallSpoilsOnlyThatCall) {
       }
       for (const int survivor : {1, 2}) ranks.mask(survivor, 0) = kMaskEvicted;
     });
-    EXPECT_EQ(ranks.link(1).final.kind, FaultKind::kNone);
+    EXPECT_EQ(ranks.status(1).final.kind, FaultKind::kNone);
     EXPECT_EQ(call(0, Half::kSecond), 1);
-    EXPECT_EQ(ranks.link(0).final.kind, FaultKind::kEvicted);
+    EXPECT_EQ(ranks.status(0).final.kind, FaultKind::kEvicted);
   }
 }
 
 TEST(HostMasking, ATimeOutLeavesOutEveryMissingRankAndTellsIt) {
   Ranks ranks(maskingMap(3));
-  ranks.link(1).timeoutNs = 0;
-  EXPECT_EQ(ranks.greet(1), 0);
+  ranks.status(1).timeoutNs = 0;
+  EXPECT_EQ(ranks.exchangeHeaders(1), 0);
   for (const int late : {0, 2}) {
     EXPECT_EQ(ranks.mask(1, late), kMaskEvicted);
-    EXPECT_EQ(ranks.greet(late), 1);
-    EXPECT_EQ(ranks.link(late).final.kind, FaultKind::kEvicted);
-    EXPECT_EQ(ranks.link(late).final.peer, 1);
+    EXPECT_EQ(ranks.exchangeHeaders(late), 1);
+    EXPECT_EQ(ranks.status(late).final.kind, FaultKind::kEvicted);
+    EXPECT_EQ(ranks.status(late).final.peer, 1);
     EXPECT_EQ(ranks.mask(late, 1), kMaskClear);
   }
-  EXPECT_EQ(ranks.greet(1), 0);
+  EXPECT_EQ(ranks.exchangeHeaders(1), 0);
 }
 
 }  // namespace

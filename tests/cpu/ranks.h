@@ -17,8 +17,8 @@ inline constexpr uint64_t kSecondNs = 1'000'000'000;
 // Ranks in one process, wired without a communicator.
 class Ranks {
  public:
-  explicit Ranks(const WorkspaceMap& map, uint32_t firstStep = 1, std::span<const ProxyChannel> ports = {})
-      : map_(map), links_(map.ranks) {
+  explicit Ranks(const WorkspaceMap& map, uint32_t firstStep = 1, std::span<const ProxyChannel> proxies = {})
+      : map_(map), statuses_(map.ranks) {
     for (int rank = 0; rank < map.ranks; ++rank) {
       engines_.push_back(makeCpuEngine());
       memory_.push_back(engines_.back()->allocator().allocate(map.bytes));
@@ -26,19 +26,19 @@ class Ranks {
       writeInitialImage(map, firstStep, workspaces_.back());
     }
     for (int rank = 0; rank < map.ranks; ++rank) {
-      links_[rank].timeoutNs = 100 * kSecondNs;
-      const ProxyChannel port = ports.empty() ? ProxyChannel{} : ports[rank];
+      statuses_[rank].timeoutNs = 100 * kSecondNs;
+      const ProxyChannel proxy = proxies.empty() ? ProxyChannel{} : proxies[rank];
       std::vector<std::byte*> mapped = workspaces_;
-      for (int peer = 0; port.topology != nullptr && peer < map.ranks; ++peer) {
-        if (port.topology->nodeOf(peer) != port.topology->nodeOf(rank)) mapped[peer] = nullptr;
+      for (int peer = 0; proxy.topology != nullptr && peer < map.ranks; ++peer) {
+        if (proxy.topology->nodeOf(peer) != proxy.topology->nodeOf(rank)) mapped[peer] = nullptr;
       }
       engines_[rank]->attach(
-          {.rank = rank, .map = map, .workspaces = mapped, .status = &links_[rank], .port = port});
+          {.rank = rank, .map = map, .workspaces = mapped, .status = &statuses_[rank], .port = proxy});
     }
   }
 
   const WorkspaceMap& map() const { return map_; }
-  StatusBlock& link(int rank) { return links_[rank]; }
+  StatusBlock& status(int rank) { return statuses_[rank]; }
   Engine& engine(int rank) { return *engines_[rank]; }
   std::atomic_ref<uint64_t> word(int rank, uint64_t offset) {
     return std::atomic_ref(*reinterpret_cast<uint64_t*>(workspaces_[rank] + offset));
@@ -61,7 +61,7 @@ class Ranks {
   }
 
   // An all-to-all of nothing, which is headers alone. Returns `incomplete`.
-  int32_t greet(int rank, HeaderField oddField = kFieldOperation, uint32_t oddValue = 0) {
+  int32_t exchangeHeaders(int rank, HeaderField oddField = kFieldOperation, uint32_t oddValue = 0) {
     const std::vector<int64_t> counts(map_.ranks);
     int32_t incomplete = -1;
     AllToAllCall call{.common = {.tiling = tileAllToAll(map_), .incomplete = &incomplete},
@@ -79,7 +79,7 @@ class Ranks {
 
  private:
   WorkspaceMap map_;
-  std::vector<StatusBlock> links_;
+  std::vector<StatusBlock> statuses_;
   std::vector<std::unique_ptr<Engine>> engines_;
   std::vector<std::unique_ptr<Memory>> memory_;
   std::vector<std::byte*> workspaces_;

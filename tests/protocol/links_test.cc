@@ -1,4 +1,4 @@
-// Who carries whose rows between nodes, and where that lies in a workspace and a port.
+// Who carries whose rows between nodes, and where that lies in a workspace and a proxy channel.
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -164,36 +164,36 @@ TEST(Workspace, RelaysHaveRegionsOfTheirOwn) {
   });
 }
 
-void checkPortBank(const ProxyMap& port, uint32_t step, Regions& regions) {
-  const WorkspaceMap& map = port.map;
-  ASSERT_TRUE(regions.addSignals(port.call(step, 0), port.call(step, kCallWords - 1)));
-  ASSERT_TRUE(regions.addSignals(port.flushed(step), port.flushed(step)));
-  ASSERT_TRUE(regions.addSignals(port.arrived(step, 0), port.arrived(step, map.ranks - 1)));
-  ASSERT_TRUE(regions.addSignals(port.credited(step, 0), port.credited(step, map.ranks - 1)));
+void checkProxyBank(const ProxyMap& proxy, uint32_t step, Regions& regions) {
+  const WorkspaceMap& map = proxy.map;
+  ASSERT_TRUE(regions.addSignals(proxy.call(step, 0), proxy.call(step, kCallWords - 1)));
+  ASSERT_TRUE(regions.addSignals(proxy.flushed(step), proxy.flushed(step)));
+  ASSERT_TRUE(regions.addSignals(proxy.arrived(step, 0), proxy.arrived(step, map.ranks - 1)));
+  ASSERT_TRUE(regions.addSignals(proxy.credited(step, 0), proxy.credited(step, map.ranks - 1)));
   for (int box = 0; box < map.ranks + static_cast<int>(map.relayPairs); ++box) {
-    ASSERT_TRUE(regions.addSignals(port.header(step, box, 0), port.header(step, box, kHeaderFields - 1)));
-    ASSERT_TRUE(regions.addSignals(port.count(step, box, 0),
-                                   port.count(step, box, EPCCL_MAX_EXPERT_PLACES / map.ranks - 1)));
+    ASSERT_TRUE(regions.addSignals(proxy.header(step, box, 0), proxy.header(step, box, kHeaderFields - 1)));
+    ASSERT_TRUE(regions.addSignals(proxy.count(step, box, 0),
+                                   proxy.count(step, box, EPCCL_MAX_EXPERT_PLACES / map.ranks - 1)));
   }
 }
 
 TEST(ProxyChannel, RegionsNeverOverlap) {
   forTopologies(200, largestTopologies(), [](const Topology&, const WorkspaceMap& map, Random&) {
-    const ProxyMap port{map};
+    const ProxyMap proxy{map};
     Regions mailboxes;
     ASSERT_TRUE(mailboxes.add(0, map.signal(map.signalCount())));  // the outbox
     for (uint32_t step = 0; step < kBanks; ++step)
-      ASSERT_NO_FATAL_FAILURE(checkPortBank(port, step, mailboxes));
-    ASSERT_TRUE(mailboxes.addSignals(port.evict(0), port.evict(map.ranks - 1)));
-    ASSERT_LE(mailboxes.end(), port.bytes());
+      ASSERT_NO_FATAL_FAILURE(checkProxyBank(proxy, step, mailboxes));
+    ASSERT_TRUE(mailboxes.addSignals(proxy.evict(0), proxy.evict(map.ranks - 1)));
+    ASSERT_LE(mailboxes.end(), proxy.bytes());
 
     Regions rings;
     for (const auto bank : {&ProxyMap::outbound, &ProxyMap::inbound}) {
       for (uint32_t step = -kBanks; step != 0; ++step) {
-        ASSERT_TRUE(rings.add((port.*bank)(step), (port.*bank)(step) + map.linkBankBytes));
+        ASSERT_TRUE(rings.add((proxy.*bank)(step), (proxy.*bank)(step) + map.linkBankBytes));
       }
     }
-    ASSERT_LE(rings.end(), port.ringBytes());
+    ASSERT_LE(rings.end(), proxy.ringBytes());
   });
 }
 

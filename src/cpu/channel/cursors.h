@@ -7,39 +7,40 @@
 
 namespace epccl::cpu {
 
-struct Stream {
+struct Cursor {
   int peer;
   uint32_t next;
   uint32_t end;
 };
 
-struct RingStream : Stream {
+struct RingCursor : Cursor {
   Ring ring;
 };
 
-// Tries the next item of each stream. `move(stream)` moves it and returns Round::kNobody, or else returns the
-// rank that it awaits. Finished streams are dropped, so a round costs in proportion to those still busy.
-template <class AnyStream, class Move>
-void advanceEach(Step& step, std::vector<AnyStream>& streams, Round& round, Move move) {
-  for (AnyStream& stream : streams) {
-    if (const int awaited = move(stream); awaited == Round::kNobody) {
-      ++stream.next;
+// Tries the next item of each cursor. `move(cursor)` moves it and returns Round::kNobody, or else returns the
+// rank that it awaits. Finished cursors are dropped, so a round costs in proportion to those still busy.
+template <class AnyCursor, class Move>
+void advanceEach(Step& step, std::vector<AnyCursor>& cursors, Round& round, Move move) {
+  for (AnyCursor& cursor : cursors) {
+    if (const int awaited = move(cursor); awaited == Round::kNobody) {
+      ++cursor.next;
       round.progressed = true;
     } else if (step.givesUpOn(awaited)) {
-      stream.next = stream.end;
+      cursor.next = cursor.end;
     } else {
       round.await(awaited);
     }
   }
-  std::erase_if(streams, [](const Stream& stream) { return stream.next == stream.end; });
-  if (!streams.empty()) round.await(streams.front().peer);
+  std::erase_if(cursors, [](const Cursor& cursor) { return cursor.next == cursor.end; });
+  if (!cursors.empty()) round.await(cursors.front().peer);
 }
 
-// Stages streams of items. `fill(peer, item, record)` writes one, and returns false if it has none to write.
+// Stages items for several peers. `fill(peer, item, record)` writes one, and returns false if it has none to
+// write.
 template <class Fill>
-class StreamWriter {
+class RingWriter {
  public:
-  StreamWriter(Step& step, Fill fill) : step_(step), fill_(fill) {}
+  RingWriter(Step& step, Fill fill) : step_(step), fill_(fill) {}
 
   // Stages the items that need no credit, unless the call's first half has.
   void open(int peer, const Ring& ring, uint32_t items) {
@@ -47,13 +48,13 @@ class StreamWriter {
     const uint32_t free = min(items, ring.depth());
     for (uint32_t item = 0; step_.common().half != Half::kSecond && item < free; ++item)
       stage(peer, ring, item);
-    if (free < items) streams_.push_back({{peer, free, items}, ring});
+    if (free < items) cursors_.push_back({{peer, free, items}, ring});
   }
 
   void advance(Round& round) {
-    advanceEach(step_, streams_, round, [&](const RingStream& stream) {
-      if (step_.isEvicted(stream.peer) || !stream.ring.hasRoom(stream.next)) return stream.ring.reader();
-      stage(stream.peer, stream.ring, stream.next);
+    advanceEach(step_, cursors_, round, [&](const RingCursor& cursor) {
+      if (step_.isEvicted(cursor.peer) || !cursor.ring.hasRoom(cursor.next)) return cursor.ring.reader();
+      stage(cursor.peer, cursor.ring, cursor.next);
       return Round::kNobody;
     });
   }
@@ -65,7 +66,7 @@ class StreamWriter {
 
   Step& step_;
   Fill fill_;
-  std::vector<RingStream> streams_;
+  std::vector<RingCursor> cursors_;
 };
 
 }  // namespace epccl::cpu

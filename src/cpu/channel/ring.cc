@@ -24,7 +24,7 @@ Ring Ring::ofPair(const Step& step, int writer, int reader) {
 Ring Ring::fromRelay(const Step& step, int source, int member) {
   const Link& link = step.link(source);
   const int reader = step.group()[member];
-  std::byte* bank = step.node().workspaces[link.relay] + step.map().relayRing(step.number());
+  std::byte* bank = step.peers().workspaces[link.relay] + step.map().relayRing(step.number());
   return {step,
           Kind::kRelayed,
           {link.relay, reader},
@@ -46,26 +46,26 @@ Ring Ring::toRelay(const Step& step, int source, int member) {
 }
 
 Ring Ring::outbound(const Step& step, int peer, int share) {
-  const ProxyMap port = step.proxyMap();
-  std::byte* bank = step.node().port.rings + port.outbound(step.number());
+  const ProxyMap proxy = step.proxyMap();
+  std::byte* bank = step.peers().proxy.rings + proxy.outbound(step.number());
   return {step,
           Kind::kLink,
           {step.rank(), peer},
           bank + step.tiling().linkCell(share, 0),
           step.tiling().linkDepth,
           step.proxySignals(step.map().ready(step.number(), peer, 0)),
-          step.proxySignals(port.credited(step.number(), peer))};
+          step.proxySignals(proxy.credited(step.number(), peer))};
 }
 
 Ring Ring::inbound(const Step& step, int peer, int share) {
-  const ProxyMap port = step.proxyMap();
-  std::byte* bank = step.node().port.rings + port.inbound(step.number());
+  const ProxyMap proxy = step.proxyMap();
+  std::byte* bank = step.peers().proxy.rings + proxy.inbound(step.number());
   return {step,
           Kind::kLink,
           {peer, step.rank()},
           bank + step.tiling().linkCell(share, 0),
           step.tiling().linkDepth,
-          step.proxySignals(port.arrived(step.number(), peer)),
+          step.proxySignals(proxy.arrived(step.number(), peer)),
           step.proxySignals(step.map().credit(step.number(), peer, 0))};
 }
 

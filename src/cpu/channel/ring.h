@@ -1,4 +1,4 @@
-// A ring of records with one writer and one reader, in which item i takes slot i % depth.
+// A ring of records with one writer and one reader, in which item i takes cell i % depth.
 #pragma once
 
 #include "cpu/step/step.h"
@@ -10,7 +10,7 @@ class Ring {
   // Between two ranks of a node, in combine and all-to-all.
   static Ring ofPair(const Step& step, int writer, int reader);
   // Between a member of this rank's group and its relay for `source`. Every item of the link passes, filled
-  // only if it concerns that member. In dispatch, all members' rings have the same slots.
+  // only if it concerns that member. In dispatch, all members' rings have the same cells.
   static Ring fromRelay(const Step& step, int source, int member);
   static Ring toRelay(const Step& step, int source, int member);
   // To and from the proxy.
@@ -21,7 +21,7 @@ class Ring {
   int reader() const { return ends_.reader; }
   uint32_t depth() const { return depth_; }
   std::byte* record(uint32_t item) const {
-    return slots_ + uint64_t{item % depth_} * step_->tiling().recordBytes;
+    return cells_ + uint64_t{item % depth_} * step_->tiling().recordBytes;
   }
 
   // ---- For the writer.
@@ -48,19 +48,19 @@ class Ring {
   }
 
  private:
-  // The proxy writes one count where a rank writes a signal for each slot.
+  // The proxy writes one count where a rank writes a signal for each cell.
   enum class Kind { kPair, kRelayed, kLink };
   struct Ends {
     int writer;
     int reader;
   };
 
-  Ring(const Step& step, Kind kind, Ends ends, std::byte* slots, uint32_t depth, Signals ready,
+  Ring(const Step& step, Kind kind, Ends ends, std::byte* cells, uint32_t depth, Signals ready,
        Signals credits)
       : step_(&step),
         kind_(kind),
         ends_(ends),
-        slots_(slots),
+        cells_(cells),
         depth_(depth),
         ready_(ready),
         credits_(credits) {}
@@ -68,7 +68,7 @@ class Ring {
   const Step* step_;
   Kind kind_;
   Ends ends_;
-  std::byte* slots_;
+  std::byte* cells_;
   uint32_t depth_;
   Signals ready_;
   Signals credits_;

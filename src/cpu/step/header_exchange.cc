@@ -18,11 +18,12 @@ uint32_t countsInHeader(uint32_t operation, uint32_t experts) {
   return operation <= static_cast<uint32_t>(Operation::kDispatch) ? experts >> 16 : 0;
 }
 
-void postGreeting(const Step& step, const Greeting& greeting, const Signals& header, const Signals& counts) {
-  for (size_t expert = 0; expert < greeting.counts.size(); ++expert)
-    counts.post(expert, greeting.counts[expert]);
+void postHeader(const Step& step, const OutgoingHeader& outgoing, const Signals& header,
+                const Signals& counts) {
+  for (size_t expert = 0; expert < outgoing.counts.size(); ++expert)
+    counts.post(expert, outgoing.counts[expert]);
   for (int index = 0; index < kHostFields; ++index) header.post(index, step.common().fields[index]);
-  const HeaderTail& tail = greeting.header;
+  const HeaderTail& tail = outgoing.tail;
   header.post(kFieldRouting, tail.routing);
   header.post(kFieldPlacement, tail.placement);
   header.post(kFieldCount, tail.count);
@@ -30,12 +31,12 @@ void postGreeting(const Step& step, const Greeting& greeting, const Signals& hea
   header.post(kFieldHigh, static_cast<uint32_t>(tail.wide >> 32));  // last, so it stands for all the rest
 }
 
-void postToOutbox(const Step& step, int peer, const Greeting& greeting) {
+void postToOutbox(const Step& step, int peer, const OutgoingHeader& outgoing) {
   const Signals header = step.proxySignals(step.map().header(step.number(), peer, 0));
-  header.post(kLinkItems, greeting.streamItems);
+  header.post(kLinkItems, outgoing.linkItems);
   header.post(kLinkLastBytes,
-              greeting.lastRecordBytes != 0 ? greeting.lastRecordBytes : step.tiling().recordBytes);
-  postGreeting(step, greeting, header, step.proxySignals(step.map().count(step.number(), peer, 0)));
+              outgoing.lastRecordBytes != 0 ? outgoing.lastRecordBytes : step.tiling().recordBytes);
+  postHeader(step, outgoing, header, step.proxySignals(step.map().count(step.number(), peer, 0)));
 }
 
 void postCallWords(const Step& step) {
@@ -62,17 +63,17 @@ void copyBox(const Step& step, const Signals& box, int source, int member) {
   for (int index = 0; index < kHeaderFields; ++index) header.post(index, box.value(index));
 }
 
-// Follows the source's routing rather than this call's, so that ranks which disagree on it all find out.
+// Follows the source's path rather than this call's, so that ranks which disagree on it all find out.
 void passOn(const Step& step, int source) {
   const Signals own = inbox(step, source);
   if (!own.arrived(kFieldHigh)) return;  // the proxy fills this box last
   const bool direct = own.value(kFieldOperation) == static_cast<uint32_t>(Operation::kAllToAllv) ||
                       own.value(kFieldLayout) >> 8 != 0;
   const NetPath path = direct ? NetPath::kDirect : NetPath::kRelay;
-  const std::span group = step.node().port.topology->groupOf(step.rank(), path);
+  const std::span group = step.peers().proxy.topology->groupOf(step.rank(), path);
   const auto members = static_cast<int>(group.size());
   for (int member = 0; member < members; ++member) {
-    const int pair = relayPair(step.node().linkTo(source, path), members, member);
+    const int pair = relayPair(step.peers().linkTo(source, path), members, member);
     copyBox(step, group[member] == step.rank() ? own : inbox(step, step.ranks() + pair), source,
             group[member]);
   }
@@ -85,8 +86,8 @@ bool hasJoined(const Step& step, int peer) {
 
 // Other ranks of this node may get the peer's header only from this one.
 bool mayRelayFor(const Step& step, int peer) {
-  return step.node().linkTo(peer, NetPath::kRelay).relay == step.rank() &&
-         step.node().port.topology->groupOf(step.rank(), NetPath::kRelay).size() > 1;
+  return step.peers().linkTo(peer, NetPath::kRelay).relay == step.rank() &&
+         step.peers().proxy.topology->groupOf(step.rank(), NetPath::kRelay).size() > 1;
 }
 
 void compareHeader(Step& step, int peer) {
@@ -101,10 +102,9 @@ void compareHeader(Step& step, int peer) {
 }
 
 // Who has joined a call, and who is still missing.
-class Attendance {
+class Arrivals {
  public:
-  explicit Attendance(Step& step)
-      : step_(step), missing_(step.ranks()), waits_(step.common().waitNanoseconds) {
+  explicit Arrivals(Step& step) : step_(step), missing_(step.ranks()), waits_(step.common().waitNanoseconds) {
     std::iota(missing_.begin(), missing_.end(), 0);
     joined_.reserve(missing_.size());
     if (waits_ != nullptr) began_ = Clock::now();
@@ -159,13 +159,12 @@ class Attendance {
 
 }  // namespace
 
-void sendHeaders(const Step& step, const std::function<Greeting(int peer)>& greetingFor) {
+void sendHeaders(const Step& step, const std::function<OutgoingHeader(int peer)>& headerFor) {
   for (int peer = 0; peer < step.ranks(); ++peer) {
     if (step.isRemote(peer)) {
-      postToOutbox(step, peer, greetingFor(peer));
+      postToOutbox(step, peer, headerFor(peer));
     } else if (!step.isEvicted(peer)) {
-      postGreeting(step, greetingFor(peer), headerAt(step, peer, step.rank()),
-                   countsAt(step, peer, step.rank()));
+      postHeader(step, headerFor(peer), headerAt(step, peer, step.rank()), countsAt(step, peer, step.rank()));
     }
   }
   if (!step.map().spansNodes()) return;
@@ -174,12 +173,12 @@ void sendHeaders(const Step& step, const std::function<Greeting(int peer)>& gree
 }
 
 void awaitHeaders(Step& step) {
-  Attendance attendance(step);
-  const std::optional<TimeOut> timeOut = step.tryPump([&](Round& round) { attendance.advance(round); }, 1);
+  Arrivals arrivals(step);
+  const std::optional<TimeOut> timeOut = step.tryPump([&](Round& round) { arrivals.advance(round); }, 1);
   if (!timeOut) return;
-  attendance.compareJoined();
+  arrivals.compareJoined();
   if (!step.map().masking) step.giveUp(FaultKind::kTimeout, timeOut->peer, timeOut->nanoseconds);
-  attendance.leaveOutMissing();
+  arrivals.leaveOutMissing();
 }
 
 HeaderTail headerOf(const Step& step, int peer) {

@@ -17,16 +17,16 @@ struct HeaderTail {
 };
 
 // All that a call tells one peer.
-struct Greeting {
-  HeaderTail header;
+struct OutgoingHeader {
+  HeaderTail tail;
   std::span<const int32_t> counts{};  // for each of its experts, in route and dispatch
 
   // To another node: what this rank will stage for the peer.
-  uint32_t streamItems = 0;
+  uint32_t linkItems = 0;
   uint32_t lastRecordBytes = 0;  // 0: all of it
 };
 
-void sendHeaders(const Step& step, const std::function<Greeting(int peer)>& greetingFor);
+void sendHeaders(const Step& step, const std::function<OutgoingHeader(int peer)>& headerFor);
 
 // Also passes on those that come to this rank for its group.
 void awaitHeaders(Step& step);

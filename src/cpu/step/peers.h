@@ -10,13 +10,13 @@
 
 namespace epccl::cpu {
 
-struct Node {
+struct Peers {
   int rank = 0;
   WorkspaceMap map{};
   std::vector<std::byte*> workspaces;  // null on other nodes
   StatusBlock* status = nullptr;
   bool crowded = false;  // threads may outnumber cores
-  ProxyChannel port;
+  ProxyChannel proxy;
   std::vector<Link> links[kNetPaths];  // [R]
 
   const Link& linkTo(int peer, NetPath path) const { return links[static_cast<int>(path)][peer]; }

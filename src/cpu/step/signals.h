@@ -1,4 +1,4 @@
-// Consecutive signals in a workspace or a port, as one step uses them.
+// Consecutive signals in a workspace or a proxy channel, as one step uses them.
 #pragma once
 
 #include <atomic>

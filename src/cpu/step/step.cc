@@ -26,13 +26,13 @@ void relaxCore() {
 
 }  // namespace
 
-void Step::run(const Node& node, const CallCommon& common, PlanState* plan,
+void Step::run(const Peers& peers, const CallCommon& common, PlanState* plan,
                const std::function<void(Step&)>& body) {
-  Step step(node, common);
+  Step step(peers, common);
   try {
     step.begin(plan);
     body(step);
-    if (node.map.spansNodes() && common.half != Half::kFirst) step.awaitFlush();
+    if (peers.map.spansNodes() && common.half != Half::kFirst) step.awaitFlush();
     step.requireMembership();
   } catch (const GaveUp&) {
     // The reason is in the StatusBlock, or the host's own.
@@ -43,8 +43,8 @@ void Step::run(const Node& node, const CallCommon& common, PlanState* plan,
   }
 }
 
-Step::Step(const Node& node, const CallCommon& common)
-    : node_(node), common_(common), state_(node.stateOf(node.rank)) {}
+Step::Step(const Peers& peers, const CallCommon& common)
+    : peers_(peers), common_(common), state_(peers.stateOf(peers.rank)) {}
 
 Step::~Step() {
   if (peerRows_ != 0) std::atomic_ref(state_.peerRows).fetch_add(peerRows_, std::memory_order_relaxed);
@@ -75,7 +75,7 @@ void Step::scrub() const {
   auto index = static_cast<uint32_t>(uint64_t{number_} * kScrubbedPerStep % signals);
   for (uint32_t inspected = 0; inspected < kScrubbedPerStep; ++inspected) {
     const std::atomic_ref word(
-        reinterpret_cast<Signal*>(node_.workspaces[rank()] + WorkspaceMap::signal(index))->word);
+        reinterpret_cast<Signal*>(peers_.workspaces[rank()] + WorkspaceMap::signal(index))->word);
     uint64_t seen = word.load(std::memory_order_relaxed);
     // A peer may be writing the word right now, and then its value must stay.
     if (isAncient(seen, number_)) word.compare_exchange_strong(seen, expiredWord(number_));
@@ -100,13 +100,13 @@ void Step::idle(Wait& wait, int timeOuts) {
   if (wait.began == Clock::time_point{}) wait.began = now;
   wait.lasted = now - wait.began;
   if (wait.lasted < kSpinTime) {
-    node_.crowded ? std::this_thread::yield() : relaxCore();
+    peers_.crowded ? std::this_thread::yield() : relaxCore();
     return;
   }
   if (failed()) throw GaveUp{};
   requireMembership();
-  wait.isOver =
-      static_cast<uint64_t>(wait.lasted.count()) > timeOuts * std::atomic_ref(node_.status->timeoutNs).load();
+  wait.isOver = static_cast<uint64_t>(wait.lasted.count()) >
+                timeOuts * std::atomic_ref(peers_.status->timeoutNs).load();
   if (wait.isOver) return;
   std::this_thread::sleep_for(
       std::min<std::chrono::nanoseconds>(wait.lasted / kSleepsPerWait, kLongestSleep));
@@ -129,13 +129,13 @@ void Step::lose(int peer) {
 void Step::evict(int peer) {
   if (failed()) throw GaveUp{};
   requireMembership();
-  node_.maskOf(peer).store(kMaskEvicted);
+  peers_.maskOf(peer).store(kMaskEvicted);
   if (isRemote(peer)) {
     proxySignals(proxyMap().evict(peer)).post(0, 1);
     wakeProxy();
   } else {
     // An exchange, unlike a store, keeps later writes to the rings after it.
-    std::atomic_ref(node_.stateOf(peer).evictedBy).exchange(1 + rank());
+    std::atomic_ref(peers_.stateOf(peer).evictedBy).exchange(1 + rank());
   }
 }
 
@@ -146,12 +146,12 @@ void Step::requireMembership() {
 }
 
 bool Step::failed() const {
-  return std::atomic_ref(state_.failed).load() != 0 || std::atomic_ref(node_.status->aborted).load() != 0;
+  return std::atomic_ref(state_.failed).load() != 0 || std::atomic_ref(peers_.status->aborted).load() != 0;
 }
 
 void Step::requireAlive(int peer) {
   // Adding nothing, unlike a load, keeps the reads of the rows before it.
-  if (std::atomic_ref(node_.stateOf(peer).failed).fetch_add(0) == 0) return;
+  if (std::atomic_ref(peers_.stateOf(peer).failed).fetch_add(0) == 0) return;
   map().masking ? lose(peer) : giveUp(FaultKind::kAborted, peer);
 }
 
@@ -167,12 +167,12 @@ void Step::write(Fault& fault, FaultKind kind, int peer, int64_t a, int64_t b) c
 void Step::report(FaultKind kind, int64_t a, int64_t b) {
   if (reported_) return;
   reported_ = true;
-  Fault& fault = node_.status->recoverable;
+  Fault& fault = peers_.status->recoverable;
   if (std::atomic_ref(fault.kind).load() == FaultKind::kNone) write(fault, kind, rank(), a, b);
 }
 
 void Step::giveUp(FaultKind kind, int peer, int64_t a, int64_t b) {
-  if (std::atomic_ref(state_.failed).exchange(1) == 0) write(node_.status->final, kind, peer, a, b);
+  if (std::atomic_ref(state_.failed).exchange(1) == 0) write(peers_.status->final, kind, peer, a, b);
   throw GaveUp{};
 }
 

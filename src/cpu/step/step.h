@@ -34,34 +34,34 @@ struct TimeOut {
 class Step {
  public:
   // Runs `body` unless the communicator has failed. `plan` keeps the step between the halves of a call.
-  static void run(const Node& node, const CallCommon& common, PlanState* plan,
+  static void run(const Peers& peers, const CallCommon& common, PlanState* plan,
                   const std::function<void(Step&)>& body);
 
   Step(const Step&) = delete;
   Step& operator=(const Step&) = delete;
 
   uint32_t number() const { return number_; }
-  int rank() const { return node_.rank; }
-  int ranks() const { return node_.map.ranks; }
-  const Node& node() const { return node_; }
-  const WorkspaceMap& map() const { return node_.map; }
+  int rank() const { return peers_.rank; }
+  int ranks() const { return peers_.map.ranks; }
+  const Peers& peers() const { return peers_; }
+  const WorkspaceMap& map() const { return peers_.map; }
   const CallCommon& common() const { return common_; }
   const Tiling& tiling() const { return common_.tiling; }
 
-  std::byte* ring(int owner) const { return node_.workspaces[owner] + map().ring(number_); }
-  Signals signals(int owner, uint64_t offset) const { return {node_.workspaces[owner] + offset, number_}; }
+  std::byte* ring(int owner) const { return peers_.workspaces[owner] + map().ring(number_); }
+  Signals signals(int owner, uint64_t offset) const { return {peers_.workspaces[owner] + offset, number_}; }
   void post(int peer, uint64_t offset, uint32_t value) const { signals(peer, offset).post(0, value); }
   uint64_t peek(uint64_t offset) const { return signals(rank(), offset).peek(0); }
 
-  // ---- Other nodes, by this call's routing.
-  const Link& link(int peer) const { return node_.linkTo(peer, tiling().path); }
+  // ---- Other nodes, by this call's path.
+  const Link& link(int peer) const { return peers_.linkTo(peer, tiling().path); }
   bool isRemote(int peer) const { return link(peer).isRemote(); }
-  std::span<const int> group() const { return node_.port.topology->groupOf(rank(), tiling().path); }
-  int member() const { return node_.port.topology->memberIndex(rank(), tiling().path); }
+  std::span<const int> group() const { return peers_.proxy.topology->groupOf(rank(), tiling().path); }
+  int member() const { return peers_.proxy.topology->memberIndex(rank(), tiling().path); }
   bool isAlone() const { return group().size() == 1; }
   ProxyMap proxyMap() const { return {map()}; }
-  Signals proxySignals(uint64_t offset) const { return {node_.port.signals + offset, number_}; }
-  void wakeProxy() const { node_.port.wake(); }
+  Signals proxySignals(uint64_t offset) const { return {peers_.proxy.signals + offset, number_}; }
+  void wakeProxy() const { peers_.proxy.wake(); }
 
   // ---- Waiting. Both call `work(Round&)`, which must not block, until it awaits nobody.
   template <class Work>
@@ -89,8 +89,8 @@ class Step {
   }
 
   // ---- Masking.
-  bool isMasked(int peer) const { return map().masking && node_.maskOf(peer).load() != kMaskClear; }
-  bool isEvicted(int peer) const { return map().masking && node_.maskOf(peer).load() == kMaskEvicted; }
+  bool isMasked(int peer) const { return map().masking && peers_.maskOf(peer).load() != kMaskClear; }
+  bool isEvicted(int peer) const { return map().masking && peers_.maskOf(peer).load() == kMaskEvicted; }
   bool isAbsent(int peer) const { return !absent_.empty() && absent_[peer]; }
   void leaveOut(int peer);  // of the whole call, which is then complete without it
   // Whether a wait for the peer ends. The call is then incomplete, unless the peer was absent.
@@ -123,7 +123,7 @@ class Step {
   };
   struct GaveUp {};
 
-  Step(const Node& node, const CallCommon& common);
+  Step(const Peers& peers, const CallCommon& common);
   ~Step();
 
   void begin(PlanState* plan);
@@ -135,7 +135,7 @@ class Step {
   bool failed() const;
   void write(Fault& fault, FaultKind kind, int peer, int64_t a, int64_t b) const;
 
-  const Node& node_;
+  const Peers& peers_;
   const CallCommon& common_;
   RankState& state_;
   uint32_t number_ = 0;
