@@ -1,7 +1,6 @@
 """The sizes that Python gives its outputs are the C API's, also where they are symbolic."""
 
 import itertools
-from typing import Any
 
 import epccl
 import pytest
@@ -45,7 +44,7 @@ def test_one_graph_serves_every_size() -> None:
     comm, graphs = epccl.communicator(), []
     options = dict(experts=256, alignment=128, quantize="fp8_per_128", scale_format="ue8m0")
 
-    def backend(graph: torch.fx.GraphModule, inputs: Any) -> Any:
+    def backend(graph: torch.fx.GraphModule, inputs: list[object]) -> torch.fx.GraphModule:
         graphs.append(graph)
         return graph
 
