@@ -3,6 +3,8 @@
 
 #include "cpu/algorithms.h"
 #include "cpu/channel/cursors.h"
+#include "cpu/channel/peer_memory.h"
+#include "cpu/channel/proxy.h"
 #include "cpu/simd/row_kernels.h"
 #include "cpu/step/header_exchange.h"
 
@@ -18,7 +20,7 @@ std::vector<int64_t> sendOffsets(Step& step, const AllToAllCall& call) {
     total = count < 0 ? count : total + min(count, std::numeric_limits<int64_t>::max() - total);
   }
   if (total < 0 || total > call.sendCapacity) {
-    step.report(FaultKind::kBadSendCounts, total, call.sendCapacity);
+    step.faults().report({FaultKind::kBadSendCounts, total, call.sendCapacity});
     return offsets;
   }
   for (int peer = 0; peer < step.ranks(); ++peer) {
@@ -36,7 +38,7 @@ std::vector<int64_t> recvOffsets(Step& step, const AllToAllCall& call) {
     if (call.recvCounts != nullptr) call.recvCounts[peer] = bytes / call.elementBytes;
   }
   if (const int64_t demand = offsets.back() / call.elementBytes; demand > call.recvCapacity) {
-    step.report(FaultKind::kOverflow, demand, call.recvCapacity);
+    step.faults().report({FaultKind::kOverflow, demand, call.recvCapacity});
   }
   return offsets;
 }
@@ -59,9 +61,9 @@ class Parts {
 };
 
 Ring ringBetween(const Step& step, int writer, int reader) {
-  if (step.isRemote(reader)) return Ring::outbound(step, reader, step.link(reader).viaShare);
-  if (step.isRemote(writer)) return Ring::inbound(step, writer, step.link(writer).relayShare);
-  return Ring::ofPair(step, writer, reader);
+  if (step.isRemote(reader)) return outboundRing(step, reader, step.link(reader).viaShare);
+  if (step.isRemote(writer)) return inboundRing(step, writer, step.link(writer).relayShare);
+  return pairRing(step, writer, reader);
 }
 
 }  // namespace

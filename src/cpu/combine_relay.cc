@@ -2,29 +2,28 @@
 
 #include <cstring>
 
-#include "cpu/rows/terms.h"
+#include "cpu/channel/proxy.h"
+#include "cpu/rows/combine_rows.h"
 
 namespace epccl::cpu {
 
-RelaySums::RelaySums(Step& step, const CombineCall& call)
+CombineRelay::CombineRelay(Step& step, const CombineCall& call)
     : step_(step), call_(call), kernels_(rowKernels(call.in.type)) {
   if (!step.map().spansNodes() || step.isAlone()) return;
   for (int peer = 0; peer < step.ranks(); ++peer) {
     const Link& link = step.link(peer);
     if (link.relay != step.rank() || linkItems(call, peer) == 0) continue;
-    Source source{{{peer, 0, linkItems(call, peer)}, Ring::outbound(step, peer, link.relayShare)}, {}};
-    for (int member = 0; member < std::ssize(step.group()); ++member) {
-      source.members.push_back(Ring::toRelay(step, peer, member));
-    }
-    sources_.push_back(std::move(source));
+    sources_.emplace_back(
+        step, RingCursor{{peer, 0, linkItems(call, peer)}, outboundRing(step, peer, link.relayShare)},
+        ringToRelay);
   }
 }
 
-void RelaySums::advance(Round& round) {
-  advanceEach(step_, sources_, round, [&](const Source& source) { return pass(source); });
+void CombineRelay::advance(Round& round) {
+  advanceEach(step_, sources_, round, [&](const RelayedLink& source) { return pass(source); });
 }
 
-int RelaySums::pass(const Source& source) {
+int CombineRelay::pass(const RelayedLink& source) {
   const uint32_t item = source.next;
   if (!source.ring.hasRoom(item)) return source.peer;
   for (const Ring& member : source.members) {
@@ -36,7 +35,7 @@ int RelaySums::pass(const Source& source) {
   return Round::kNobody;
 }
 
-void RelaySums::sum(const Source& source) {
+void CombineRelay::sum(const RelayedLink& source) {
   const uint32_t item = source.next;
   const uint32_t dataOffset = step_.tiling().dataOffset;
   const CombineTile tile(call_, item);

@@ -1,61 +1,34 @@
-// The part of a dispatch that crosses nodes. Each class has nothing to do on one node.
+// A relay's part in a dispatch.
 #pragma once
 
-#include <functional>
-
-#include "cpu/channel/cursors.h"
-#include "cpu/rows/delivery.h"
-#include "cpu/rows/records.h"
+#include "cpu/channel/proxy.h"
+#include "cpu/channel/relay.h"
+#include "cpu/step/header_exchange.h"
 
 namespace epccl::cpu {
 
-// Stages each token once for every link that wants it. Each link goes at its own pace.
-class LinkStaging {
- public:
-  LinkStaging(Step& step, const DispatchCall& call);  // stages the items that need no credit
+// What a source on another node sends to this rank's group. The headers must have arrived.
+inline uint32_t linkItemsFrom(const Step& step, int source) {
+  return static_cast<uint32_t>(headerOf(step, source).wide) * step.tiling().tiles;
+}
 
-  void advance(Round& round) { writer_.advance(round); }
-
- private:
-  void listTokens(const Step& step, const PlanView& plan);
-
-  RecordWriter records_;
-  std::vector<std::vector<int32_t>> tokens_;  // [R] of each link, in order
-  RingWriter<std::function<bool(int, uint32_t, std::byte*)>> writer_;
-};
+inline Ring inboundFrom(const Step& step, int source) {
+  return inboundRing(step, source, step.link(source).relayShare);
+}
 
 // Stages again, for the whole group, what comes from the sources that this rank relays for.
-class Relay {
+class DispatchRelay {
  public:
-  Relay(Step& step, const DispatchCall& call);  // the headers must have arrived
+  DispatchRelay(Step& step, const DispatchCall& call);  // the headers must have arrived
 
   void advance(Round& round);
 
  private:
-  struct Source : RingCursor {
-    std::vector<Ring> members;
-  };
-
-  int pass(const Source& source);
+  int pass(const RelayedLink& source);
 
   Step& step_;
   const DispatchCall& call_;
-  std::vector<Source> sources_;
-};
-
-// Reads the records of sources on other nodes: from their relays, or from the network if this rank is alone.
-class LinkPuller {
- public:
-  LinkPuller(Step& step, const DispatchCall& call);  // the headers must have arrived
-
-  void advance(const Delivery& delivery, Round& round);
-
- private:
-  void deliver(const RingCursor& source, const Delivery& delivery);
-
-  Step& step_;
-  const DispatchCall& call_;
-  std::vector<RingCursor> sources_;
+  std::vector<RelayedLink> sources_;
 };
 
 }  // namespace epccl::cpu

@@ -25,7 +25,7 @@ void advanceEach(Step& step, std::vector<AnyCursor>& cursors, Round& round, Move
     if (const int awaited = move(cursor); awaited == Round::kNobody) {
       ++cursor.next;
       round.progressed = true;
-    } else if (step.givesUpOn(awaited)) {
+    } else if (step.membership().givesUpOn(awaited)) {
       cursor.next = cursor.end;
     } else {
       round.await(awaited);
@@ -44,7 +44,7 @@ class RingWriter {
 
   // Stages the items that need no credit, unless the call's first half has.
   void open(int peer, const Ring& ring, uint32_t items) {
-    if (step_.isEvicted(peer)) return;
+    if (step_.membership().isEvicted(peer)) return;
     const uint32_t free = min(items, ring.depth());
     for (uint32_t item = 0; step_.common().half != Half::kSecond && item < free; ++item)
       stage(peer, ring, item);
@@ -53,7 +53,8 @@ class RingWriter {
 
   void advance(Round& round) {
     advanceEach(step_, cursors_, round, [&](const RingCursor& cursor) {
-      if (step_.isEvicted(cursor.peer) || !cursor.ring.hasRoom(cursor.next)) return cursor.ring.reader();
+      if (step_.membership().isEvicted(cursor.peer) || !cursor.ring.hasRoom(cursor.next))
+        return cursor.ring.reader();
       stage(cursor.peer, cursor.ring, cursor.next);
       return Round::kNobody;
     });

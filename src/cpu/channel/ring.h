@@ -7,15 +7,22 @@ namespace epccl::cpu {
 
 class Ring {
  public:
-  // Between two ranks of a node, in combine and all-to-all.
-  static Ring ofPair(const Step& step, int writer, int reader);
-  // Between a member of this rank's group and its relay for `source`. Every item of the link passes, filled
-  // only if it concerns that member. In dispatch, all members' rings have the same cells.
-  static Ring fromRelay(const Step& step, int source, int member);
-  static Ring toRelay(const Step& step, int source, int member);
-  // To and from the proxy.
-  static Ring outbound(const Step& step, int peer, int share);
-  static Ring inbound(const Step& step, int peer, int share);
+  // The proxy writes one count where a rank writes a signal for each cell.
+  enum class Kind { kPair, kRelayed, kLink };
+  struct Ends {
+    int writer;
+    int reader;
+  };
+
+  Ring(const Step& step, Kind kind, Ends ends, std::byte* cells, uint32_t depth, Signals ready,
+       Signals credits)
+      : step_(&step),
+        kind_(kind),
+        ends_(ends),
+        cells_(cells),
+        depth_(depth),
+        ready_(ready),
+        credits_(credits) {}
 
   int writer() const { return ends_.writer; }
   int reader() const { return ends_.reader; }
@@ -48,23 +55,6 @@ class Ring {
   }
 
  private:
-  // The proxy writes one count where a rank writes a signal for each cell.
-  enum class Kind { kPair, kRelayed, kLink };
-  struct Ends {
-    int writer;
-    int reader;
-  };
-
-  Ring(const Step& step, Kind kind, Ends ends, std::byte* cells, uint32_t depth, Signals ready,
-       Signals credits)
-      : step_(&step),
-        kind_(kind),
-        ends_(ends),
-        cells_(cells),
-        depth_(depth),
-        ready_(ready),
-        credits_(credits) {}
-
   const Step* step_;
   Kind kind_;
   Ends ends_;

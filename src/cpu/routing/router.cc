@@ -20,7 +20,7 @@ class Router {
     std::fill_n(plan_.sentCounts, step_.ranks() * (plan_.localExperts + 1), 0);
     for (int32_t token = 0; token < tokens; ++token) routeToken(token);
     if (step_.map().spansNodes()) numberForLinks(tokens);
-    step_.report(fault_);
+    step_.faults().report(fault_);
 
     PlanState& state = *plan_.state;
     state.routedCookie = plan_.cookie;

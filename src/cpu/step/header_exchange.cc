@@ -97,7 +97,7 @@ void compareHeader(Step& step, int peer) {
     const uint64_t ours = own.value(index);
     const uint64_t theirs = other.value(index);
     if (ours != theirs)
-      step.giveUp(FaultKind::kMismatch, peer, index, static_cast<int64_t>(ours << 32 | theirs));
+      step.faults().giveUp(FaultKind::kMismatch, peer, index, static_cast<int64_t>(ours << 32 | theirs));
   }
 }
 
@@ -120,7 +120,7 @@ class Arrivals {
 
   void leaveOutMissing() {
     for (const int peer : missing_) {
-      step_.leaveOut(peer);
+      step_.membership().leaveOut(peer);
       noteWait(peer);
     }
   }
@@ -134,8 +134,8 @@ class Arrivals {
   using Clock = std::chrono::steady_clock;
 
   bool settle(int peer) {
-    if (step_.isMasked(peer)) {
-      step_.leaveOut(peer);
+    if (step_.membership().isMasked(peer)) {
+      step_.membership().leaveOut(peer);
     } else if (hasJoined(step_, peer)) {
       joined_.push_back(peer);
     } else {
@@ -163,7 +163,7 @@ void sendHeaders(const Step& step, const std::function<OutgoingHeader(int peer)>
   for (int peer = 0; peer < step.ranks(); ++peer) {
     if (step.isRemote(peer)) {
       postToOutbox(step, peer, headerFor(peer));
-    } else if (!step.isEvicted(peer)) {
+    } else if (!step.membership().isEvicted(peer)) {
       postHeader(step, headerFor(peer), headerAt(step, peer, step.rank()), countsAt(step, peer, step.rank()));
     }
   }
@@ -177,19 +177,19 @@ void awaitHeaders(Step& step) {
   const std::optional<TimeOut> timeOut = step.tryPump([&](Round& round) { arrivals.advance(round); }, 1);
   if (!timeOut) return;
   arrivals.compareJoined();
-  if (!step.map().masking) step.giveUp(FaultKind::kTimeout, timeOut->peer, timeOut->nanoseconds);
+  if (!step.map().masking) step.faults().giveUp(FaultKind::kTimeout, timeOut->peer, timeOut->nanoseconds);
   arrivals.leaveOutMissing();
 }
 
 HeaderTail headerOf(const Step& step, int peer) {
-  if (step.isAbsent(peer)) return {};
+  if (step.membership().isAbsent(peer)) return {};
   const Signals header = headerAt(step, step.rank(), peer);
   return {header.value(kFieldRouting), header.value(kFieldPlacement), header.value(kFieldCount),
           uint64_t{header.value(kFieldHigh)} << 32 | header.value(kFieldLow)};
 }
 
 uint32_t countOf(const Step& step, int peer, int localExpert) {
-  return step.isAbsent(peer) ? 0 : countsAt(step, step.rank(), peer).value(localExpert);
+  return step.membership().isAbsent(peer) ? 0 : countsAt(step, step.rank(), peer).value(localExpert);
 }
 
 }  // namespace epccl::cpu

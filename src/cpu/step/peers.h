@@ -1,9 +1,11 @@
-// What a rank knows of its peers for the life of its communicator.
+// What a rank knows of its peers for the life of its communicator, and of the call that it is running.
 #pragma once
 
 #include <atomic>
 #include <vector>
 
+#include "cpu/step/signals.h"
+#include "protocol/calls.h"
 #include "protocol/fault.h"
 #include "protocol/proxy_channel.h"
 #include "protocol/workspace.h"
@@ -24,6 +26,17 @@ struct Peers {
   std::atomic_ref<Mask> maskOf(int peer) const {
     return std::atomic_ref(reinterpret_cast<Mask*>(workspaces[rank] + map.maskOffset)[peer]);
   }
+};
+
+// What the parts of a Step share.
+struct RunningCall {
+  const Peers& peers;
+  const CallCommon& common;
+  uint32_t step = 0;
+
+  RankState& state() const { return peers.stateOf(peers.rank); }
+  const Link& link(int peer) const { return peers.linkTo(peer, common.tiling.path); }
+  Signals proxySignals(uint64_t offset) const { return {peers.proxy.signals + offset, step}; }
 };
 
 }  // namespace epccl::cpu
