@@ -13,6 +13,7 @@ set(EPCCL_LINK_DELAY_NS 0 CACHE STRING "Benchmark build: delay every flag, credi
 
 include(GNUInstallDirs)
 include(cmake/options.cmake)
+include(cmake/parts.cmake)
 include(cmake/dependencies.cmake)
 include(cmake/targets.cmake)
 

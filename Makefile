@@ -24,7 +24,7 @@ COMMA := ,
 
 .NOTPARALLEL:
 .PHONY: all setup configure run test test-host test-gpu test-rdma test-asan test-tsan lint format measure clean help
-.PHONY: test-nodes asan tsan soak fuzz report install pkg test-pkg abi
+.PHONY: test-nodes asan tsan soak fuzz report install pkg test-pkg abi needs-python needs-mpi
 
 all: configure ## build the library, the plugin, the tools and the tests (or only TARGETS)
 	@cmake --build '$(BUILD)' --parallel $(JOBS) --target $(TARGETS)
@@ -32,33 +32,36 @@ all: configure ## build the library, the plugin, the tools and the tests (or onl
 setup: ## install what the other targets on the command line need (alone: what any target needs)
 	@tools/setup $(filter-out setup,$(MAKECMDGOALS))
 
-# Configures from nothing when the flags change, so that a flag left out is forgotten; and once more when a
-# later setup has brought something optional.
-OPTIONAL = { command -v mpicc; command -v spin; command -v python3-config; true; } 2>/dev/null
+# CMake keeps what it has found. So it starts without its cache when the flags change, or setup has installed anything.
+WANTED = { echo "$(CONFIGURATION)"; cat '$(EPCCL_DEPS)/installed' 2>/dev/null; true; }
 configure:
-	@if [ "$$(cat '$(BUILD)/configuration' 2>/dev/null)" != "$(CONFIGURATION)" ]; then \
-	  rm -f '$(BUILD)/configuration' && \
-	  cmake --fresh -S . -B '$(BUILD)' $$(command -v ninja >/dev/null && echo -GNinja) $(CONFIGURATION) && \
-	  echo "$(CONFIGURATION)" >'$(BUILD)/configuration'; \
-	elif ! $(OPTIONAL) | cmp -s - '$(BUILD)/optional'; then \
+	@wanted=$$($(WANTED)); if [ "$$(cat '$(BUILD)/configuration' 2>/dev/null)" != "$$wanted" ]; then \
+	  rm -f '$(BUILD)/configuration' '$(BUILD)/CMakeCache.txt' && \
+	  cmake -S . -B '$(BUILD)' $$(command -v ninja >/dev/null && echo -GNinja) $(CONFIGURATION) && \
+	  echo "$$wanted" >'$(BUILD)/configuration'; \
+	elif [ -e '$(BUILD)/left-out/mpi' ] && command -v mpicc >/dev/null; then \
 	  cmake '$(BUILD)'; \
 	fi
-	@$(OPTIONAL) >'$(BUILD)/optional'
+
+# Fails if CMake has left the part out (cmake/parts.cmake). It looks again first, for what was installed by hand.
+needs-python needs-mpi: needs-%: configure
+	@if [ -e '$(BUILD)/left-out/$*' ]; then rm '$(BUILD)/configuration' && $(MAKE) configure; fi
+	@if [ -e '$(BUILD)/left-out/$*' ]; then cat '$(BUILD)/left-out/$*' >&2; exit 1; fi
 
 run: ## run a checked sweep on four ranks: on the GPU if there is one, else on the CPU
 	@$(MAKE) all TARGETS=epccl-perf
 	'$(BUILD)/bin/epccl-perf' -t 4 --tokens 1,32,512 --hidden 2048 --experts 64 --layout rank,expert,masked
 
-test: all ## run all tests; those that need a GPU or the Soft-RoCE guest are skipped aloud without one
+test: needs-python needs-mpi all ## run all tests; those that need a GPU or the Soft-RoCE guest are skipped aloud without one
 	$(HOST_TESTS)
 	$(CTEST) -L gpu
-	@$(RDMA_TESTS) || { [ $$? = 125 ] && [ -z "$$EPCCL_TEST_REQUIRE_RDMA" ] && \
+	@$(RDMA_TESTS) || { [ $$? = 125 ] && tests/runner/allowed-skips rdma 'no Soft-RoCE guest' && \
 	  echo "SKIPPED: the RDMA tests, because the Soft-RoCE guest does not run here"; }
 
-test-host: all ## run the tests that need neither a GPU nor RDMA
+test-host: needs-python needs-mpi all ## run the tests that need neither a GPU nor RDMA
 	$(HOST_TESTS)
 
-test-gpu: all ## run the GPU tests, and fail without a GPU
+test-gpu: needs-python all ## run the GPU tests, and fail without a GPU
 	EPCCL_TEST_REQUIRE_GPU=1 $(CTEST) -L gpu
 
 test-rdma: all ## run the verbs tests on Soft-RoCE, in an emulated guest
@@ -99,7 +102,8 @@ fuzz: ## fuzz the parsers with libFuzzer, each of FUZZ_TARGETS for FUZZ_SECONDS
 LINT_BUILD := $(if $(filter ON,$(WERROR)),$(BUILD),$(BUILD)-lint)
 
 lint: ## build with warnings as errors, then check format, clang-tidy, scripts and folder layering
-	@$(MAKE) all BUILD='$(LINT_BUILD)' WERROR=ON
+	@$(MAKE) needs-python needs-mpi all BUILD='$(LINT_BUILD)' WERROR=ON
+	@tests/scripts/scripts_test lint
 	@tools/lint '$(LINT_BUILD)'
 
 format: ## format the C++ and CUDA sources in place
@@ -113,7 +117,7 @@ measure: ## measure the published figures on one GPU, beside their targets, and 
 
 report: ## check and time a cluster with MPIRUN='mpirun -n GPUS ...', and write a report to send
 	$(if $(MPIRUN),,$(error say how to start one process for each GPU, as in MPIRUN='mpirun -n 16 --hostfile hosts'))
-	@$(MAKE) all
+	@$(MAKE) needs-mpi all
 	tools/cluster-report --build '$(BUILD)' -- $(MPIRUN)
 
 install: ## install the header, the libraries, the tools, and pkg-config and CMake files under PREFIX

@@ -64,6 +64,13 @@ if(EPCCL_BUILD_TOOLS OR EPCCL_BUILD_TESTS)
   epccl_find_header(epccl::cli11 CLI/CLI.hpp libcli11-dev)
   epccl_find_header(epccl::json nlohmann/json.hpp nlohmann-json3-dev)
   find_package(MPI COMPONENTS C)
+  if(NOT MPI_C_FOUND AND NOT CMAKE_DISABLE_FIND_PACKAGE_MPI)
+    epccl_leave_out(mpi "What uses MPI is left out: there is no working mpicc. `make setup test` installs one."
+                    -DCMAKE_DISABLE_FIND_PACKAGE_MPI=ON)
+  elseif(MPI_C_FOUND AND NOT EPCCL_NCCL_LIBRARY)
+    epccl_leave_out(mpi "The MPI example is left out: there is no libnccl. Set NCCL_HOME, or run `tools/setup --cuda-wheels`."
+                    -DCMAKE_DISABLE_FIND_PACKAGE_MPI=ON)
+  endif()
 endif()
 if(EPCCL_BUILD_TESTS)
   find_package(GTest REQUIRED)

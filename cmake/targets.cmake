@@ -11,7 +11,7 @@
 #       An installed program in bin/.
 #
 #   epccl_add_test(net_test LABEL host SOURCES a_test.cc ... LINK epccl_net [FILTER ...] [ENVIRONMENT A=1 ...])
-#       A GoogleTest program in tests/, with GoogleMock, and a main() unless the sources have one. The label is
+#       A GoogleTest program in tests/, with GoogleMock, and the main() of tests/runner. The label is
 #       host, gpu or rdma. Each case has TIMEOUT seconds (default 120).
 #
 #   epccl_register_tests(net_test LABEL rdma FILTER "Verbs*" [ENVIRONMENT A=1 ...] [TIMEOUT 300])
@@ -119,7 +119,7 @@ function(epccl_add_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "LABEL;FILTER;TIMEOUT" "SOURCES;LINK;ENVIRONMENT")
   add_executable(${name} ${arg_SOURCES})
   epccl_use_precompiled_headers(${name})
-  target_link_libraries(${name} PRIVATE ${arg_LINK} epccl_headers GTest::gmock GTest::gtest_main)
+  target_link_libraries(${name} PRIVATE ${arg_LINK} epccl_headers epccl_test_main GTest::gmock)
   epccl_add_include_roots(${name} PRIVATE)
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests")
   if(EPCCL_SANITIZE AND arg_LABEL STREQUAL gpu) # only host tests run under sanitizers

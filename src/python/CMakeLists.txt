@@ -1,7 +1,6 @@
 # The target epccl-python leaves the packages epccl and deep_ep importable from python/ in the build folder.
 # A wheel holds the install component `python` and the sources of epccl.
 
-file(GLOB from_setup CONFIGURE_DEPENDS "${EPCCL_DEPS}/python/bin/python3") # configures again once it is there
 find_program(Python_EXECUTABLE python3 HINTS "${EPCCL_DEPS}/python/bin")
 find_package(Python 3.10 QUIET COMPONENTS Interpreter Development.Module)
 if(Python_FOUND)
@@ -10,12 +9,18 @@ if(Python_FOUND)
   find_package(nanobind CONFIG QUIET PATHS "${nanobind_folder}" NO_DEFAULT_PATH)
 endif()
 if(NOT nanobind_FOUND)
-  set(missing "Python 3.10 or later, with its headers and nanobind")
-  if(SKBUILD)
-    message(FATAL_ERROR "The package needs ${missing}.")
+  if(NOT Python_Interpreter_FOUND)
+    set(cause "there is no Python 3.10 or later")
+  elseif(NOT Python_FOUND)
+    set(cause "the headers of ${Python_EXECUTABLE} were not found")
+  else()
+    set(cause "${Python_EXECUTABLE} has no nanobind")
   endif()
-  message(STATUS "Leaving out the Python package, which needs ${missing}. `make setup test` installs them.")
-  unset(Python_EXECUTABLE CACHE) # so that the next search sees what setup has added
+  if(SKBUILD)
+    message(FATAL_ERROR "The package cannot be built: ${cause}.")
+  endif()
+  epccl_leave_out(python "The Python package is left out: ${cause}. `make setup test` installs what it needs."
+                  -DEPCCL_BUILD_PYTHON=OFF)
   return()
 endif()
 

@@ -7,9 +7,10 @@ epccl_add_test(api_test LABEL host FILTER "Cpu/*"
 # Starting CUDA takes a second, so the GPU cases share two processes.
 add_test(NAME gpu.api.smoke COMMAND api_test --gtest_filter=Gpu/Smoke.* --gtest_fail_fast)
 add_test(NAME gpu.api COMMAND api_test --gtest_filter=Gpu/*-Gpu/Smoke.*)
-set_tests_properties(gpu.api.smoke gpu.api PROPERTIES LABELS gpu TIMEOUT 300 SKIP_REGULAR_EXPRESSION "no GPU here")
+set_tests_properties(gpu.api.smoke gpu.api PROPERTIES LABELS gpu TIMEOUT 300 SKIP_RETURN_CODE 77)
 
-add_test(NAME host.api.AStaleFilterFails COMMAND api_test --gtest_filter=Cpu/Smoke.Routes*:Cpu/Renamed.*)
-set_tests_properties(host.api.AStaleFilterFails PROPERTIES LABELS host PASS_REGULAR_EXPRESSION "no case matches 'Cpu/Renamed")
+add_test(NAME host.api.AStaleFilterFails
+         COMMAND "${PROJECT_SOURCE_DIR}/tests/scripts/scripts_test" stale_filter $<TARGET_FILE:api_test>)
+set_tests_properties(host.api.AStaleFilterFails PROPERTIES LABELS host TIMEOUT 60)
 
 include(nodes.cmake)

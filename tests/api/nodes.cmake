@@ -17,8 +17,7 @@ function(epccl_test_on_nodes label name program)
   cmake_parse_arguments(PARSE_ARGV 3 arg "" "ENGINE;NODES;THROUGH" "CASES;EXCEPT;ENVIRONMENT")
   epccl_case_filter(filter ${arg_ENGINE} "${arg_CASES}" "${arg_EXCEPT}")
   add_test(NAME ${label}.nodes.${name} COMMAND ${arg_THROUGH} $<TARGET_FILE:${program}> "--gtest_filter=${filter}")
-  set_tests_properties(${label}.nodes.${name} PROPERTIES LABELS ${label} TIMEOUT 300
-    SKIP_REGULAR_EXPRESSION "no (GPU|network namespaces) here"
+  set_tests_properties(${label}.nodes.${name} PROPERTIES LABELS ${label} TIMEOUT 300 SKIP_RETURN_CODE 77
     ENVIRONMENT "EPCCL_TEST_NODES=${arg_NODES};EPCCL_TRANSPORT=tcp;${arg_ENVIRONMENT}")
 endfunction()
 

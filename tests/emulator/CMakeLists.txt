@@ -1,6 +1,11 @@
 # Runs the GPU engine, kernels included, on the CPU. README.md says how, and what it cannot show.
 # Sanitizers do not follow its fibers, and the imitated link delay needs a GPU's clock.
-if(NOT CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64 OR EPCCL_SANITIZE OR EPCCL_LINK_DELAY_NS)
+if(EPCCL_SANITIZE OR EPCCL_LINK_DELAY_NS)
+  return()
+elseif(NOT CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  add_test(NAME host.emulated COMMAND sh -c [["$0" emulator "it needs x86-64" && exit 77]]
+                                      "${PROJECT_BINARY_DIR}/tests/allowed-skips")
+  set_tests_properties(host.emulated PROPERTIES LABELS host SKIP_RETURN_CODE 77)
   return()
 endif()
 

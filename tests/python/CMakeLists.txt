@@ -4,11 +4,13 @@ endif()
 
 function(epccl_add_python_tests label device)
   set(command "${Python_EXECUTABLE}" "${CMAKE_CURRENT_SOURCE_DIR}/run.py" ${device})
-  if(NOT TARGET epccl-python)
-    set(command sh -c [[echo "SKIPPED: the Python package was not built" && exit $((${EPCCL_TEST_REQUIRE_PYTHON:-0} ? 1 : 77))]])
+  if(TARGET epccl-python)
+    set(skips SKIP_RETURN_CODE 77)
+  else()
+    set(command sh -c [[cat "$0" && false]] "${EPCCL_LEFT_OUT}/python")
   endif()
   add_test(NAME ${label}.python.Package COMMAND ${command})
-  set_tests_properties(${label}.python.Package PROPERTIES LABELS ${label} TIMEOUT 600 SKIP_RETURN_CODE 77 PROCESSORS 4
+  set_tests_properties(${label}.python.Package PROPERTIES LABELS ${label} TIMEOUT 600 ${skips} PROCESSORS 4
                        ENVIRONMENT_MODIFICATION "PYTHONPATH=path_list_prepend:${PROJECT_BINARY_DIR}/python")
 endfunction()
 

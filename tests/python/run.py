@@ -9,6 +9,7 @@ import importlib.util
 import multiprocessing
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -16,6 +17,7 @@ from pathlib import Path
 RANKS = 4
 SKIPPED = 77
 HERE = Path(__file__).resolve().parent
+RUNNER = HERE.parent / "runner"
 
 
 def run_rank(rank: int, folder: Path, arguments: list[str]) -> None:
@@ -30,16 +32,16 @@ def run_rank(rank: int, folder: Path, arguments: list[str]) -> None:
     patience = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", f"file://{folder}/store", patience, RANKS, rank)
     # The first failure ends the run, since it leaves the ranks out of step.
-    status = pytest.main(
-        [str(HERE), "-qx", "--tb=short", "--no-header", "-p", "no:cacheprovider", *arguments]
-    )
+    options = ["-qx", "--tb=short", "--no-header", "-p", "no:cacheprovider", "-p", "pytest_skips"]
+    sys.path.append(str(RUNNER))
+    status = pytest.main([str(HERE), *options, *arguments])
     dist.destroy_process_group()
     sys.exit(status)
 
 
-def skip(reason: str, requirement: str) -> int:
-    print(f"SKIPPED: {reason}")
-    return 1 if os.environ.get(requirement) else SKIPPED
+def skip(reason: str) -> int:
+    print(f"SKIPPED: {reason}", flush=True)
+    return subprocess.run([RUNNER / "allowed-skips", "gpu.python", reason]).returncode or SKIPPED
 
 
 def main() -> int:
@@ -47,10 +49,13 @@ def main() -> int:
         sys.exit(__doc__)
     device, arguments = sys.argv[1], sys.argv[2:]
     if device == "cuda" and not glob.glob("/dev/nvidia[0-9]*"):
-        return skip("there is no GPU", "EPCCL_TEST_REQUIRE_GPU")
+        return skip("there is no GPU")
     for module in "torch", "pytest":
         if importlib.util.find_spec(module) is None:
-            return skip(f"{sys.executable} has no {module}", "EPCCL_TEST_REQUIRE_PYTHON")
+            sys.exit(
+                f"{sys.executable} has no {module}; `make setup test` installs it.\n"
+                "To go on without the Python package, add CMAKE_FLAGS=-DEPCCL_BUILD_PYTHON=OFF."
+            )
     if (
         device == "cuda"
         and "CUDA_MPS_PIPE_DIRECTORY" not in os.environ
@@ -72,7 +77,7 @@ def main() -> int:
     for module in "pytest", "torch._dynamo", "torch._functorch.aot_autograd", "epccl.deep_ep":
         importlib.import_module(module)
     if device == "cuda" and sys.modules["torch"].version.cuda is None:
-        return skip("this PyTorch was built without CUDA", "EPCCL_TEST_REQUIRE_GPU")
+        return skip("this PyTorch was built without CUDA")
 
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)

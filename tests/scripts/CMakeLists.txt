@@ -1,7 +1,18 @@
-foreach(case configure layers mps setup)
-  add_test(NAME host.Scripts.${case} COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/scripts_test" ${case})
-  set_tests_properties(host.Scripts.${case} PROPERTIES LABELS host TIMEOUT 60)
-endforeach()
+function(epccl_add_script_test case)
+  add_test(NAME host.Scripts.${case} COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/scripts_test" ${case} ${ARGN})
+  set_tests_properties(host.Scripts.${case} PROPERTIES LABELS host TIMEOUT 120)
+endfunction()
+
+epccl_add_script_test(skips $<TARGET_FILE:skipping_cases>)
+if(NOT EPCCL_SANITIZE) # the others run nothing that is instrumented
+  foreach(case configure layers mps setup installed_later left_out)
+    epccl_add_script_test(${case})
+  endforeach()
+  epccl_add_script_test(entries_that_skip "${PROJECT_BINARY_DIR}" "${CMAKE_CTEST_COMMAND}")
+endif()
+if(TARGET epccl-python)
+  epccl_add_script_test(python_skips "${Python_EXECUTABLE}")
+endif()
 
 if(MPI_C_FOUND AND NOT EPCCL_SANITIZE)
   add_test(NAME host.Scripts.cluster-report COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/cluster_report_test" "${PROJECT_BINARY_DIR}")

@@ -96,6 +96,18 @@ void report(Rank& rank, Board& board, const char* what) {
   if (board.failures++ < kFailuresShown) std::fprintf(stderr, "FAILED on %s\n", message.c_str());
 }
 
+class DefaultSettings : public testing::Environment {
+  void SetUp() override {
+    // A hardware queue for each stream, or one rank's kernel could be queued behind a peer's that waits for
+    // it.
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", 1);
+    setenv("EPCCL_SOCKET_IFNAME", "lo", 0);
+    setenv("EPCCL_DEBUG", "none", 0);  // many errors here are meant; a failure prints its own
+  }
+};
+
+[[maybe_unused]] auto* const kDefaultSettings = testing::AddGlobalTestEnvironment(new DefaultSettings);
+
 // Under EPCCL_TEST_KEEP, worlds that ask for nothing special hand their communicator on to the next of their
 // size.
 class KeptCommunicators : public testing::Environment {
