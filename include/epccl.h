@@ -134,9 +134,13 @@ typedef struct {
   /* What it has sent to other nodes, in calls of any kind, not counting the network's own packet headers. */
   uint64_t wireBytes;
   uint64_t wireMessages;
+  /* The name of the kernel that this rank's latest collective call was given, for logs and benchmarks. Names
+   * may change between releases. It is "cpu" on the CPU engine, else "" before the first call, and is never
+   * freed. */
+  const char* kernel;
 } epcclCommStats_t;
 #define EPCCL_COMM_STATS_INITIALIZER \
-  { sizeof(epcclCommStats_t), 0, 0, 0, 0 }
+  { sizeof(epcclCommStats_t), 0, 0, 0, 0, NULL }
 ncclResult_t epcclCommGetStats(epcclComm_t comm, epcclCommStats_t* stats);
 
 /* Memory that peers can read: combine takes rank-major rows from it without a copy. Allocation is

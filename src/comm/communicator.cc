@@ -47,7 +47,8 @@ epcclCommStats_t Communicator::stats() const {
   return {.peerRows = state.peerRows,
           .netRows = state.netRows,
           .wireBytes = network_ ? network_->endpoint().bytesSent() : 0,
-          .wireMessages = network_ ? network_->endpoint().messagesSent() : 0};
+          .wireMessages = network_ ? network_->endpoint().messagesSent() : 0,
+          .kernel = engine_->latestKernel()};
 }
 
 void Communicator::checkProcess() const {

@@ -44,6 +44,7 @@ class CpuEngine final : public Engine {
       }
     }
   }
+  const char* latestKernel() const override { return "cpu"; }
   int defaultSms() const override { return 0; }
 
   void run(const DispatchCall& call, cudaStream_t /*stream*/) override {

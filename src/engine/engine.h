@@ -52,6 +52,7 @@ class Engine {
 
   virtual void attach(const Wiring& wiring) = 0;  // once, before any call
   virtual int defaultSms() const = 0;
+  virtual const char* latestKernel() const = 0;  // for epcclCommStats_t
 
   // Faults found while a call runs go to the StatusBlock.
   virtual void run(const DispatchCall& call, cudaStream_t stream) = 0;

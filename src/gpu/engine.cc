@@ -1,6 +1,7 @@
 #include "gpu/engine.h"
 
 #include <algorithm>
+#include <atomic>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -8,11 +9,14 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/settings.h"
-#include "gpu/launch.h"
+#include "gpu/kernels.h"
+#include "gpu/launch/choice.h"
+#include "gpu/launch/loaded_code.h"
 #include "gpu/runtime/call_chain.h"
 #include "gpu/runtime/check.h"
 #include "gpu/runtime/device.h"
 #include "gpu/runtime/memory.h"
+#include "gpu/step/masks.h"
 
 namespace epccl {
 namespace gpu {
@@ -26,10 +30,9 @@ constexpr uint64_t kRingGranule = 4096;
 class GpuEngine final : public Engine {
  public:
   explicit GpuEngine(std::shared_ptr<Device> device) : device_(std::move(device)), allocator_(device_) {
-    comm_.bulkCopy =
-        settings::flag("EPCCL_BULK_COPY") && device_->traits().hasBulkCopy && kernelsHaveBulkCopy();
-    comm_.phases = settings::flag("EPCCL_PHASED_KERNELS");
     const SetupScope scope(device_->context());
+    comm_.hasTma = settings::flag("EPCCL_BULK_COPY") && loadedCodeHasTma();
+    comm_.oneShots = settings::flag("EPCCL_PHASED_KERNELS");
     chain_.emplace();
   }
 
@@ -79,10 +82,11 @@ class GpuEngine final : public Engine {
     comm_.own = wiring.workspaces[wiring.rank];
     comm_.workspaces = upload(workspaces);
     comm_.status = wiring.status;
-    if (wiring.port.topology != nullptr) attachPort(wiring.port);
+    if (wiring.port.topology != nullptr) attachProxy(wiring.port);
   }
 
   int defaultSms() const override { return defaultSms_; }
+  const char* latestKernel() const override { return latestKernel_; }
 
   void run(const DispatchCall& call, cudaStream_t stream) override { enqueue(call, stream); }
   void run(const CombineCall& call, cudaStream_t stream) override { enqueue(call, stream); }
@@ -112,36 +116,39 @@ class GpuEngine final : public Engine {
     return reinterpret_cast<const T*>(data);
   }
 
-  void attachPort(const ProxyChannel& port) {
-    const Topology& topology = *port.topology;
+  void attachProxy(const ProxyChannel& proxy) {
+    const Topology& topology = *proxy.topology;
     std::vector<Link> links;
     for (const NetPath path : {NetPath::kRelay, NetPath::kDirect}) {
       for (int peer = 0; peer < topology.ranks(); ++peer)
         links.push_back(topology.link(comm_.rank, peer, path));
     }
     const std::span group = topology.groupOf(comm_.rank, NetPath::kRelay);
-    comm_.mailboxes = port.signals;
-    comm_.linkRings = port.rings;
+    comm_.proxySignals = proxy.signals;
+    comm_.linkRings = proxy.rings;
     comm_.links = upload(links);
     comm_.group = upload(std::vector<int32_t>(group.begin(), group.end()));
     comm_.groupRanks = static_cast<int32_t>(group.size());
     comm_.member = topology.memberIndex(comm_.rank, NetPath::kRelay);
-    wakeProxy_ = port.wake;
+    wakeProxy_ = proxy.wake;
   }
 
   template <class Call>
   void enqueue(const Call& call, cudaStream_t stream) {
     const int blocks = call.common.sms > 0 ? std::min(call.common.sms, maxSms_) : defaultSms_;
+    const KernelId kernel = chooseKernel(comm_, call);
+    latestKernel_ = kKernels[kernel].name;
+    if (traces_) logTrace("rank {}: kernel {} on up to {} SMs", comm_.rank, kKernels[kernel].name, blocks);
     if (wakeProxy_) wakeProxy_();  // first, since a launch may block
     const ContextScope scope(device_->context());
     chain_->append(stream, [&] {
-      launch(comm_, call, {blocks, device_->traits().sharedBytes, stream, sharedGpuSms_});
+      launch(kernel, comm_, call, {blocks, device_->traits().sharedBytes, stream, sharedGpuSms_});
     });
   }
 
   void enqueue(const MaskRequest& request, cudaStream_t stream) {
     const ContextScope scope(device_->context());
-    chain_->append(stream, [&] { launch(comm_, request, stream); });
+    chain_->append(stream, [&] { launchMaskKernel(comm_, request, stream); });
   }
 
   std::shared_ptr<Device> device_;
@@ -150,6 +157,8 @@ class GpuEngine final : public Engine {
   std::vector<std::unique_ptr<Memory>> tables_;
   std::function<void()> wakeProxy_;
   DeviceComm comm_{};
+  std::atomic<const char*> latestKernel_ = "";
+  const bool traces_ = settings::choice("EPCCL_DEBUG") == "trace";  // too slow to ask in each call
   int maxSms_ = 1;
   int sharedGpuSms_ = 0;
   int defaultSms_ = 1;

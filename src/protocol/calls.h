@@ -58,6 +58,8 @@ struct CombineCall {
   // If they also lie in epcclMemAlloc memory: [R], each rank's address of that block, and their offset in it.
   const uint64_t* registeredAddresses;
   uint64_t registeredOffset;
+
+  EPCCL_HD bool peersReadInPlace() const { return readableInPlace && registeredAddresses != nullptr; }
 };
 
 struct AllToAllCall {

@@ -50,6 +50,4 @@ EPCCL_HD constexpr QuantFormat quantFormat(epcclQuantize_t quantize,
   return {};
 }
 
-inline constexpr uint32_t kQuantizeGroup = quantFormat(epcclQuantizeFp8Per128).groupElements;
-
 }  // namespace epccl

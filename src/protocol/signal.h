@@ -16,11 +16,9 @@ inline constexpr uint32_t kLinkDelayNs = EPCCL_LINK_DELAY_NS;
 
 // A 32-bit value under the number of the step that wrote it. It is written and read whole, so it needs
 // no fence of its own, is never reset, and cannot be mistaken for another call's.
-struct Signal {
+// With a link delay, the padding holds the time at which it is due (gpu/channel/wire.cuh).
+struct alignas(kLinkDelayNs != 0 ? 16 : 8) Signal {
   uint64_t word;
-#if EPCCL_LINK_DELAY_NS
-  uint64_t due;  // GPU time before which readers pretend that the word has not arrived
-#endif
 };
 
 EPCCL_HD constexpr uint64_t signalWord(uint32_t step, uint32_t value) { return uint64_t{step} << 32 | value; }

@@ -10,8 +10,8 @@ elseif(NOT CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
 endif()
 
 # The kernels and a CUDA runtime. It is shared, so that after a change to a kernel nothing else need be built.
-set(kernels "${PROJECT_SOURCE_DIR}/src/gpu/kernels.cu")
-add_library(epccl_emulator SHARED devices.cc effects.cc fiber.cc grid.cc memory.cc report.cc streams.cc "${kernels}"
+get_property(kernels GLOBAL PROPERTY EPCCL_KERNELS)
+add_library(epccl_emulator SHARED devices.cc effects.cc fiber.cc grid.cc memory.cc report.cc streams.cc ${kernels}
                                   "${PROJECT_SOURCE_DIR}/src/gpu/runtime/check.cc")
 set_target_properties(epccl_emulator PROPERTIES CXX_VISIBILITY_PRESET default)
 target_include_directories(epccl_emulator BEFORE PUBLIC include ..)
@@ -19,7 +19,7 @@ target_compile_options(epccl_emulator PRIVATE -O2 -g1 -ftls-model=initial-exec -
 target_link_libraries(epccl_emulator PRIVATE epccl_base PUBLIC epccl_headers)
 set(undefined -fsanitize=alignment,bounds,integer-divide-by-zero,shift-exponent,signed-integer-overflow)
 target_link_options(epccl_emulator PRIVATE ${undefined} LINKER:-z,defs)
-set_source_files_properties("${kernels}" PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
+set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
   "${undefined};-fno-sanitize-recover=all;-fno-strict-aliasing;-Wno-unknown-pragmas;-include;emulator/builtins.h")
 
 # epccl_add_emulated(<name> <program>) links a program's objects again, with the emulator first, so

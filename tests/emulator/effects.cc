@@ -114,11 +114,11 @@ void Mbarrier::wait(uint32_t parity) const {
   suspend();
 }
 
-void Mbarrier::bulkLoad(void* shared, const void* global, uint32_t size) {
+void Mbarrier::tmaLoad(void* shared, const void* global, uint32_t size) {
   interleave();
   checkInitialised(*this);
-  checkShared(shared, size, kVectorBytes, "bulkLoad");
-  checkGlobal(global, size, kVectorBytes, "bulkLoad");
+  checkShared(shared, size, kVectorBytes, "tmaLoad");
+  checkGlobal(global, size, kVectorBytes, "tmaLoad");
   if (bytes + size > kMaxPhaseBytes)
     misuse("has more than %u bytes in flight on an mbarrier", kMaxPhaseBytes);
   bytes += size;
@@ -134,14 +134,14 @@ void Mbarrier::bulkLoad(void* shared, const void* global, uint32_t size) {
   });
 }
 
-void startVectorLoad(void* shared, const void* global) {
-  checkShared(shared, kVectorBytes, kVectorBytes, "vectorLoad");
-  checkGlobal(global, kVectorBytes, kVectorBytes, "vectorLoad");
+void startCpAsync(void* shared, const void* global) {
+  checkShared(shared, kVectorBytes, kVectorBytes, "cpAsync");
+  checkGlobal(global, kVectorBytes, kVectorBytes, "cpAsync");
   std::memset(shared, kPoison, kVectorBytes);
   currentGrid->running().vectorLoads.push_back({shared, global});
 }
 
-void Mbarrier::awaitVectorLoads() {
+void Mbarrier::awaitCpAsync() {
   interleave();
   checkInitialised(*this);
   ++pending;
@@ -153,9 +153,9 @@ void Mbarrier::awaitVectorLoads() {
   });
 }
 
-void startBulkStore(void* global, const void* shared, uint32_t bytes) {
-  checkShared(shared, bytes, kVectorBytes, "bulkStore");
-  checkGlobal(global, bytes, kVectorBytes, "bulkStore");
+void startTmaStore(void* global, const void* shared, uint32_t bytes) {
+  checkShared(shared, bytes, kVectorBytes, "tmaStore");
+  checkGlobal(global, bytes, kVectorBytes, "tmaStore");
   Grid& grid = *currentGrid;
   const auto inFlight = std::make_shared_for_overwrite<std::byte[]>(bytes);
   const auto read = [=] { std::memcpy(inFlight.get(), shared, bytes); };
@@ -170,7 +170,7 @@ void startBulkStore(void* global, const void* shared, uint32_t bytes) {
         [=] { std::memcpy(global, inFlight.get(), bytes); });
 }
 
-void finishBulkStores(bool readsOnly) {
+void finishTmaStores(bool readsOnly) {
   interleave();
   const Lane* const lane = &currentGrid->running();
   landIf(runningBlock(), [&](const Effect& effect) {

@@ -4,7 +4,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include "gpu/device/ptx.cuh"
+#include "gpu/device/tma.cuh"
+#include "gpu/launch/cuda_launch.cuh"
 
 namespace epccl::gpu {
 namespace {
@@ -24,7 +25,7 @@ struct Params {
 
 struct Shared {
   alignas(16) int words[kWords];
-  PhaseBarrier loaded;
+  Mbarrier loaded;
 };
 
 Shared& shared() { return *reinterpret_cast<Shared*>(sharedMemory()); }
@@ -61,14 +62,14 @@ void relay(Params params) {
   if (threadIdx.x == 0) shared().loaded.init(1);
   __syncthreads();
   if (threadIdx.x == 0) {
-    shared().loaded.bulkLoad(shared().words, params.in, kBytes, 0);
+    shared().loaded.tmaLoad(shared().words, params.in, kBytes, 0);
     shared().loaded.arrive();
   } else if (threadIdx.x == 32) {
     if (params.flaw != Flaw::kReadsTooSoon) shared().loaded.wait(0);
-    bulkStore(staged, shared().words, kBytes / 2, 0);
-    if (params.flaw != Flaw::kReusesTooSoon) awaitBulkReads();
+    tmaStore(staged, shared().words, kBytes / 2, 0);
+    if (params.flaw != Flaw::kReusesTooSoon) awaitTmaReads();
     shared().words[0] = -1;
-    if (params.flaw != Flaw::kSignalsTooSoon) emulator::finishBulkStores(false);
+    if (params.flaw != Flaw::kSignalsTooSoon) emulator::finishTmaStores(false);
     fenceSystem();
     storeRelaxed(params.flag, 1);
     shared().loaded.wait(0);
@@ -81,8 +82,8 @@ void exchange(Params params) {
   if (threadIdx.x == 0) shared().loaded.init(32);
   __syncthreads();
   if (threadIdx.x < 32) {
-    vectorLoad(shared().words + 4 * threadIdx.x, params.in + 4 * threadIdx.x);
-    shared().loaded.awaitVectorLoads();
+    cpAsync(shared().words + 4 * threadIdx.x, params.in + 4 * threadIdx.x);
+    shared().loaded.awaitCpAsync();
     shared().loaded.arrive();
     shared().loaded.wait(0);
   }
@@ -162,9 +163,9 @@ TEST(Emulator, DiagnosesMisuse) {
     if (threadIdx.x / 32 == 1) syncGroup(1, 64);
   });
   expectDiagnosis("not initialised", [](Params) { shared().loaded.arrive(); });
-  expectDiagnosis("multiples of 16", [](Params params) { vectorLoad(shared().words, params.in + 1); });
-  expectDiagnosis("overruns", [](Params params) { bulkStore(params.flag + 4, shared().words, kBytes, 0); });
-  expectDiagnosis("leaves the block's shared", [](Params params) { vectorLoad(&shared() + 1, params.in); });
+  expectDiagnosis("multiples of 16", [](Params params) { cpAsync(shared().words, params.in + 1); });
+  expectDiagnosis("overruns", [](Params params) { tmaStore(params.flag + 4, shared().words, kBytes, 0); });
+  expectDiagnosis("leaves the block's shared", [](Params params) { cpAsync(&shared() + 1, params.in); });
   expectDiagnosis("gets signal", [](Params params) { params.flag[kWords] = 0; });
   expectDiagnosis("just outside", [](Params params) { params.in[-1] = 0; });
 }

@@ -156,7 +156,7 @@ bool isDeadlocked(const Grid& grid) {
 }
 
 void runGrid(GridShape shape, int device, const std::function<void()>& body) {
-  static const auto patience = std::chrono::seconds(setting("EPCCL_TEST_STALL_SECONDS", 5));
+  static const auto timeout = std::chrono::seconds(setting("EPCCL_TEST_STALL_SECONDS", 5));
   static std::atomic<uint64_t> nextSeed = setting("EPCCL_TEST_EMULATOR_SEED", 1) << 20;
   const uint64_t seed = nextSeed++;
   Grid grid{shape, body, seed, std::minstd_rand(std::mt19937_64(seed)() >> 33), device};
@@ -174,7 +174,7 @@ void runGrid(GridShape shape, int device, const std::function<void()>& body) {
   while (runRound(grid, order)) {
     quietRounds = std::exchange(grid.progressed, false) ? 0 : quietRounds + 1;
     if (quietRounds < kPatientRounds) continue;
-    if (quietRounds == kPatientRounds) reportAt = Clock::now() + patience;
+    if (quietRounds == kPatientRounds) reportAt = Clock::now() + timeout;
     if (isDeadlocked(grid) && quietRounds > kPatientRounds) {
       reportWaits(grid, "deadlock");
       std::abort();

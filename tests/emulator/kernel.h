@@ -54,13 +54,13 @@ struct Mbarrier {
   void arrive();
   bool hasEnded(uint32_t parity) const;
   void wait(uint32_t parity) const;
-  void bulkLoad(void* shared, const void* global, uint32_t size);
-  void awaitVectorLoads();
+  void tmaLoad(void* shared, const void* global, uint32_t size);
+  void awaitCpAsync();
 };
 
-void startVectorLoad(void* shared, const void* global);
-void startBulkStore(void* global, const void* shared, uint32_t bytes);
-void finishBulkStores(bool readsOnly);
+void startCpAsync(void* shared, const void* global);
+void startTmaStore(void* global, const void* shared, uint32_t bytes);
+void finishTmaStores(bool readsOnly);
 
 // Relaxed stores overtake each other until a fence or a barrier in their block.
 void startStore(void* word, uint64_t value, size_t bytes);

@@ -1,4 +1,4 @@
-// Streams, events, capture and graphs. A stream is a thread; so is each node of a running graph.
+// PeerCursors, events, capture and graphs. A stream is a thread; so is each node of a running graph.
 #include <cstring>
 #include <deque>
 #include <future>
@@ -168,7 +168,7 @@ cudaError_t checkNoCapture() {
 
 using epccl::emulator::enqueue;
 
-// ---- Streams ----
+// ---- PeerCursors ----
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
   const std::lock_guard lock(runtime.mutex);

@@ -158,7 +158,7 @@ class Stopwatch {
   const Operation& operation_;
 };
 
-Measurement summarize(const std::vector<Sample>& samples, const std::vector<InitArgs>& seats,
+Measurement summarize(const std::vector<Sample>& samples, const std::vector<RankInfo>& infos,
                       const Options& options) {
   Measurement result;
   std::map<size_t, double> floors;  // by memory system
@@ -168,7 +168,7 @@ Measurement summarize(const std::vector<Sample>& samples, const std::vector<Init
   for (size_t rank = 0; rank < samples.size(); ++rank) {
     const Sample& sample = samples[rank];
     result.time = std::max(result.time, sample.time);
-    result.floor = std::max(result.floor, floors[seats[rank].memorySystem] += sample.floor);
+    result.floor = std::max(result.floor, floors[infos[rank].memorySystem] += sample.floor);
     result.peerRows += sample.peerRows;
     result.netRows += sample.netRows;
     result.wireBytes += sample.wireBytes;
@@ -204,7 +204,8 @@ Measurement measure(Rank& rank, const Options& options, const Operation& operati
   } else {
     stopwatch.timeEager(sample);
   }
-  Measurement result = summarize(rank.gather(sample), rank.seats(), options);
+  Measurement result = summarize(rank.gather(sample), rank.infos(), options);
+  if (operation.traffic.size() == 1) result.kernel = rank.stats().kernel;
   result.neededNetRows = operation.netRows;
   if (result.wrong) *result.wrong += std::abs(static_cast<int64_t>(result.netRows) - operation.netRows);
   return result;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 
 #include "perf/workload.h"
 
@@ -20,8 +21,9 @@ struct Measurement {
   uint64_t neededNetRows = 0;
   uint64_t wireBytes = 0;
   uint64_t wireMessages = 0;
-  int64_t netBytes = 0;      // of the rows that cross the network
-  int64_t mostNetBytes = 0;  // that one rank sends
+  int64_t netBytes = 0;               // of the rows that cross the network
+  int64_t mostNetBytes = 0;           // that one rank sends
+  std::optional<std::string> kernel;  // this rank's, of an operation that is one call
 };
 
 // Collective: GB/s, read plus written, at which this rank's memory system copies.

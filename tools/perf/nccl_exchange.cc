@@ -20,7 +20,7 @@ namespace {
 void disguiseAsOwnHost(const Rank& rank) {
   setenv("NCCL_HOSTID", fmt::format("epccl-perf-{}", rank.index()).c_str(), 0);
   const std::string host = hostName();
-  if (std::ranges::all_of(rank.seats(), [&](const InitArgs& seat) { return seat.host == host; })) {
+  if (std::ranges::all_of(rank.infos(), [&](const RankInfo& info) { return info.host == host; })) {
     setenv("NCCL_SOCKET_IFNAME", "lo", 0);
   }
 }

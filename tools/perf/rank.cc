@@ -59,16 +59,16 @@ void Rank::createCommunicator(const Options& options) {
 }
 
 void Rank::findSeats() {
-  InitArgs seat{.ringsOnGpu = info_.linkRings == epcclLinkRingsGpu,
+  RankInfo info{.ringsOnGpu = info_.linkRings == epcclLinkRingsGpu,
                 .node = static_cast<int>(info_.node),
                 .pid = getpid(),
                 .gpu = info_.cudaDevice,
                 .memorySystem = hashOf(device_->identity())};
-  hostName().copy(seat.host, sizeof seat.host - 1);
-  device_->name().copy(seat.deviceName, sizeof seat.deviceName - 1);
-  std::string_view(info_.nic).copy(seat.nic, sizeof seat.nic - 1);
-  seats_ = gather(seat);
-  for (const InitArgs& each : seats_) nodes_.nodeOfRank.push_back(each.node);
+  hostName().copy(info.host, sizeof info.host - 1);
+  device_->name().copy(info.deviceName, sizeof info.deviceName - 1);
+  std::string_view(info_.nic).copy(info.nic, sizeof info.nic - 1);
+  infos_ = gather(info);
+  for (const RankInfo& each : infos_) nodes_.nodeOfRank.push_back(each.node);
 }
 
 epcclCommStats_t Rank::stats() const {
@@ -80,14 +80,14 @@ epcclCommStats_t Rank::stats() const {
 std::vector<int> Rank::sharers() const {
   std::vector<int> ranks;
   for (int rank = 0; rank < count(); ++rank) {
-    if (seats_[rank].memorySystem == seats_[index()].memorySystem) ranks.push_back(rank);
+    if (infos_[rank].memorySystem == infos_[index()].memorySystem) ranks.push_back(rank);
   }
   return ranks;
 }
 
 bool Rank::sharesGpuAcrossProcesses() const {
   return onGpu() &&
-         std::ranges::any_of(sharers(), [&](int rank) { return seats_[rank].pid != seats_[index()].pid; });
+         std::ranges::any_of(sharers(), [&](int rank) { return infos_[rank].pid != infos_[index()].pid; });
 }
 
 void Rank::together(const Work& calls) {

@@ -12,7 +12,7 @@
 namespace epccl::perf {
 
 // Where a rank runs.
-struct InitArgs {
+struct RankInfo {
   char host[65];
   char deviceName[96];
   char nic[32];
@@ -36,7 +36,7 @@ class Rank {
   [[nodiscard]] bool leadsProcess() const { return thread_ == 0; }
   [[nodiscard]] bool onGpu() const { return info_.device == epcclDeviceCuda; }
   [[nodiscard]] const epcclCommInfo_t& info() const { return info_; }
-  [[nodiscard]] const std::vector<InitArgs>& seats() const { return seats_; }
+  [[nodiscard]] const std::vector<RankInfo>& infos() const { return infos_; }
   [[nodiscard]] const reference::Nodes& nodes() const { return nodes_; }
   [[nodiscard]] epcclComm_t comm() const { return comm_; }
   [[nodiscard]] Device& device() const { return *device_; }
@@ -76,7 +76,7 @@ class Rank {
   epcclCommInfo_t info_ = EPCCL_COMM_INFO_INITIALIZER;
   std::unique_ptr<Device> device_;
   Buffer waits_;
-  std::vector<InitArgs> seats_;
+  std::vector<RankInfo> infos_;
   reference::Nodes nodes_;
 };
 

@@ -23,10 +23,10 @@ std::string decimal(double value) {
   return fmt::format("{:.{}f}", value, value < 1000 ? 2 : value < 1e5 ? 1 : 0);
 }
 
-std::string networkOf(const InitArgs& seat) {
-  if (seat.nic[0] == 0) return "";
-  return fmt::format(", node {} by {}, link rings in {} memory", seat.node, seat.nic,
-                     seat.ringsOnGpu ? "GPU" : "host");
+std::string networkOf(const RankInfo& info) {
+  if (info.nic[0] == 0) return "";
+  return fmt::format(", node {} by {}, link rings in {} memory", info.node, info.nic,
+                     info.ringsOnGpu ? "GPU" : "host");
 }
 
 std::string wrongText(const Measurement& measured) {
@@ -62,6 +62,7 @@ Json toJson(const Result& result) {
   json["size"] = result.bytes;
   json["layout"] = result.layout ? Json(nameOf(*result.layout)) : Json();
   json["sms"] = result.sms;
+  json["kernel"] = orNull(measured.kernel);
   json["time_us"] = measured.time;
   json["floor_us"] = measured.floor;
   json["host_us"] = orNull(measured.hostTime);
@@ -102,9 +103,9 @@ void Report::printHeader() const {
   }
   fmt::print("#\n# Using devices\n");
   for (int rank = 0; rank < rank_.count(); ++rank) {
-    const InitArgs& seat = rank_.seats()[rank];
-    fmt::print("#  Rank {:>2} Pid {:>6} on {} {}{}{}\n", rank, seat.pid, seat.host,
-               seat.gpu < 0 ? "" : fmt::format("device {:>2} ", seat.gpu), seat.deviceName, networkOf(seat));
+    const RankInfo& info = rank_.infos()[rank];
+    fmt::print("#  Rank {:>2} Pid {:>6} on {} {}{}{}\n", rank, info.pid, info.host,
+               info.gpu < 0 ? "" : fmt::format("device {:>2} ", info.gpu), info.deviceName, networkOf(info));
   }
   fmt::print(
       "#\n# Workspace {:.1f} MiB a rank. The floor is the least bytes over the copy rate, {:.1f} GB/s read "
@@ -141,6 +142,7 @@ void Report::printRow(const Result& result) const {
              decimal(measured.algorithmBandwidth), decimal(measured.busBandwidth), wrongText(measured),
              decimal(measured.floor), measured.floor > 0 ? decimal(measured.time / measured.floor) : "-",
              measured.hostTime ? decimal(*measured.hostTime) : "-");
+  if (rank_.onGpu() && measured.kernel) fmt::print("#   kernel: {}\n", *measured.kernel);
   printNetworkLine(result);
   if (result.nccl) {
     fmt::print("#   with NCCL over {}: {} us, {:.2f} x epccl's time, #wrong {}\n", ncclTransport_,

@@ -3,30 +3,30 @@
 // lets ranks with different numbers of blocks work together without deadlock.
 #pragma once
 
-#include "gpu/pipelined/pipeline.cuh"
+#include "gpu/step/timeout.cuh"
 
 namespace epccl::gpu {
 
 // A peer's items are dealt to the workers one by one, or a whole row at a time.
-struct Streams {
+struct PeerCursors {
   Worker worker;
-  uint32_t* next;  // this warp's [cursorsPerWarp(R)], in shared memory
+  uint32_t* next;  // this warp's [perWarp(R)], in shared memory
   bool wholeRows;
 
-  EPCCL_HD static int cursorsPerWarp(int ranks) { return roundUp<uint32_t>(ranks, kLanes); }
+  EPCCL_HD static int perWarp(int ranks) { return roundUp<uint32_t>(ranks, kLanes); }
 
   // A peer's items are those from `first(peer)` to `end(peer)`, and `isDue(peer, item)` is whether one can be
   // served. The whole warp then calls `serve(lanes, peer, item)`, with the lanes whose item it is. The items
   // of an evicted peer are dropped, which spoils the call's output if they are `needed`.
   template <class First, class End, class IsDue, class Serve>
-  __device__ __forceinline__ void drain(const Block& block, bool needed, First first, End end, IsDue isDue,
-                                        Serve serve) const {
-    const Divisor& ranks = block.byRanks();
+  __device__ __forceinline__ void drain(const StepContext& step, bool needed, First first, End end,
+                                        IsDue isDue, Serve serve) const {
+    const Divisor& ranks = step.byRanks();
     const uint32_t lanesPerPeer = max(1U, kLanes / ranks);
     // With no more peers than lanes the loops over cursors vanish, and a lane's stays in a register.
-    const uint32_t passes = block.isGeneral() ? cursorsPerWarp(block.ranks()) / kLanes : 1;
+    const uint32_t passes = step.has(kWide) ? perWarp(step.ranks()) / kLanes : 1;
     uint32_t only = 0;
-    const uint32_t run = wholeRows ? block.byTiles().value() : 1;
+    const uint32_t run = wholeRows ? step.byTiles().value() : 1;
 #pragma unroll 1
     for (uint32_t pass = 0; pass < passes; ++pass) {
       const uint32_t cursor = pass * kLanes + laneId();
@@ -36,30 +36,30 @@ struct Streams {
       const uint32_t unit =
           worker.index - shift + (cursor / ranks + (worker.index < shift ? 1 : 0)) * worker.count;
       only = cursor / ranks < lanesPerPeer ? first(peer) + unit * run : ~0U;
-      if (block.isGeneral()) next[cursor] = only;
+      if (step.has(kWide)) next[cursor] = only;
     }
     const uint32_t skipped = (worker.count * lanesPerPeer - 1) * run;
-    for (Patience patience;;) {
+    for (SpinTimeout timeout;;) {
       int awaited = -1;
       bool served = false;
 #pragma unroll 1
       for (uint32_t pass = 0; pass < passes; ++pass) {
         const uint32_t cursor = pass * kLanes + laneId();
         const int peer = cursor % ranks;
-        const uint32_t item = block.isGeneral() ? next[cursor] : only;
+        const uint32_t item = step.has(kWide) ? next[cursor] : only;
         uint32_t items = end(peer);
-        if (item < items && block.isEvicted(peer)) {
-          if (needed) block.noteLoss(peer);
+        if (item < items && isEvicted(step, peer)) {
+          if (needed) noteLoss(step, peer);
           items = 0;
         }
         const bool due = item < items && isDue(peer, item);
-        const bool endsRun = !wholeRows || (item + 1) % block.byTiles() == 0;
+        const bool endsRun = !wholeRows || (item + 1) % step.byTiles() == 0;
         const uint32_t following = !due ? item : item + 1 + (endsRun ? skipped : 0);
         if (following < items) awaited = peer;
         const uint32_t lanes = ballot(due);
         if (lanes == 0) continue;
         only = following;
-        if (block.isGeneral()) next[cursor] = following;
+        if (step.has(kWide)) next[cursor] = following;
         served = true;
         __syncwarp();  // what one lane acquired now holds for all
         serve(lanes, peer, item);
@@ -67,28 +67,17 @@ struct Streams {
       const uint32_t late = ballot(awaited >= 0);
       if (late == 0) return;
       if (served) {
-        patience.renew();
-      } else if (patience.runsOut(block, late, awaited)) {
+        timeout.renew();
+      } else if (timeout.runsOut(step, late, awaited)) {
         return;
       }
     }
   }
 };
 
-// For Streams::drain().
+// For PeerCursors::drain().
 struct FromTheStart {
   __device__ uint32_t operator()(int /*peer*/) const { return 0; }
 };
-
-// The items that this half of a call stages, out of `items`, if the first `free` of them need not wait.
-__device__ __forceinline__ uint32_t firstStaged(const CallCommon& call, uint32_t free) {
-  return call.half == Half::kSecond ? free : 0;
-}
-__device__ __forceinline__ uint32_t endStaged(const CallCommon& call, uint32_t free, uint32_t items) {
-  return call.half == Half::kFirst ? min(items, free) : items;
-}
-__device__ __forceinline__ bool isStagedNow(const CallCommon& call, uint32_t free, uint32_t item) {
-  return call.half == Half::kWhole || (call.half == Half::kFirst) == (item < free);
-}
 
 }  // namespace epccl::gpu

@@ -1,14 +1,18 @@
-// Rows as 16-byte vectors: loads and stores that also take odd addresses, and number conversions.
+// Rows as 16-byte vectors: loads and stores that also take odd addresses.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include "gpu/device/warp.cuh"
+#include "protocol/portable.h"
 
 namespace epccl::gpu {
 
 inline constexpr uint32_t kVectorBytes = 16;
+
+// What a thread holds of a row at a time.
+inline constexpr int kThreadVectors = 4;
+struct Vectors {
+  uint4 of[kThreadVectors];
+};
 
 EPCCL_HD bool isVectorAligned(const void* pointer, uint32_t bytes) {
   return (static_cast<uint32_t>(reinterpret_cast<uintptr_t>(pointer)) | bytes) % kVectorBytes == 0;
@@ -20,7 +24,7 @@ __device__ __forceinline__ uint32_t shareOf(int64_t total, uint32_t each, uint32
 }
 
 // Up to a vector from anywhere, padded with zeros.
-__device__ __noinline__ uint4 loadOdd(const std::byte* from, uint32_t bytes) {
+inline __device__ __noinline__ uint4 loadOdd(const std::byte* from, uint32_t bytes) {
   if (bytes >= kVectorBytes && isVectorAligned(from, 0)) return *reinterpret_cast<const uint4*>(from);
   uint32_t words[4] = {};
 #pragma unroll
@@ -30,7 +34,7 @@ __device__ __noinline__ uint4 loadOdd(const std::byte* from, uint32_t bytes) {
   return make_uint4(words[0], words[1], words[2], words[3]);
 }
 
-__device__ __noinline__ void storeOdd(std::byte* to, uint32_t bytes, uint4 vector) {
+inline __device__ __noinline__ void storeOdd(std::byte* to, uint32_t bytes, uint4 vector) {
   if (bytes >= kVectorBytes && isVectorAligned(to, 0)) {
     *reinterpret_cast<uint4*>(to) = vector;
     return;
@@ -71,68 +75,6 @@ __device__ __forceinline__ void storeScale(void* scales, int64_t index, int byte
     static_cast<uint16_t*>(scales)[index] = static_cast<uint16_t>(value);
   } else {
     static_cast<uint8_t*>(scales)[index] = static_cast<uint8_t>(value);
-  }
-}
-
-template <class To, class From>
-__device__ __forceinline__ To sameBits(From from) {
-  static_assert(sizeof(To) == sizeof(From));
-  To to;
-  memcpy(static_cast<void*>(&to), &from, sizeof to);
-  return to;
-}
-
-// A vector of kType, widened to float.
-template <ncclDataType_t kType>
-struct Floats {
-  static constexpr int kPerWord = kType == ncclFloat32 ? 1 : 2;
-  static constexpr int kCount = 4 * kPerWord;
-  float values[kCount];
-
-  __device__ static Floats unpack(uint4 vector) {
-    const uint32_t words[4] = {vector.x, vector.y, vector.z, vector.w};
-    Floats floats;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if constexpr (kType == ncclFloat32) {
-        floats.values[i] = __uint_as_float(words[i]);
-      } else if constexpr (kType == ncclBfloat16) {
-        floats.values[2 * i] = __uint_as_float(words[i] << 16);
-        floats.values[2 * i + 1] = __uint_as_float(words[i] & 0xffff0000U);
-      } else {
-        const float2 pair = __half22float2(sameBits<__half2>(words[i]));
-        floats.values[2 * i] = pair.x;
-        floats.values[2 * i + 1] = pair.y;
-      }
-    }
-    return floats;
-  }
-
-  __device__ uint4 pack() const {
-    uint32_t words[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if constexpr (kType == ncclFloat32) {
-        words[i] = __float_as_uint(values[i]);
-      } else if constexpr (kType == ncclBfloat16) {
-        words[i] = sameBits<uint32_t>(__floats2bfloat162_rn(values[2 * i], values[2 * i + 1]));
-      } else {
-        words[i] = sameBits<uint32_t>(__floats2half2_rn(values[2 * i], values[2 * i + 1]));
-      }
-    }
-    return make_uint4(words[0], words[1], words[2], words[3]);
-  }
-};
-
-// Calls `use` with a Floats of the given type, as a tag.
-template <class Use>
-__device__ __forceinline__ void withFloats(ncclDataType_t type, Use use) {
-  if (type == ncclBfloat16) {
-    use(Floats<ncclBfloat16>{});
-  } else if (type == ncclFloat16) {
-    use(Floats<ncclFloat16>{});
-  } else {
-    use(Floats<ncclFloat32>{});
   }
 }
 

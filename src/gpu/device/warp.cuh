@@ -64,16 +64,4 @@ __device__ __forceinline__ void sizesToOffsets(T* sums, int count) {
   __syncwarp();
 }
 
-// One of the warps, over all blocks, that share a job. Neighbours are in different blocks, so that a
-// few items already spread over many SMs.
-struct Worker {
-  uint32_t index;
-  uint32_t count;
-  uint32_t warps;  // a block
-
-  __device__ static Worker of(int warpInRole, int warpsInRole) {
-    return {warpInRole * gridDim.x + blockIdx.x, warpsInRole * gridDim.x, static_cast<uint32_t>(warpsInRole)};
-  }
-};
-
 }  // namespace epccl::gpu

@@ -1,9 +1,22 @@
-// A sum in the pipeline: loaders queue its terms as consecutive jobs, and the movers add them in registers.
+// A sum in the pipeline: producers queue its terms as consecutive jobs, and the consumers add them in
+// registers.
 #pragma once
 
+#include "gpu/device/floats.cuh"
 #include "gpu/pipelined/pipeline.cuh"
 
 namespace epccl::gpu {
+
+// What the jobs of a sum have in common. `zeros` stands in if it has no term.
+__device__ __forceinline__ Job blankJob(uint8_t flags, uint32_t bytes, const std::byte* zeros,
+                                        std::byte* to) {
+  Job job{};
+  job.flags = flags;
+  job.bytes = bytes;
+  job.from = zeros;
+  job.to = to;
+  return job;
+}
 
 // Each lane holds at most one term in each round, and they are added in the order of rounds, then lanes.
 class Terms {
@@ -48,38 +61,33 @@ class Terms {
     }
   }
 
+  // The same for a sum that goes to a ring, and is then announced.
+  __device__ __forceinline__ void pushForRing(const Pipeline& pipeline, Job blank, PendingSignal commit) {
+    blank.commit = pipeline.reserveCommit(commit, 0);
+    push(pipeline, blank, kJobLast | kJobCommits);
+  }
+
  private:
   Term terms_[kRounds] = {};
   uint32_t lanes_[kRounds] = {};
 };
 
-// All movers.
+// All consumers.
 template <class Row>
 __device__ __forceinline__ void addTerms(const Pipeline& pipeline) {
-  Row sums[kTileRounds];
-  const auto restart = [&] {
-#pragma unroll
-    for (int i = 0; i < kTileRounds * Row::kCount; ++i) sums[i / Row::kCount].values[i % Row::kCount] = -0.0F;
-  };
-  restart();
+  Accumulator<Row, kThreadVectors> sum;
   bool isFirst = true;
   pipeline.serve([&](const Job& job, const std::byte* stage) {
     Vectors vectors = pipeline.load(job, stage);
     const bool isLast = (job.flags & kJobLast) != 0;
     // A rank-major row is its own sum.
     if (!(isFirst && isLast && job.weight == 1.0F)) {
-#pragma unroll
-      for (int round = 0; round < kTileRounds; ++round) {
-        const Row term = Row::unpack(vectors.of[round]);
-        float* sum = sums[round].values;
-#pragma unroll
-        for (int i = 0; i < Row::kCount; ++i) sum[i] = __fmaf_rn(job.weight, term.values[i], sum[i]);
-      }
+      sum.add(job.weight, vectors.of);
       isFirst = isLast;
       if (!isLast) return;
 #pragma unroll
-      for (int round = 0; round < kTileRounds; ++round) vectors.of[round] = sums[round].pack();
-      restart();
+      for (int round = 0; round < kThreadVectors; ++round) vectors.of[round] = sum.rounded(round);
+      sum.clear();
     }
     pipeline.store(job, vectors);
   });

@@ -2,17 +2,18 @@
 #pragma once
 
 #include "gpu/rows/output_layout.cuh"
+#include "gpu/rows/records.cuh"
 
 namespace epccl::gpu {
 
 class Delivery {
  public:
-  __device__ Delivery(const Block& block, const DispatchCall& call, const OutputLayout& layout)
-      : block_(block), call_(call), tiling_(call.common.tiling), layout_(layout) {}
+  __device__ Delivery(const DispatchChannel& channel, const DispatchCall& call, const OutputLayout& layout)
+      : step_(channel.step()), channel_(channel), call_(call), tiling_(call.common.tiling), layout_(layout) {}
 
   // The bytes of a record that hold anything.
   __device__ uint32_t recordBytes(uint32_t item) const {
-    return tiling_.dataOffset + dataBytes(item % block_.byTiles());
+    return tiling_.dataOffset + dataBytes(item % step_.byTiles());
   }
   // A dot product adds its tiles in order only if one warp delivers them all, in order.
   __device__ bool needsRowsTogether() const {
@@ -21,33 +22,29 @@ class Delivery {
 
   // One warp delivers a whole record, while the others go on to the next ones.
   __device__ __forceinline__ void deliver(int source, uint32_t item, const std::byte* record) const {
-    const uint32_t tile = item % block_.byTiles();
-    const auto index = static_cast<int32_t>(item / block_.byTiles());
+    const uint32_t tile = item % step_.byTiles();
     // A source that has been masked since the rows came would shift the numbers of this call.
     const int32_t firstPair =
-        isWeightsOnly(block_, call_) ? call_.plan.rankOffsets[source] : layout_.firstPairOf(source);
-    const int32_t pair = firstPair + (block_.isRemote(source) ? pairIndexIn(record) : index);
-    if (block_.isRemote(source) && tile == 0 && pair < call_.plan.maxRecvTokens && laneId() == 0)
-      call_.plan.recvLinkIndices[pair] = index;
+        isWeightsOnly(step_, call_) ? call_.plan.rankOffsets[source] : layout_.firstPairOf(source);
+    const int32_t pair = channel_.pairOf(source, item, record, firstPair);
     const auto* slots = reinterpret_cast<const RecordSlot*>(record);
     const Tile data{record + tiling_.dataOffset, dataBytes(tile), tile};
     const bool rankMajor = layout_.isRankMajor();
     float dot = 0.0F;
 
 #pragma unroll 1
-    for (int first = 0; first < (block_.isGeneral() ? topk() : 1); first += kLanes) {
+    for (int first = 0; first < (step_.has(kWide) ? topk() : 1); first += kLanes) {
       const int slot = first + laneId();
       const RecordSlot mine = slot < topk() ? slots[slot] : RecordSlot{kUnrouted, 0, 0.0F, 0};
       const int expert = localExpertOf(mine.target);
-      // A rank that has been evicted, and does not know yet, may find anything in a ring.
-      const bool isSound = !block_.masks() || (expert < call_.plan.localExperts && mine.expertIndex >= 0);
-      const bool isOurs = rankOf(mine.target) == block_.rank() && isSound;
-      const int32_t slotRow = isOurs ? layout_.rowOf(source, pair, mine) : -1;
+      const bool isOurs = channel_.isOurs(mine);
+      const int32_t slotRow = isOurs ? layout_.rowOf(source, pair, mine) : kDropped;
       // A rank-major row belongs to all its slots, and slot 0 writes it.
-      const int32_t row = !rankMajor ? slotRow : pair < call_.out.capacity ? pair : -1;
+      const int32_t row = rankMajor ? layout_.pairRow(pair) : slotRow;
       const bool writes = row >= 0 && (!rankMajor || slot == 0);
       const uint32_t writers = ballot(writes);
-      const int64_t offset = int64_t{row} * static_cast<int32_t>(call_.outRowBytes) + tile * outTileBytes();
+      const int64_t offset =
+          int64_t{row} * static_cast<int32_t>(call_.outRowBytes) + tile * tiling_.outTileBytes;
       if (scalesRows()) {
         if (first == 0 || !rankMajor)
           dot = scale(data, writers, offset, rankMajor ? ourWeight(slots) : mine.weight);
@@ -60,7 +57,7 @@ class Delivery {
 
       const uint32_t entry = static_cast<uint32_t>(pair) * topk() + slot;
       if (tile == 0 && pair < call_.plan.maxRecvTokens) {
-        if (!isWeightsOnly(block_, call_)) call_.plan.recvRows[entry] = slotRow;
+        if (!isWeightsOnly(step_, call_)) call_.plan.recvRows[entry] = slotRow;
         if ((call_.in.flags & EPCCL_WEIGHTED) != 0) call_.plan.recvWeights[entry] = mine.weight;
       }
       if (row < 0) continue;
@@ -72,7 +69,7 @@ class Delivery {
       layout_.describeSlot(element, isOurs ? expert : kUnrouted, isOurs ? mine.weight : 0.0F);
       if (writes) layout_.describeRow(row, source, mine.token);
     }
-    if (block_.bulkCopy()) awaitBulkReads();  // before the stage is given back
+    if (step_.usesTma()) awaitTmaReads();  // before the stage is given back
   }
 
  private:
@@ -84,30 +81,16 @@ class Delivery {
 
   __device__ int topk() const { return call_.plan.topk; }
   __device__ bool scalesRows() const {
-    return block_.isGeneral() && (call_.in.flags & EPCCL_SCALE_ROWS) != 0;
-  }
-  __device__ uint32_t outTileBytes() const {
-    return call_.in.quantize != epcclQuantizeNone ? tiling_.tileBytes / 2 : tiling_.tileBytes;
+    return step_.has(kRowOptions) && (call_.in.flags & EPCCL_SCALE_ROWS) != 0;
   }
   __device__ uint32_t dataBytes(uint32_t tile) const {
-    return shareOf(call_.outRowBytes, outTileBytes(), tile);
-  }
-
-  // The whole warp, for a record from another node.
-  __device__ int32_t pairIndexIn(const std::byte* record) const {
-    const auto* slots = reinterpret_cast<const RecordSlot*>(record);
-    int32_t index = 0;
-    for (int slot = laneId(); slot < topk(); slot += kLanes) {
-      if (rankOf(slots[slot].target) == block_.rank())
-        index = reinterpret_cast<const int32_t*>(slots + topk())[slot];
-    }
-    return __reduce_max_sync(kAllLanes, index);
+    return shareOf(call_.outRowBytes, tiling_.outTileBytes, tile);
   }
 
   __device__ float ourWeight(const RecordSlot* slots) const {
     float sum = -0.0F;
     for (int slot = 0; slot < topk(); ++slot) {
-      if (rankOf(slots[slot].target) == block_.rank()) sum += slots[slot].weight;
+      if (rankOf(slots[slot].target) == step_.rank()) sum += slots[slot].weight;
     }
     return sum;
   }
@@ -115,9 +98,9 @@ class Delivery {
   // Each of these stores to the rows of `lanes`, which lie at `offset` in the output.
   __device__ __forceinline__ void copy(const Tile& tile, uint32_t lanes, int64_t offset) const {
     auto* rows = static_cast<std::byte*>(call_.out.rows);
-    if (!block_.isGeneral() || (block_.bulkCopy() && isVectorAligned(rows, call_.outRowBytes))) [[likely]] {
+    if (step_.usesTma() && (!step_.has(kUnaligned) || isVectorAligned(rows, call_.outRowBytes))) [[likely]] {
       if ((lanes >> laneId() & 1) != 0 && tile.bytes != 0)
-        bulkStore(rows + offset, tile.data, tile.bytes, rowPolicy());
+        tmaStore(rows + offset, tile.data, tile.bytes, rowPolicy());
     } else {
       forEachLane(lanes, [&](int lane) { copyByVectors(tile, rows + fromLane(offset, lane)); });
     }
@@ -148,11 +131,11 @@ class Delivery {
     for (uint32_t start = 0; start < count; start += kLanes) {
       const uint32_t index = start + laneId();
       const uint32_t value =
-          index < count ? loadScale(record + tiling_.scalesOffset, index, scaleBytesOf(block_, call_)) : 0;
+          index < count ? loadScale(record + tiling_.scalesOffset, index, scaleBytesOf(step_, call_)) : 0;
       const int64_t column = (int64_t{tile} * tiling_.tileScales + index) * layout_.scaleStride();
       forEachLane(lanes, [&](int lane) {
         const int64_t theirs = fromLane(first, lane);
-        if (index < count) storeScale(call_.out.scales, theirs + column, scaleBytesOf(block_, call_), value);
+        if (index < count) storeScale(call_.out.scales, theirs + column, scaleBytesOf(step_, call_), value);
       });
     }
   }
@@ -196,8 +179,8 @@ class Delivery {
     return reduce(dot, [](float a, float b) { return a + b; });
   }
 
-  const Block& block_;
-
+  const StepContext& step_;
+  const DispatchChannel& channel_;
   const DispatchCall& call_;
   const Tiling& tiling_;
   const OutputLayout& layout_;

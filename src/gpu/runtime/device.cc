@@ -30,7 +30,6 @@ DeviceTraits inspect(int ordinal, const Context& context) {
   DeviceTraits traits{.ordinal = ordinal,
                       .sms = properties.multiProcessorCount,
                       .sharedBytes = static_cast<uint32_t>(properties.sharedMemPerBlockOptin),
-                      .hasBulkCopy = properties.major >= 9,
                       .pciBusId = fmt::format("{:04x}:{:02x}:{:02x}.0", properties.pciDomainID,
                                               properties.pciBusID, properties.pciDeviceID)};
   std::memcpy(traits.uuid.data(), properties.uuid.bytes, traits.uuid.size());

@@ -21,7 +21,6 @@ struct DeviceTraits {
   DeviceUuid uuid;
   int sms;
   uint32_t sharedBytes;  // the most that a block may opt in to
-  bool hasBulkCopy;
   std::string pciBusId;
 };
 

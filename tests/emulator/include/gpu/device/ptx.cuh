@@ -7,7 +7,6 @@
 #include <cstdint>
 
 #include "emulator/builtins.h"
-#include "protocol/signal.h"
 
 namespace epccl::gpu {
 
@@ -17,7 +16,7 @@ inline uint64_t nanoseconds() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-inline void awaitEarlierKernels() {}
+inline void gridDependencyWait() {}
 inline void relax() { emulator::rest(); }
 inline void syncGroup(int barrier, int threads) { emulator::syncBarrier(barrier, threads); }
 
@@ -53,6 +52,11 @@ void swapIfEqual(T* word, T expected, T value) {
 
 inline void fenceSystem() { __threadfence(); }
 
+inline void storeRelaxedPair(uint64_t* words, uint64_t first, uint64_t second) {
+  std::atomic_ref(words[1]).store(second);
+  storeRelaxed(words, first);
+}
+
 // ---- L2 residency ----
 
 inline uint64_t ringPolicy() { return 0; }
@@ -75,53 +79,6 @@ inline void storeVector(void* to, uint4 value, uint64_t /*policy*/) {
 
 inline uint4 loadSharedIf(bool wanted, const void* shared) {
   return wanted ? *static_cast<const uint4*>(shared) : uint4{~0U, ~0U, ~0U, ~0U};
-}
-
-// ---- Asynchronous copies ----
-
-class PhaseBarrier {
- public:
-  void init(uint32_t count) { state_.init(count); }
-  void arrive() { state_.arrive(); }
-  bool hasEnded(uint32_t parity) { return state_.hasEnded(parity); }
-  void wait(uint32_t parity) { state_.wait(parity); }
-  void bulkLoad(void* shared, const void* global, uint32_t bytes, uint64_t /*policy*/) {
-    state_.bulkLoad(shared, global, bytes);
-  }
-  void awaitVectorLoads() { state_.awaitVectorLoads(); }
-
- private:
-  emulator::Mbarrier state_;
-};
-static_assert(sizeof(PhaseBarrier) == sizeof(uint64_t));
-
-inline void vectorLoad(void* shared, const void* global) { emulator::startVectorLoad(shared, global); }
-
-inline void bulkStore(void* global, const void* shared, uint32_t bytes, uint64_t /*policy*/) {
-  emulator::startBulkStore(global, shared, bytes);
-}
-
-inline void awaitBulkReads() { emulator::finishBulkStores(true); }
-
-inline void fenceGlobalForBulk() {}
-inline void fenceSharedForBulk() {}
-
-// ---- Host side ----
-
-inline constexpr int kCompiledArchitectures[] = {900};
-
-template <class Params>
-cudaError_t loadKernel(void (*kernel)(Params), uint32_t sharedBytes) {
-  return emulator::allowSharedBytes(reinterpret_cast<const void*>(kernel), sharedBytes);
-}
-
-template <class Params>
-cudaError_t launchKernel(void (*kernel)(Params), int blocks, int threads, uint32_t sharedBytes,
-                         cudaStream_t stream, const Params& params, bool inPairs = false,
-                         bool /*early*/ = false) {
-  if (inPairs && blocks % 2 != 0) return cudaErrorInvalidClusterSize;
-  return emulator::launchGrid(reinterpret_cast<const void*>(kernel), {blocks, threads, sharedBytes}, stream,
-                              [=] { kernel(params); });
 }
 
 }  // namespace epccl::gpu

@@ -2,37 +2,49 @@
 // so a team of warps counts the slots before those, and one warp numbers the few that remain.
 #pragma once
 
-#include "gpu/one_shot/roles.cuh"
-#include "gpu/routing/targets.cuh"
+#include "gpu/device/vectors.cuh"
+#include "gpu/routing/routing.cuh"
 
 namespace epccl::gpu {
 
-struct PhasedRoutingParams {
-  TargetParams targets;
-  Divisor topk;
-  uint32_t warpTokens;            // whole tokens that lie across a warp
-  uint32_t blockTokens;           // a block's own
-  SharedArray<SlotRoute> routes;  // [blockTokens, K]
-  SharedArray<float> weights;     // the same
-  // [R * L + R], as PlanView::sentCounts: all slots, and those before the block's own.
-  SharedArray<int32_t> counts;
-  SharedArray<int32_t> earlier;
-};
-
-// The warps before the last count and greet. Those before them can stage a row of 14 KiB meanwhile.
-inline constexpr int kCountingWarps = 8;
-
-class PhasedRouter {
+// For at most a warp's lanes of slots a token, on one node.
+class SinglePassRouter {
  public:
-  __device__ PhasedRouter(const Block& block, const DispatchCall& call, const PhasedRoutingParams& params)
-      : block_(block), call_(call), params_(params), targets_(block, call, params.targets) {}
+  // The warps before the last count and send the headers. Those before them can stage 14 KiB meanwhile.
+  static constexpr int kCountingWarps = 8;
 
-  // Block 0, which greets, is the last to get any.
+  struct Params {
+    Placement<Divisor> placement;
+    Divisor topk;
+    uint32_t warpTokens;            // whole tokens that lie across a warp
+    uint32_t blockTokens;           // a block's own
+    SharedArray<SlotRoute> routes;  // [blockTokens, K]
+    SharedArray<float> weights;     // the same
+    // [R * L + R], as PlanView::sentCounts: all slots, and those before the block's own.
+    SharedArray<int32_t> counts;
+    SharedArray<int32_t> earlier;
+
+    void place(const WorkspaceMap& map, const DispatchCall& call, int blocks, SharedArena& arena) {
+      placement = placementOf(call.plan, map.ranks);
+      topk = Divisor(call.plan.topk);
+      warpTokens = kLanes / call.plan.topk;
+      blockTokens = ceilDiv<int64_t>(call.in.tokens, blocks);
+      arena.place(routes, size_t{blockTokens} * call.plan.topk);
+      arena.place(weights, size_t{blockTokens} * call.plan.topk);
+      arena.place(counts, placement.places + map.ranks);
+      arena.place(earlier, placement.places + map.ranks);
+    }
+  };
+
+  __device__ SinglePassRouter(const StepContext& step, const DispatchCall& call, const Params& params)
+      : step_(step), call_(call), params_(params), routing_(step, call, params.placement) {}
+
+  // Block 0 sends the headers, so it is the last to be given tokens.
   __device__ uint32_t firstToken() const { return (gridDim.x - 1 - blockIdx.x) * params_.blockTokens; }
   __device__ uint32_t ownTokens(uint32_t tokens) const {
     return shareOf(tokens, params_.blockTokens, gridDim.x - 1 - blockIdx.x);
   }
-  __device__ uint32_t tokens() const { return routesAnew(call_) ? tokens_ : block_.state().plan.tokens; }
+  __device__ uint32_t tokens() const { return routesAnew(call_) ? tokens_ : step_.state().plan.tokens; }
   __device__ const int32_t* counts() const {
     return routesAnew(call_) ? params_.counts.get() : call_.plan.sentCounts;
   }
@@ -52,12 +64,12 @@ class PhasedRouter {
     }
     if (!routesAnew(call_)) return;
 #pragma unroll 1
-    for (int bin = counters().thread; bin < bins(); bin += counters().threads)
+    for (int bin = counters().thread; bin < routing_.bins(); bin += counters().threads)
       params_.counts[bin] = params_.earlier[bin] = 0;
   }
-  __device__ __forceinline__ void readTokens() { tokens_ = targets_.readTokens(); }
+  __device__ __forceinline__ void readTokens() { tokens_ = routing_.readTokens(); }
 
-  // The counters and the last warp, after Block::enter(), if the call routes.
+  // The counters and the last warp, after enterStep(), if the call routes.
   __device__ __forceinline__ void count() {
     if (isCounter()) countSlots();
     __syncwarp();
@@ -65,12 +77,7 @@ class PhasedRouter {
   }
 
   // The counters of block 0, after count().
-  __device__ __forceinline__ void save() const {
-#pragma unroll 1
-    for (int bin = counters().thread; bin < bins(); bin += counters().threads)
-      call_.plan.sentCounts[bin] = params_.counts[bin];
-    if (counters().thread == 0) targets_.markRouted(tokens_);
-  }
+  __device__ __forceinline__ void save() const { routing_.save(counters(), params_.counts.get(), tokens_); }
 
   // The last warp, after count(), gives each of the block's slots to `take(token, slot, route, weight)`.
   template <class Take>
@@ -81,16 +88,8 @@ class PhasedRouter {
       const bool exists = tokenOf(round) < own;
       SlotRoute route = exists ? params_.routes[slotOf(round)] : SlotRoute{kUnrouted, 0, 0, 0};
       if (routesAnew(call_)) {
-        const uint32_t samePlace = __match_any_sync(kAllLanes, route.target);
-        const uint32_t samePair =
-            __match_any_sync(kAllLanes, rankOf(route.target)) & ballot(route.isLast != 0);
-        if (route.target != kUnrouted) {
-          route.expertIndex =
-              params_.earlier[targets_.placeOf(route.target)] + __popc(samePlace & lanesBelow());
-          route.pairIndex = params_.earlier[pairBin(route.target)] + __popc(samePair & lanesBelow());
-        }
-        __syncwarp();
-        if (route.target != kUnrouted) add(params_.earlier, route.target, route.isLast != 0);
+        route = routing_.number(route.target, route.isLast != 0, SameKey::of(routing_.pairBin(route.target)),
+                                params_.earlier.get());
         if (exists)
           params_.routes[slotOf(round)] = call_.plan.routes[firstToken() * topk() + slotOf(round)] = route;
         __syncwarp();
@@ -104,8 +103,6 @@ class PhasedRouter {
   static constexpr uint32_t kNoToken = 0x7fff;
 
   __device__ uint32_t topk() const { return params_.topk.value(); }
-  __device__ int bins() const { return targets_.places() + block_.ranks(); }
-  __device__ int pairBin(int32_t target) const { return targets_.places() + rankOf(target); }
 
   __device__ static uint32_t firstRound() { return counters().thread / kLanes; }
   __device__ uint32_t ownSlots() const {
@@ -119,7 +116,7 @@ class PhasedRouter {
   }
   __device__ uint32_t slotOf(uint32_t round) const { return round * params_.warpTokens * topk() + laneId(); }
   __device__ int64_t idOf(uint32_t round) const {
-    return tokenOf(round) < static_cast<uint32_t>(call_.in.tokens) ? targets_.readId(slotOf(round))
+    return tokenOf(round) < static_cast<uint32_t>(call_.in.tokens) ? idAt(call_.in, slotOf(round))
                                                                    : kUnrouted;
   }
 
@@ -131,7 +128,7 @@ class PhasedRouter {
       id_ = idOf(round + kCountingWarps);
       const uint32_t token = tokenOf(round);
       const uint32_t slot = slotOf(round);
-      const int32_t target = token < tokens_ ? targets_.of(id, slot) : kUnrouted;
+      const int32_t target = token < tokens_ ? routing_.targetOf(id, slot) : kUnrouted;
       const bool isLast = laneId() == lastLane(__match_any_sync(kAllLanes, token << 16 ^ rankOf(target))) &&
                           target != kUnrouted;
       if (token < tokens_ && slot - first < ownSlots()) params_.routes[slot - first] = {target, 0, 0, isLast};
@@ -139,19 +136,19 @@ class PhasedRouter {
       if (target != kUnrouted && blockIdx.x == 0) add(params_.counts, target, isLast);
     }
     if (blockIdx.x != 0) return;
-    targets_.reportFault();
-    if (call_.in.placement != nullptr) targets_.hashPlacement(counters());
+    routing_.reportBadInput();
+    routing_.hashPlacement(counters());
   }
 
   __device__ void add(SharedArray<int32_t> bins, int32_t target, bool isLast) const {
-    atomicAdd(&bins[targets_.placeOf(target)], 1);
-    if (isLast) atomicAdd(&bins[pairBin(target)], 1);
+    atomicAdd(&bins[routing_.placeBin(target)], 1);
+    if (isLast) atomicAdd(&bins[routing_.pairBin(target)], 1);
   }
 
-  const Block& block_;
+  const StepContext& step_;
   const DispatchCall& call_;
-  const PhasedRoutingParams& params_;
-  Targets targets_;
+  const Params& params_;
+  Routing routing_;
   uint32_t tokens_ = 0;
   int64_t id_ = kUnrouted;  // of this warp's next round
 };

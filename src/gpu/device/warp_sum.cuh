@@ -1,7 +1,7 @@
 // One warp adds rows from global memory to global memory, through its registers.
 #pragma once
 
-#include "gpu/device/vectors.cuh"
+#include "gpu/device/floats.cuh"
 
 namespace epccl::gpu {
 
@@ -18,11 +18,8 @@ class PieceSum {
   __device__ __forceinline__ PieceSum(const std::byte* from, float weight, uint32_t start, uint32_t bytes)
       : from_(from), weight_(weight) {
 #pragma unroll
-    for (int round = 0; round < kPieceRounds; ++round) {
+    for (int round = 0; round < kPieceRounds; ++round)
       offsets_[round] = min(start + (round * kLanes + laneId()) * kVectorBytes, bytes - kVectorBytes);
-#pragma unroll
-      for (float& value : sums_[round].values) value = -0.0F;
-    }
   }
 
   // Up to kTerms lanes. Loads go out on the way down and are added on the way up, which is in lane order,
@@ -38,27 +35,20 @@ class PieceSum {
     if constexpr (kTerms > 1) {
       if (lanes != 1U << lane) add<kTerms - 1>(lanes ^ 1U << lane);
     }
-    const float weight = fromLane(weight_, lane);
-#pragma unroll
-    for (int round = 0; round < kPieceRounds; ++round) {
-      const Row term = Row::unpack(vectors[round]);
-      float* sum = sums_[round].values;
-#pragma unroll
-      for (int i = 0; i < Row::kCount; ++i) sum[i] = __fmaf_rn(weight, term.values[i], sum[i]);
-    }
+    sum_.add(fromLane(weight_, lane), vectors);
   }
 
   __device__ __forceinline__ void store(std::byte* to) const {
 #pragma unroll
     for (int round = 0; round < kPieceRounds; ++round)
-      storeVector(to + offsets_[round], sums_[round].pack(), plainPolicy());
+      storeVector(to + offsets_[round], sum_.rounded(round), plainPolicy());
   }
 
  private:
   const std::byte* from_;
   float weight_;
   uint32_t offsets_[kPieceRounds];
-  Row sums_[kPieceRounds];
+  Accumulator<Row, kPieceRounds> sum_;
 };
 
 // Each of the `lanes`, of which there is at least one, gives a term. It is not inlined, so that both phases

@@ -1,10 +1,10 @@
-// The kernel that sets and reads a rank's masks in stream order.
-#pragma once
-
 #include "gpu/device/warp.cuh"
-#include "gpu/launch.h"
+#include "gpu/launch/cuda_launch.cuh"
+#include "gpu/runtime/check.h"
+#include "gpu/step/masks.h"
 
 namespace epccl::gpu {
+namespace {
 
 struct MaskParams {
   DeviceComm comm;
@@ -24,6 +24,14 @@ __global__ void maskKernel(const __grid_constant__ MaskParams params) {
                            request.masked ? kMaskSet : kMaskClear);
     }
   }
+}
+
+}  // namespace
+
+void preloadMaskKernel() { check(loadKernel(maskKernel, 0), "loading a kernel"); }
+
+void launchMaskKernel(const DeviceComm& comm, const MaskRequest& request, cudaStream_t stream) {
+  check(launchKernel(maskKernel, 1, kLanes, 0, stream, MaskParams{comm, request}), "launching a kernel");
 }
 
 }  // namespace epccl::gpu

@@ -1,0 +1,67 @@
+// The codec for FP8 e4m3: vectors of BF16 or FP16 become bytes and a scale.
+#pragma once
+
+#include <cuda_fp8.h>
+
+#include "gpu/device/floats.cuh"
+#include "protocol/formats.h"
+#include "protocol/quantize.h"
+
+namespace epccl::gpu {
+
+inline constexpr uint32_t kGroupBytes = quantFormat(epcclQuantizeFp8Per128).groupInputBytes();
+inline constexpr uint32_t kGroupThreads = kGroupBytes / kVectorBytes / kThreadVectors;
+
+// Where a thread's vectors lie in a tile. They are all in one group, so it works out one scale. Odd groups
+// swap their rounds, or two groups would read the same banks of shared memory at once.
+__device__ __forceinline__ uint32_t groupedOffset(uint32_t thread, int round) {
+  const uint32_t group = thread / kGroupThreads;
+  return group * kGroupBytes +
+         ((round ^ (group % 2)) * kGroupThreads + thread % kGroupThreads) * kVectorBytes;
+}
+
+struct Larger {
+  __device__ float operator()(float a, float b) const { return fmaxf(a, b); }  // which ignores NaN
+};
+
+// The whole warp: the largest value among the threads that hold a group.
+__device__ __forceinline__ float largestOfGroup(float own) { return reduce(own, Larger{}, kGroupThreads); }
+
+template <class Row>
+__device__ __forceinline__ float largestOf(const Row& row) {
+  float pairs[Row::kCount / 2];
+#pragma unroll
+  for (int i = 0; i < Row::kCount / 2; ++i)
+    pairs[i] = fmaxf(fabsf(row.values[2 * i]), fabsf(row.values[2 * i + 1]));
+  return fmaxf(fmaxf(pairs[0], pairs[1]), fmaxf(pairs[2], pairs[3]));
+}
+
+template <class Row>
+__device__ __forceinline__ uint2 toFp8(const Row& row, float multiplier) {
+  uint32_t pairs[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float2 pair = make_float2(row.values[2 * i] * multiplier, row.values[2 * i + 1] * multiplier);
+    pairs[i] = __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3);
+  }
+  return make_uint2(pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16);
+}
+
+// Quantises a thread's vectors, which `load(round)` gives twice, and hands each to `store(round, bytes)`.
+// `share(largest)` turns the thread's largest magnitude into that of all threads under the same scale.
+// Vectors in registers need the loops unrolled; from memory, rolled loops spare the instruction cache.
+template <class Row, int kUnroll, class Load, class Share, class Store>
+__device__ __forceinline__ Fp8Scale quantizeToFp8(epcclScaleFormat_t format, Load load, Share share,
+                                                  Store store) {
+  float largest = 0.0F;
+#pragma unroll kUnroll
+  for (int round = 0; round < kThreadVectors; ++round)
+    largest = fmaxf(largest, largestOf(Row::unpack(load(round))));
+  const Fp8Scale scale = fp8Scale(share(largest), format);
+#pragma unroll kUnroll
+  for (int round = 0; round < kThreadVectors; ++round)
+    store(round, toFp8(Row::unpack(load(round)), scale.multiplier));
+  return scale;
+}
+
+}  // namespace epccl::gpu

@@ -1,0 +1,36 @@
+#include "gpu/kernels.h"
+
+#include "gpu/launch/loaded_code.h"
+#include "gpu/one_shot/launch.h"
+#include "gpu/pipelined/launch.h"
+#include "gpu/step/masks.h"
+
+namespace epccl::gpu {
+
+void preloadKernels(uint32_t sharedBytes) {
+  preloadOneShotDispatch(sharedBytes);
+  preloadOneShotCombine(sharedBytes);
+  preloadPipelinedDispatch(sharedBytes);
+  preloadPipelinedCombine(sharedBytes);
+  preloadPipelinedAllToAll(sharedBytes);
+  preloadMaskKernel();
+  loadedCodeHasTma();  // which has a kernel too
+}
+
+void launch(KernelId kernel, const DeviceComm& comm, const DispatchCall& call, const Launch& where) {
+  if (kKernels[kernel].algorithm == Algorithm::kOneShotDispatch)
+    return launchOneShot(kernel, comm, call, where);
+  launchPipelined(kernel, comm, call, where);
+}
+
+void launch(KernelId kernel, const DeviceComm& comm, const CombineCall& call, const Launch& where) {
+  if (kKernels[kernel].algorithm == Algorithm::kOneShotCombine)
+    return launchOneShot(kernel, comm, call, where);
+  launchPipelined(kernel, comm, call, where);
+}
+
+void launch(KernelId kernel, const DeviceComm& comm, const AllToAllCall& call, const Launch& where) {
+  launchPipelined(kernel, comm, call, where);
+}
+
+}  // namespace epccl::gpu

@@ -1,0 +1,55 @@
+// Every kernel that is compiled: an algorithm, with a set of traits.
+//
+// An SM's instruction cache is small, and a miss waits behind the rows in flight. So whatever few calls need
+// is a trait, and a kernel without that trait holds none of its code.
+#pragma once
+
+#include <cstdint>
+
+namespace epccl::gpu {
+
+// A call needs some of these, and may run on any kernel that has them all. They are independent.
+enum Trait : uint32_t {
+  kNetwork = 1U << 0,      // ranks on other nodes, through the proxy and relay channels
+  kMasking = 1U << 1,      // ranks may be left out
+  kWide = 1U << 2,         // more ranks, or more slots a token, than a warp has lanes
+  kUnaligned = 1U << 3,    // rows whose addresses or sizes are not multiples of 16
+  kWithoutTma = 1U << 4,   // cp.async and plain stores, as on SM80
+  kRareFormats = 1U << 5,  // FP8 with one scale a token, and scales under 4 bytes
+  kRowOptions = 1U << 6,  // scaled rows, weight gradients, biases, weights on rank-major rows or without rows
+  kTokenWeights = 1U << 7,  // a combine whose weights come from the tokens' ranks
+};
+using Traits = uint32_t;
+inline constexpr Traits kAllTraits = 2 * kTokenWeights - 1;
+
+// Each has a .cu file of its own.
+enum class Algorithm : uint8_t {
+  kOneShotDispatch,
+  kOneShotCombine,
+  kPipelinedDispatch,
+  kPipelinedCombine,
+  kPipelinedAllToAll
+};
+
+struct Kernel {
+  const char* name;
+  Algorithm algorithm;
+  Traits traits;
+};
+
+// A call takes the first that suits it. The last of each operation must suit every call.
+inline constexpr Kernel kKernels[] = {
+    {"one_shot_dispatch", Algorithm::kOneShotDispatch, 0},
+    {"pipelined_dispatch", Algorithm::kPipelinedDispatch, 0},
+    {"pipelined_dispatch_general", Algorithm::kPipelinedDispatch, kAllTraits},
+
+    {"one_shot_combine", Algorithm::kOneShotCombine, kTokenWeights},
+    {"pipelined_combine", Algorithm::kPipelinedCombine, 0},
+    {"pipelined_combine_general", Algorithm::kPipelinedCombine, kAllTraits},
+
+    {"pipelined_all_to_all", Algorithm::kPipelinedAllToAll, kUnaligned},
+    {"pipelined_all_to_all_general", Algorithm::kPipelinedAllToAll, kAllTraits},
+};
+using KernelId = uint32_t;  // a row of that table
+
+}  // namespace epccl::gpu

@@ -1,0 +1,124 @@
+// Combine's headers, which say whose rows are read where they lie instead of being staged, and the handshake
+// that ends such reads.
+#pragma once
+
+#include "gpu/rows/combine_rows.cuh"
+
+namespace epccl::gpu {
+
+class InPlaceRows {
+ public:
+  struct Tables {
+    SharedArray<const std::byte*> rows;  // [R] our tokens' rows at each peer, or null if it stages them
+    SharedArray<uint32_t> counts;        // [R]
+
+    void place(const WorkspaceMap& map, SharedArena& arena) {
+      arena.place(rows, map.ranks);
+      arena.place(counts, map.ranks);
+    }
+  };
+
+  __device__ InPlaceRows(const CombineChannel& channel, const CombineCall& call, const CombineRows& rows,
+                         const Tables& tables)
+      : step_(channel.step()), channel_(channel), call_(call), rows_(rows), tables_(tables) {}
+
+  // ---- At the experts.
+
+  __device__ bool areReadBy(int reader) const {
+    // In a header, address 0 means staged.
+    const bool isOffered =
+        reader != step_.rank() ? call_.peersReadInPlace() : call_.readableInPlace && call_.in.rows != nullptr;
+    return isOffered && channel_.canReadInPlace(reader);
+  }
+
+  // All threads of all blocks.
+  __device__ __forceinline__ void offer() const {
+    if (call_.common.half == Half::kSecond || blockIdx.x != 0) return;
+    if (call_.peersReadInPlace()) fenceSystem();  // peers may read the rows as soon as they have the header
+    sendHeaders<Channel>(channel_, 0, [&](int reader) {
+      if (!areReadBy(reader)) return ReaderFields{0, 0, channel_.relayedItems(reader)};
+      const int32_t first = rows_.firstPairOf(reader);
+      const uint64_t rows = reader == step_.rank()
+                                ? reinterpret_cast<uint64_t>(call_.in.rows)
+                                : call_.registeredAddresses[reader] + call_.registeredOffset;
+      return ReaderFields{static_cast<uint32_t>(max(0, step_.state().plan.keptTokens - first)),
+                          rows + first * call_.rowBytes};
+    });
+    if (threadIdx.x == 0 && call_.common.half == Half::kFirst) call_.plan.state->splitStep = step_.number();
+  }
+
+  // ---- At the tokens.
+
+  // All readers wait for all headers.
+  __device__ __forceinline__ bool learnOffers(Readers readers) const {
+    bool readsPeers = false;
+    receiveHeaders<Channel>(channel_, readers, 0, [&](int peer, int field, uint32_t value) {
+      if (field == kFieldCount) {
+        tables_.counts[peer] = value;
+      } else {
+        takeWideField(&tables_.rows[peer], field, value);
+        readsPeers |= value != 0 && peer != step_.rank();
+      }
+    });
+    if (readsPeers) fenceSystem();  // acquires the rows that those headers released
+    return readers.mayGoOn(step_);
+  }
+
+  __device__ bool areOfferedBy(int peer) const { return tables_.rows[peer] != nullptr; }
+  // Null if that rank dropped the row.
+  __device__ const std::byte* tileOf(const SlotRoute& route, uint32_t tile) const {
+    const int peer = rankOf(route.target);
+    if (static_cast<uint32_t>(route.pairIndex) >= tables_.counts[peer]) return nullptr;
+    return tables_.rows[peer] + rows_.offsetOf(route.pairIndex, tile);
+  }
+
+  // All threads, last.
+  __device__ __forceinline__ void close() const {
+    const bool mayBeInPlace = call_.plan.layout == epcclRankMajor && call_.common.half != Half::kFirst;
+    if (channel_.close() && mayBeInPlace && warpId() == 0) {
+      tellOwners();
+      if (blockIdx.x == 0 && call_.peersReadInPlace()) awaitReaders();
+    }
+    __syncwarp();
+  }
+
+ private:
+  __device__ bool readsFrom(int peer) const { return peer != step_.rank() && areOfferedBy(peer); }
+
+  // One warp of each block, once the block's loads have landed. The last block to come here does the telling.
+  __device__ __forceinline__ void tellOwners() const {
+    bool readPeers = false;
+    for (int peer = laneId(); peer < step_.ranks(); peer += kLanes) {
+      if (!readsFrom(peer)) continue;
+      readPeers = true;
+      if (loadRelaxed(&step_.rankStateOf(peer).failed) != 0) channel_.loseRowsOf(peer);
+    }
+    if (ballot(readPeers) == 0) return;
+    uint32_t& done = step_.rankState().readersDone;
+    if (fromLane(laneId() == 0 ? atomicAdd(&done, 1U) : 0, 0) != gridDim.x - 1) return;
+    if (laneId() == 0) done = 0;
+    for (int peer = laneId(); peer < step_.ranks(); peer += kLanes) {
+      if (readsFrom(peer)) channel_.postHeader(peer, kFieldFinished, 0);
+    }
+  }
+
+  // Our stream may not go on to overwrite the rows before every reader has finished.
+  __device__ __forceinline__ void awaitReaders() const {
+    for (int first = 0; first < step_.ranks(); first += kLanes) {
+      const int peer = first + laneId();
+      const bool waits = peer < step_.ranks() && peer != step_.rank() && channel_.canReadInPlace(peer);
+      const auto hasFinished = [&] {
+        return isCurrent(step_, channel_.acquire(step_.map().header(step_.number(), peer, kFieldFinished)));
+      };
+      if (!await(step_, waits, peer, hasFinished)) return;
+    }
+  }
+
+  const StepContext& step_;
+  const CombineChannel& channel_;
+  const CombineCall& call_;
+  const CombineRows& rows_;
+  const Tables& tables_;
+};
+
+}  // namespace epccl::gpu
