@@ -34,8 +34,8 @@ class CpuEngine final : public Engine {
               .status = wiring.status,
               .crowded = wiring.map.spansNodes() ||
                          wiring.map.ranks > static_cast<int>(std::thread::hardware_concurrency()),
-              .proxy = wiring.port};
-    const Topology* topology = wiring.port.topology;
+              .proxy = wiring.proxy};
+    const Topology* topology = wiring.proxy.topology;
     for (const NetPath path : {NetPath::kRelay, NetPath::kDirect}) {
       for (int peer = 0; peer < wiring.map.ranks; ++peer) {
         peers_.links[static_cast<int>(path)].push_back(topology != nullptr

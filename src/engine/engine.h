@@ -31,7 +31,7 @@ struct Wiring {
   StatusBlock* status;                     // in allocateHost() memory
   int ranksOnDevice;                       // that share this rank's GPU, itself included
   int sms;                                 // the configured default; 0: automatic
-  ProxyChannel port;
+  ProxyChannel proxy;
 };
 
 class Engine {

@@ -76,13 +76,13 @@ class GpuEngine final : public Engine {
     defaultSms_ = std::min(wiring.sms > 0 ? wiring.sms : kAutomaticSms, maxSms_);
 
     std::vector<std::byte*> workspaces(wiring.workspaces.begin(), wiring.workspaces.end());
-    std::ranges::replace(workspaces, nullptr, wiring.port.signals);
+    std::ranges::replace(workspaces, nullptr, wiring.proxy.signals);
     comm_.map = wiring.map;
     comm_.rank = wiring.rank;
     comm_.own = wiring.workspaces[wiring.rank];
     comm_.workspaces = upload(workspaces);
     comm_.status = wiring.status;
-    if (wiring.port.topology != nullptr) attachProxy(wiring.port);
+    if (wiring.proxy.topology != nullptr) attachProxy(wiring.proxy);
   }
 
   int defaultSms() const override { return defaultSms_; }

@@ -51,7 +51,7 @@ struct WorkspaceNeeds {
   bool masking = false;
 };
 
-// Byte offsets into a workspace. ProxySignals lie with whoever polls them, indexed by the peer that writes.
+// Byte offsets into a workspace. Signals lie with whoever polls them, indexed by the peer that writes.
 struct WorkspaceMap {
   int32_t ranks;
   uint32_t mailboxDepth;  // entries a peer, a power of two; no ring is deeper

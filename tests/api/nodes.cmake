@@ -25,7 +25,7 @@ set(small EPCCL_TEST_SMALL=1 EPCCL_TEST_KEEP=1)
 set(data Smoke. Property. Routing. Formats. Ordering. Split. TokenWeights. SharedMemory. Counting. AllToAllv. Sizes.)
 set(own_size Smoke.OneRank Smoke.EightRanks Property.OneRank Property.ThirtyFive Formats.EverySixteenBit)
 # On the CPU these only repeat others.
-set(gpu_only Property.WithoutBulkCopies Sizes.OneLargeBatch)
+set(gpu_only Property.WithoutTma Sizes.OneLargeBatch)
 # Those that share one communicator: all operations, layouts and formats, whole and split.
 set(few Smoke.AllToAllv Property.DefaultSettings Routing.Idle Routing.Duplicates Split.CallsBeyond Counting.NetRows)
 set(most ${few} Smoke.RankMajor Smoke.ExpertMajor Smoke.Masked Routing.Unequal Routing.Ids Routing.MorePairs

@@ -76,12 +76,12 @@ TEST_P(Property, SmallRings) {
   run({.ranks = ranksOr(4), .environment = {{"EPCCL_RING_BYTES", "96K"}}}, randomCases(6000, 80));
 }
 
-TEST_P(Property, WithoutPhasedKernels) {
+TEST_P(Property, WithoutOneShotKernels) {
   if (GetParam() != epcclDeviceCuda) GTEST_SKIP() << "only the GPU has them";
   run({.ranks = ranksOr(4), .environment = {{"EPCCL_PHASED_KERNELS", "0"}}}, randomCases(7500, 60));
 }
 
-TEST_P(Property, WithoutBulkCopies) {
+TEST_P(Property, WithoutTma) {
   run({.ranks = ranksOr(4), .environment = {{"EPCCL_BULK_COPY", "0"}, {"EPCCL_RING_BYTES", "256K"}}},
       randomCases(7000, 80));
 }

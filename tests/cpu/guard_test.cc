@@ -51,21 +51,21 @@ class Guards {
   std::vector<std::pair<const char*, std::span<std::byte>>> guards_;
 };
 
-// Every rank's port and proxy.
-class Ports {
+// Every rank's proxy channel and proxy.
+class ProxyChannels {
  public:
-  Ports(const Topology& topology, const WorkspaceMap& map, Guards& guards) {
+  ProxyChannels(const Topology& topology, const WorkspaceMap& map, Guards& guards) {
     const ProxyMap layout{map};
     const std::shared_ptr<net::Device> device = net::tcp::openDevices().front();
     std::vector<ListenHandle> listenHandles;
     for (int rank = 0; rank < map.ranks; ++rank) {
       const uint64_t ringsOffset = roundUp<uint64_t>(layout.bytes(), kTileGranule) + kGuardBytes;
-      std::byte* mailboxes =
+      std::byte* signals =
           memory_.emplace_back(cpu::HostAllocator().allocate(ringsOffset + layout.ringBytes()))->data();
-      std::byte* rings = mailboxes + ringsOffset;
-      guards.add("the port's mailboxes", mailboxes + layout.bytes(), rings);
+      std::byte* rings = signals + ringsOffset;
+      guards.add("the proxy channel's signals", signals + layout.bytes(), rings);
       guards.addBanks("a link ring", rings, 2 * kBanks, map.linkBankBytes, map.ranks * kShareBytes);
-      ports_.push_back({&topology, mailboxes, rings, [this, rank] { proxies_[rank]->wake(); }});
+      channels_.push_back({&topology, signals, rings, [this, rank] { proxies_[rank]->wake(); }});
 
       net::RmaConfig shape{.rank = rank,
                            .ranks = map.ranks,
@@ -74,31 +74,31 @@ class Ports {
       for (int peer = 0; peer < map.ranks; ++peer) {
         if (topology.nodeOf(peer) != topology.nodeOf(rank)) shape.peers.push_back(peer);
       }
-      listenHandles.push_back(meshes_.emplace_back(device->makeRmaEndpoint(shape))->listenHandle());
+      listenHandles.push_back(endpoints_.emplace_back(device->makeRmaEndpoint(shape))->listenHandle());
     }
     connect(listenHandles);
     for (int rank = 0; rank < map.ranks; ++rank) {
       const auto onFailure = [](const Error& error) { ADD_FAILURE() << error.what(); };
       proxies_.push_back(std::make_unique<proxy::Proxy>(
-          proxy::Setup{rank, &topology, map, 1, ports_[rank].signals, true, true, [] {}, onFailure},
-          *meshes_[rank]));
+          proxy::Setup{rank, &topology, map, 1, channels_[rank].signals, true, true, [] {}, onFailure},
+          *endpoints_[rank]));
     }
   }
 
-  std::span<const ProxyChannel> all() const { return ports_; }
+  std::span<const ProxyChannel> all() const { return channels_; }
 
  private:
   void connect(const std::vector<ListenHandle>& listenHandles) {
     std::vector<std::jthread> threads;
-    for (const auto& mesh : meshes_) {
-      threads.emplace_back([&] { mesh->connect(listenHandles, [](const std::string&) {}); });
+    for (const auto& endpoint : endpoints_) {
+      threads.emplace_back([&] { endpoint->connect(listenHandles, [](const std::string&) {}); });
     }
   }
 
   std::vector<std::unique_ptr<Memory>> memory_;
-  std::vector<std::unique_ptr<net::RmaEndpoint>> meshes_;
+  std::vector<std::unique_ptr<net::RmaEndpoint>> endpoints_;
   std::vector<std::unique_ptr<proxy::Proxy>> proxies_;
-  std::vector<ProxyChannel> ports_;
+  std::vector<ProxyChannel> channels_;
 };
 
 // Enough to each rank to go round its ring, ending in a partial record.
@@ -139,8 +139,8 @@ void checkGuardedNodes(int nodes, int ranksEach) {
   const Topology topology(nodeOfRank);
   const WorkspaceMap map = guardedMap(topology);
   Guards guards;
-  const Ports ports(topology, map, guards);
-  Ranks ranks(map, 1, ports.all());
+  const ProxyChannels channels(topology, map, guards);
+  Ranks ranks(map, 1, channels.all());
   for (int rank = 0; rank < map.ranks; ++rank) {
     std::byte* workspace = ranks.workspace(rank);
     guards.add("the signals", workspace + map.scratchOffset, workspace + map.ringsOffset);

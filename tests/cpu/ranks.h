@@ -33,7 +33,7 @@ class Ranks {
         if (proxy.topology->nodeOf(peer) != proxy.topology->nodeOf(rank)) mapped[peer] = nullptr;
       }
       engines_[rank]->attach(
-          {.rank = rank, .map = map, .workspaces = mapped, .status = &statuses_[rank], .port = proxy});
+          {.rank = rank, .map = map, .workspaces = mapped, .status = &statuses_[rank], .proxy = proxy});
     }
   }
 

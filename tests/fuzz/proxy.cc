@@ -103,10 +103,10 @@ Seeds deliverySeeds() {
 }
 
 void parseDisconnectReason(std::string_view bytes) {
-  const auto farewell = health::RemoteLiveness::parseDisconnectReason(1, bytes);
-  if (!farewell) fail(ncclRemoteError, "none");
-  EXPECT(farewell->state > health::PeerState::kPresent && farewell->state < health::PeerState::kDied);
-  EXPECT(bytes.ends_with(farewell->reason));
+  const auto parsed = health::RemoteLiveness::parseDisconnectReason(1, bytes);
+  if (!parsed) fail(ncclRemoteError, "none");
+  EXPECT(parsed->state > health::PeerState::kPresent && parsed->state < health::PeerState::kDied);
+  EXPECT(bytes.ends_with(parsed->reason));
 }
 
 constexpr std::array kProxyParsers{

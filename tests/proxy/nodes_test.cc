@@ -88,7 +88,7 @@ TEST_P(RemoteDeparture, ADeathFailsEvenRanksThatOnlyItsRelayServes) {
   });
 }
 
-TEST_P(RemoteDeparture, AFarewellSaysHowAndWhen) {
+TEST_P(RemoteDeparture, ADisconnectReasonSaysHowAndWhen) {
   for (const bool aborts : {false, true}) {
     run({.ranks = 3, .nodes = "0,0,1"}, [&](Rank& rank) {
       Step step(rank, randomRouting({3, 6, 2}, {20}));
@@ -167,17 +167,17 @@ TEST(ClustersPage, GivesTheSizesThatTheLibraryWorksOut) {
     std::vector<int> nodes;
     for (int rank = 0; rank < ranks; ++rank) nodes.push_back(rank / 8);
     const Topology topology(nodes);
-    const ProxyMap port{
+    const ProxyMap channel{
         WorkspaceMap::make({ranks, 14 << 20, 0, 0, &topology, comm::defaultLinkRingBytes(topology, true)})};
-    table += fmt::format("| {} | {:.0f} | {:.0f} | {} ", ranks, port.map.bytes / 1048576.0,
-                         port.ringBytes() / 1048576.0, ranks - 8);
+    table += fmt::format("| {} | {:.0f} | {:.0f} | {} ", ranks, channel.map.bytes / 1048576.0,
+                         channel.ringBytes() / 1048576.0, ranks - 8);
     const int experts = std::max(256, ranks);
     for (const auto& [path, tokens] : {std::pair{NetPath::kRelay, 4096}, {NetPath::kDirect, 128}}) {
       const Tiling out = tileDispatch(
-          port.map, {8, 2 * kHidden, kHidden / 128, 4, quantFormat(epcclQuantizeFp8Per128)}, false, path);
+          channel.map, {8, 2 * kHidden, kHidden / 128, 4, quantFormat(epcclQuantizeFp8Per128)}, false, path);
       const Load dispatch = loadOf(topology, out, experts, tokens, experts / ranks);
       const Load combine =
-          loadOf(topology, tileCombine(port.map, 2 * kHidden, 0, false, path), experts, tokens, 0);
+          loadOf(topology, tileCombine(channel.map, 2 * kHidden, 0, false, path), experts, tokens, 0);
       const double bytes = dispatch.bytes + combine.bytes;
       table += fmt::format("| {:.0f} | {:.1f} | {:.0f} ", dispatch.messages + combine.messages, bytes / 1e6,
                            bytes * 8 / 400e3);

@@ -23,7 +23,7 @@ Rank::Rank(Team& team, int thread, const Options& options) : team_(team), thread
     createCommunicator(options);
     device_ = onGpu() ? makeCudaDevice(info_.cudaDevice, info_.nodes > 1) : makeHostDevice();
     if (options.waits) waits_ = device_->upload(std::vector<int64_t>(count()));
-    findSeats();
+    gatherInfos();
     nodes_.direct = options.direct;
   });
 }
@@ -58,7 +58,7 @@ void Rank::createCommunicator(const Options& options) {
   check(epcclCommGetInfo(comm_, &info_), "epcclCommGetInfo");
 }
 
-void Rank::findSeats() {
+void Rank::gatherInfos() {
   RankInfo info{.ringsOnGpu = info_.linkRings == epcclLinkRingsGpu,
                 .node = static_cast<int>(info_.node),
                 .pid = getpid(),

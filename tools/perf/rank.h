@@ -68,7 +68,7 @@ class Rank {
 
  private:
   void createCommunicator(const Options& options);
-  void findSeats();
+  void gatherInfos();
 
   Team& team_;
   int thread_;

@@ -49,7 +49,7 @@ class PairRings {
 };
 
 // Dispatch keeps one ring that all ranks read, so that a tile is staged once. A ready signal names the cell.
-// Making room in it takes the routing: see SharedRingSender.
+// Making room in it takes the routing: see DispatchOutbound.
 class SharedRing {
  public:
   __device__ explicit SharedRing(const StepContext& step) : step_(step) {}

@@ -51,7 +51,7 @@ class PieceSum {
   Accumulator<Row, kPieceRounds> sum_;
 };
 
-// Each of the `lanes`, of which there is at least one, gives a term. It is not inlined, so that both phases
+// Each of the `lanes`, of which there is at least one, gives a term. It is not inlined, so that both parts
 // of a combine run one copy.
 template <class Row>
 __device__ __noinline__ void sumRows(uint32_t lanes, const std::byte* from, float weight, std::byte* to,
