@@ -22,9 +22,9 @@ constexpr auto kTable = std::to_array<Setting>({
     {"EPCCL_REUSE_NCCL_COMM", nullptr, kFlag, "on", "",
      "Use the caller's NCCL communicator when every rank passes one."},
     {"EPCCL_BULK_COPY", nullptr, kFlag, "on", "",
-     "Use bulk asynchronous copies on SM90 and later; off selects the SM80 vector path."},
+     "Use TMA copies on SM90 and later; off selects the SM80 vector path."},
     {"EPCCL_PHASED_KERNELS", nullptr, kFlag, "on", "",
-     "Let small batches skip the pipeline of the GPU kernels, for lower latency."},
+     "Let small batches take the one-shot kernels, for lower latency."},
     {"EPCCL_FIRST_STEP", nullptr, kInteger, "1", "0..4294967295",
      "First sequence number, to test wrap-around."},
 
