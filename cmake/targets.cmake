@@ -14,7 +14,7 @@
 #       A GoogleTest program in tests/, with GoogleMock, and the main() of tests/runner. The label is
 #       host, gpu or rdma. Each case has TIMEOUT seconds (default 120).
 #
-#   epccl_register_tests(net_test LABEL rdma FILTER "Verbs*" [ENVIRONMENT A=1 ...] [TIMEOUT 300])
+#   epccl_register_tests(net_test LABEL rdma FILTER "Verbs*" [ENVIRONMENT A=1 ...] [TIMEOUT 300] [PROPERTIES ...])
 #       Runs the cases of a test program under a further label.
 
 if(POLICY CMP0174)
@@ -87,7 +87,7 @@ function(epccl_add_tool name)
 endfunction()
 
 function(epccl_register_tests program)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "LABEL;FILTER;TIMEOUT" "ENVIRONMENT")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "LABEL;FILTER;TIMEOUT" "ENVIRONMENT;PROPERTIES")
   if(NOT arg_LABEL MATCHES "^(host|gpu|rdma)$")
     message(FATAL_ERROR "${program}: LABEL must be host, gpu or rdma, not '${arg_LABEL}'")
   endif()
@@ -97,7 +97,7 @@ function(epccl_register_tests program)
   if(NOT arg_TIMEOUT)
     set(arg_TIMEOUT 120)
   endif()
-  set(properties LABELS ${arg_LABEL} TIMEOUT ${arg_TIMEOUT})
+  set(properties LABELS ${arg_LABEL} TIMEOUT ${arg_TIMEOUT} ${arg_PROPERTIES})
   foreach(setting IN LISTS arg_ENVIRONMENT)
     string(REGEX REPLACE "^([^=]+)=(.*)$" "\\1=set:\\2" setting "${setting}")
     list(APPEND modifications "${setting}")

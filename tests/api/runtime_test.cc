@@ -16,6 +16,27 @@ namespace {
 
 EPCCL_GPU_SUITE(Runtime);
 
+TEST_P(Runtime, TraceNamesTheKernelOfEachCall) {
+  for (const std::string level : {"info", "trace"}) {
+    std::string dispatched;
+    std::string combined;
+    testing::internal::CaptureStderr();
+    run({.ranks = 1, .environment = {{"EPCCL_DEBUG", level}}}, [&](Rank& rank) {
+      REQUIRE(*rank.stats().kernel == '\0');
+      Step step(rank, randomRouting({1, 4, 2}, {8}), {.sms = 1}, {.sms = 2});
+      step.dispatch.run(step.plan);
+      dispatched = rank.stats().kernel;
+      step.combine.run(step.plan);
+      combined = rank.stats().kernel;
+    });
+    const std::string log = testing::internal::GetCapturedStderr();
+    EXPECT_NE(dispatched.find("dispatch"), std::string::npos) << dispatched;
+    EXPECT_NE(combined.find("combine"), std::string::npos) << combined;
+    for (const std::string& call : {dispatched + " on up to 1 SMs", combined + " on up to 2 SMs"})
+      EXPECT_EQ(log.find("TRACE rank 0: kernel " + call) != std::string::npos, level == "trace") << log;
+  }
+}
+
 void* driverFunction(const char* name) {
   void* address = nullptr;
   cudaDriverEntryPointQueryResult found{};

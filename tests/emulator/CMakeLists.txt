@@ -12,6 +12,7 @@ endif()
 # The kernels and a CUDA runtime. It is shared, so that after a change to a kernel nothing else need be built.
 get_property(kernels GLOBAL PROPERTY EPCCL_KERNELS)
 add_library(epccl_emulator SHARED devices.cc effects.cc fiber.cc grid.cc memory.cc report.cc streams.cc ${kernels}
+                                  "${PROJECT_SOURCE_DIR}/src/gpu/launch/choice.cc"
                                   "${PROJECT_SOURCE_DIR}/src/gpu/runtime/check.cc")
 set_target_properties(epccl_emulator PROPERTIES CXX_VISIBILITY_PRESET default)
 target_include_directories(epccl_emulator BEFORE PUBLIC include ..)
@@ -43,12 +44,26 @@ epccl_register_tests(gpu_test_emulated LABEL host ENVIRONMENT EPCCL_TEST_REQUIRE
 # These need a real GPU, or take as long as all the others together.
 set(left_out Huge.* Layer.* Split.WhatExceedsTheCapacity* Graphs.QueuedReplays* Waiting.ACallTimesOutInTheMiddle*
              Sizes.FarMoreTokens* BlockingLaunches.*)
+set(reads_the_trace Runtime.TraceNames*)
 set(many_ranks ManyRanks.* Crowd.* Property.ThirtyFive*)
-list(APPEND left_out ${many_ranks})
+list(APPEND left_out ${many_ranks} ${reads_the_trace})
 list(JOIN left_out ":Gpu/" left_out)
 epccl_add_emulated(api_test_emulated api_test)
+target_sources(api_test_emulated PRIVATE kernel_log.cc)
+set(environment EPCCL_TEST_REQUIRE_GPU=1 EPCCL_TEST_SMALL=1 EPCCL_TEST_TIMEOUT=50)
+set(kernel_log "${CMAKE_CURRENT_BINARY_DIR}/kernel-log")
 epccl_register_tests(api_test_emulated LABEL host FILTER "Gpu/*-Gpu/${left_out}"
-                     ENVIRONMENT EPCCL_TEST_REQUIRE_GPU=1 EPCCL_TEST_SMALL=1 EPCCL_TEST_TIMEOUT=50)
+                     ENVIRONMENT ${environment} "EPCCL_TEST_KERNEL_LOG=${kernel_log}"
+                     PROPERTIES FIXTURES_REQUIRED empty_kernel_log FIXTURES_SETUP kernel_log)
+
+# Those cases must between them run every row of gpu/launch/kernel_table.h.
+add_test(NAME host.emulated.EmptyKernelLog COMMAND "${CMAKE_COMMAND}" -E rm -rf "${kernel_log}")
+set_tests_properties(host.emulated.EmptyKernelLog PROPERTIES LABELS host FIXTURES_SETUP empty_kernel_log)
+add_test(NAME host.emulated.EveryKernelHasRun COMMAND api_test_emulated --gtest_filter=KernelLog.*)
+set_tests_properties(host.emulated.EveryKernelHasRun PROPERTIES LABELS host FIXTURES_REQUIRED kernel_log
+                     ENVIRONMENT "EPCCL_TEST_KERNEL_LOG=${kernel_log}")
+add_test(NAME host.emulated.Trace COMMAND api_test_emulated --gtest_filter=Gpu/${reads_the_trace})
+set_tests_properties(host.emulated.Trace PROPERTIES LABELS host TIMEOUT 120 ENVIRONMENT "${environment}")
 
 # Up to 72 ranks, on nine GPUs. Their threads would starve other tests.
 list(JOIN many_ranks ":Gpu/" many_ranks)

@@ -203,6 +203,11 @@ TEST_P(Perf, FiguresFollowTheirDefinitions) {
     const auto number = [&](const char* key) { return result.at(key).get<double>(); };
     EXPECT_EQ(result.at("op"), op);
     EXPECT_EQ(result.at("tokens"), kTokens);
+    if (calls == 1) {
+      EXPECT_THAT(result.at("kernel").get<std::string>(), HasSubstr(onGpu() ? op : "cpu"));
+    } else {
+      EXPECT_TRUE(result.at("kernel").is_null());
+    }
     EXPECT_EQ(result.at("peer_rows"), calls * peerPairs(2, kTokens, 8, 2));
     EXPECT_EQ(result.at("net_rows"), 0);
     EXPECT_NEAR(number("floor_us") * report.at("copy_rate").get<double>() * 1e3, calls * leastBytes, 1);

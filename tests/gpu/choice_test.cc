@@ -1,0 +1,132 @@
+// Which kernel a call is given. A wrong choice gives right results slowly, so no other test would notice.
+#include "gpu/launch/choice.h"
+
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <set>
+#include <string>
+
+namespace epccl::gpu {
+namespace {
+
+constexpr int kRanks = 8;
+constexpr uint32_t kDepth = 128;
+constexpr Tiling kTiling{.tiles = 1, .depth = kDepth};
+constexpr PlanView kPlan{
+    .topk = 8, .layout = epcclExpertMajor, .maxTokens = kDepth, .maxRecvTokens = kRanks * kDepth};
+
+void* const kAligned = reinterpret_cast<void*>(0x1000);
+void* const kOdd = reinterpret_cast<void*>(0x1008);
+const uint64_t kSomeAddresses[kRanks] = {};
+
+// One node of Hopper GPUs, and calls that exactly fill the rings.
+struct Case {
+  Case() {
+    comm.map.ranks = kRanks;
+    comm.hasTma = comm.oneShots = true;
+    dispatch.common.tiling = combine.common.tiling = kTiling;
+    dispatch.plan = combine.plan = kPlan;
+    dispatch.in.tokens = combine.out.tokens = kDepth;
+    dispatch.in.rows = combine.in.rows = dispatch.out.rows = combine.out.rows = kAligned;
+    dispatch.inRowBytes = dispatch.outRowBytes = combine.rowBytes = 1024;
+  }
+
+  DeviceComm comm{};
+  DispatchCall dispatch{};
+  CombineCall combine{};
+  AllToAllCall allToAll{};
+};
+using Change = std::function<void(Case&)>;
+
+template <class Call>
+std::string kernelFor(
+    Call Case::*call, const Change& change = [](Case&) {}) {
+  Case changed;
+  change(changed);
+  const KernelId kernel = chooseKernel(changed.comm, changed.*call);
+  return kernel < std::size(kKernels) ? kKernels[kernel].name : "none";
+}
+
+template <class Call>
+void expectKernel(const char* name, Call Case::*call, std::initializer_list<Change> changes) {
+  for (const Change& change : changes)
+    EXPECT_EQ(kernelFor(call, change), name) << "for change " << &change - changes.begin();
+}
+
+TEST(KernelChoice, NamesAreUnique) {
+  std::set<std::string> names;
+  for (const Kernel& kernel : kKernels) EXPECT_TRUE(names.insert(kernel.name).second) << kernel.name;
+}
+
+TEST(KernelChoice, ABatchThatFitsTheRingsSkipsThePipeline) {
+  expectKernel(
+      "one_shot_dispatch", &Case::dispatch,
+      {[](Case&) {}, [](Case& c) { c.comm.map.ranks = 32; }, [](Case& c) { c.dispatch.plan.topk = 16; },
+       [](Case& c) { c.dispatch.in.quantize = epcclQuantizeFp8Per128; },
+       [](Case& c) { c.dispatch.in.flags = EPCCL_WEIGHTED | EPCCL_SPLIT | EPCCL_REUSE_ROUTING; }});
+  expectKernel("one_shot_combine", &Case::combine,
+               {[](Case&) {}, [](Case& c) { c.combine.in.flags = EPCCL_WEIGHTED; },
+                [](Case& c) { c.combine.in.flags = EPCCL_TOKEN_WEIGHTS; },
+                [](Case& c) {
+                  c.combine.out.tokens = 4096; /* room that the plan cannot use */
+                }});
+}
+
+TEST(KernelChoice, ALargerBatchTakesThePipeline) {
+  expectKernel(
+      "pipelined_dispatch", &Case::dispatch,
+      {[](Case& c) { ++c.dispatch.in.tokens; }, [](Case& c) { c.dispatch.common.tiling.tiles = 2; },
+       [](Case& c) { c.dispatch.plan.maxRecvTokens += kRanks; }, [](Case& c) { c.dispatch.plan.topk = 17; },
+       [](Case& c) { c.dispatch.inRowBytes = 0; }, [](Case& c) { c.comm.oneShots = false; }});
+  expectKernel("pipelined_combine", &Case::combine,
+               {[](Case& c) { c.combine.plan.maxTokens = static_cast<int32_t>(++c.combine.out.tokens); },
+                [](Case& c) { c.combine.plan.maxRecvTokens += kRanks; },
+                [](Case& c) { c.combine.rowBytes = 0; }, [](Case& c) { c.comm.oneShots = false; }});
+  EXPECT_EQ(kernelFor(&Case::allToAll), "pipelined_all_to_all");
+}
+
+TEST(KernelChoice, CombineInPlaceSkipsThePipelineAtAnySize) {
+  expectKernel("one_shot_combine", &Case::combine, {[](Case& c) {
+                 c.combine.plan.layout = epcclRankMajor;
+                 c.combine.out.tokens = c.combine.plan.maxTokens = 4096;
+                 c.combine.readableInPlace = true;
+                 c.combine.registeredAddresses = kSomeAddresses;
+               }});
+}
+
+TEST(KernelChoice, ACommunicatorsNeedsApplyToEveryOperation) {
+  const std::initializer_list<Change> needs = {
+      [](Case& c) { c.comm.map.linkBankBytes = 1; }, [](Case& c) { c.comm.map.masking = true; },
+      [](Case& c) { c.comm.map.ranks = 33; }, [](Case& c) { c.comm.hasTma = false; }};
+  expectKernel("pipelined_dispatch_general", &Case::dispatch, needs);
+  expectKernel("pipelined_combine_general", &Case::combine, needs);
+  expectKernel("pipelined_all_to_all_general", &Case::allToAll, needs);
+}
+
+TEST(KernelChoice, ACallNeverGetsAKernelThatLacksWhatItNeeds) {
+  expectKernel("pipelined_dispatch_general", &Case::dispatch,
+               {[](Case& c) { c.dispatch.plan.topk = 33; }, [](Case& c) { c.dispatch.in.rows = kOdd; },
+                [](Case& c) { c.dispatch.out.rows = kOdd; }, [](Case& c) { c.dispatch.inRowBytes += 2; },
+                [](Case& c) { c.dispatch.outRowBytes += 8; },
+                [](Case& c) { c.dispatch.scaleCount = c.dispatch.scaleBytes = 1; },
+                [](Case& c) { c.dispatch.in.quantize = epcclQuantizeFp8PerToken; },
+                [](Case& c) { c.dispatch.in.flags = EPCCL_SCALE_ROWS; },
+                [](Case& c) { c.dispatch.in.flags = kWeightsOnly; }});
+  expectKernel("pipelined_combine_general", &Case::combine,
+               {[](Case& c) { c.combine.plan.topk = 33; }, [](Case& c) { c.combine.in.rows = kOdd; },
+                [](Case& c) { c.combine.out.rows = kOdd; }, [](Case& c) { c.combine.rowBytes += 2; },
+                [](Case& c) { c.combine.out.biases[1] = kAligned; },
+                [](Case& c) { c.combine.in.flags = EPCCL_WEIGHT_GRADS; },
+                [](Case& c) {
+                  c.combine.plan.layout = epcclRankMajor;
+                  c.combine.in.flags = EPCCL_WEIGHTED;
+                },
+                [](Case& c) {
+                  c.comm.oneShots = false;
+                  c.combine.in.flags = EPCCL_TOKEN_WEIGHTS;
+                }});
+}
+
+}  // namespace
+}  // namespace epccl::gpu
