@@ -25,17 +25,19 @@ struct DispatchParams {
   SharedArray<float> warpMaxima;  // for the Quantizer
 };
 
+// It holds only references. An object that points into itself must lie in local memory, and with it all that
+// it refers to, so that the traits would no longer be constants.
 class Dispatcher {
  public:
   __device__ Dispatcher(const DispatchChannel& channel, const Pipeline& pipeline,
-                        const DispatchParams& params)
+                        const DispatchParams& params, const OutputLayout& layout, const Delivery& delivery)
       : step_(channel.step()),
         channel_(channel),
         pipeline_(pipeline),
         params_(params),
         call_(params.call),
-        layout_(channel, call_, params.layout),
-        delivery_(channel, call_, layout_) {}
+        layout_(layout),
+        delivery_(delivery) {}
 
   __device__ __forceinline__ void send(Worker worker, const Router& router) const {
     if (!movesRows()) return;
@@ -144,8 +146,8 @@ class Dispatcher {
   const Pipeline& pipeline_;
   const DispatchParams& params_;
   const DispatchCall& call_;
-  const OutputLayout layout_;
-  const Delivery delivery_;
+  const OutputLayout& layout_;
+  const Delivery& delivery_;
 };
 
 __device__ __forceinline__ void dispatch(StepContext& step, const DispatchParams& params) {
@@ -171,7 +173,9 @@ __device__ __forceinline__ void dispatch(StepContext& step, const DispatchParams
     __syncthreads();
   }
 
-  const Dispatcher dispatcher(channel, pipeline, params);
+  const OutputLayout layout(channel, call, params.layout);
+  const Delivery delivery(channel, call, layout);
+  const Dispatcher dispatcher(channel, pipeline, params, layout, delivery);
   pipeline.run([&](Worker worker) { dispatcher.send(worker, router); },
                [&](Readers readers) { dispatcher.read(readers); }, [&] { dispatcher.consume(); });
   dispatcher.finish();
