@@ -81,6 +81,11 @@ ncclResult_t epcclCommDestroy(epcclComm_t comm);
  * ncclCommAbort it frees nothing, so other threads stay safe; call epcclCommDestroy afterwards. */
 ncclResult_t epcclCommAbort(epcclComm_t comm);
 
+/* For a layer above this API that has refused a collective call by itself. As after a call that epccl
+ * refuses, peers that wait for it get `reason`, and this rank aborts, unless it makes a call within
+ * EPCCL_RETRY_TIMEOUT. */
+ncclResult_t epcclCommRefuse(epcclComm_t comm, const char* reason);
+
 /* Errors found while a call ran; the message is in epcclGetLastError. ncclInvalidArgument (a bad id, too
  * small an output) is given once and the communicator goes on. Any other error is final. The CPU engine
  * also returns these errors from the call itself. */

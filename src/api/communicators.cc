@@ -90,6 +90,11 @@ ncclResult_t epcclCommAbort(epcclComm_t comm) {
   return enter(__func__, [&] { communicatorOf(comm).abort(); });
 }
 
+ncclResult_t epcclCommRefuse(epcclComm_t comm, const char* reason) {
+  return enter(__func__,
+               [&] { communicatorOf(comm).status().rejectedCalls().note(&required(reason, "reason")); });
+}
+
 ncclResult_t epcclCommGetAsyncError(epcclComm_t comm, ncclResult_t* asyncError) {
   return enter(__func__, [&] {
     status::Status& status = communicatorOf(comm).status();

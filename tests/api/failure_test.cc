@@ -281,6 +281,20 @@ TEST_P(Refusal, PeersAreReleasedAndToldWhy) {
   }
 }
 
+TEST_P(Refusal, ALayerAboveCanGiveItsOwnReason) {
+  run(kImpatient, [](Rank& rank) {
+    Step step(rank, randomRouting({3, 8, 2}, {128}));
+    REQUIRE_ERROR(epcclCommRefuse(rank.comm, nullptr), ncclInvalidArgument, "reason");
+    if (rank.id == 1) {
+      REQUIRE_OK(epcclCommRefuse(rank.comm, "x is sparse"));
+    } else {
+      rank.expectReport(ncclRemoteError, {"rank 1 aborted", "x is sparse"},
+                        [&] { step.dispatch.run(step.plan); });
+    }
+    rank.barrier();
+  });
+}
+
 TEST_P(Refusal, ARetryGoesOnAndLeavesTheRankFreeToBeSlow) {
   run({.ranks = 2}, [](Rank& rank) {
     Step step(rank, randomRouting({2, 8, 2}, {128}));

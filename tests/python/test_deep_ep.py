@@ -19,7 +19,8 @@ from batches import (
     layout_of,
     make_buffer,
 )
-from epccl import _native, deep_ep
+from epccl import deep_ep
+from epccl._tokens import native_of
 from epccl.deep_ep import Buffer, ElasticBuffer
 
 
@@ -78,7 +79,7 @@ def test_a_mask_routes_over_more_ranks_than_ids_can_name(
 ) -> None:
     batch = Batch(topk=2)
     layout = layout_of(buffer, batch)
-    monkeypatch.setattr(_native, "MAX_TOPK", 2)
+    monkeypatch.setattr(deep_ep._normal, "MAX_TOPK", 2)
     assert_same(buffer.dispatch(batch.x, **layout)[0], batch.rank_major()[0])
     if len(batch.x):
         with pytest.raises(ValueError, match="^is_token_in_rank "):
@@ -169,7 +170,9 @@ def test_a_split_call_keeps_its_tensors_until_its_hook_has_run() -> None:
         results = buffer.low_latency_dispatch(x, batch.ids, 33, 12, use_fp8=False, return_recv_hook=True)
         if run_hook:
             results[-1]()
-        tensors = [weakref.ref(tensor) for tensor in (x, *results[:2], results[2].routing.memory)]
+        tensors = [
+            weakref.ref(tensor) for tensor in (x, *results[:2], native_of(results[2].plan._token).routes()[0])
+        ]
         del x, results
         assert [tensor() is None for tensor in tensors] == [run_hook] * 4
     dist.barrier()
@@ -264,6 +267,7 @@ def test_elastic_buffer(elastic: ElasticBuffer, nodes: int, expand: bool) -> Non
         by_rail = batch.from_ranks.view(nodes, -1).sum(0)
         assert_same(handle.psum_num_recv_tokens_per_scaleup_rank, by_rail.cumsum(0).int())
         assert handle.topk_idx is not batch.ids
+        assert_same(handle.topk_idx, batch.ids)
 
         slot_rows = torch.full_like(batch.local_ids, -1)
         for start, slots in zip(padded.cumsum(0) - padded, batch.slots if expand else (), strict=False):
@@ -360,7 +364,7 @@ def test_refusals_name_their_cause() -> None:
         ("num_experts", lambda: elastic.dispatch(x, ids, num_max_tokens_per_rank=5)),
         ("do_expand", lambda: elastic.dispatch(x, handle=newer)),
         ("topk_weights", lambda: elastic.combine(wide, newer, weights)),
-        ("epcclPlanGetSlotRows: plan", handle.routing.slot_rows),
+        ("epcclPlanGetSlotRows: plan", handle.plan.slot_rows),
     ]:
         with pytest.raises(epccl.ArgumentError, match=f"^{name} "):
             call()

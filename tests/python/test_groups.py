@@ -22,7 +22,7 @@ def votes(monkeypatch: pytest.MonkeyPatch) -> list[int]:
     pointers = []
     create = _native.Comm
 
-    def spy(size: int, unique_id: bytes, rank: int, nccl: int, config: _native.Config) -> _native.Comm:
+    def spy(size: int, unique_id: bytes, rank: int, nccl: int, config: dict) -> _native.Comm:
         pointers.append(nccl)
         return create(size, unique_id, rank, nccl if DEVICE.type == "cuda" else 0, config)
 

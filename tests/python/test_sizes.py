@@ -6,19 +6,14 @@ import epccl
 import pytest
 import torch
 from batches import DEVICE, RANKS, Batch
-from epccl import _native
-from epccl._calls import Geometry
+from epccl._requests import LAYOUTS, worst_capacity
 from epccl.deep_ep import Buffer
-from epccl.deep_ep._elastic import _deep_ep_rows
-
-LAYOUTS = {"rank": _native.RANK_MAJOR, "expert": _native.EXPERT_MAJOR, "masked": _native.MASKED}
+from epccl.deep_ep._elastic_handle import expanded_rows
 
 
 def capacity_in_c(layout: str, experts: int, topk: int, alignment: int, max_tokens: int) -> int:
-    shape = _native.Shape()
-    shape.layout, shape.experts, shape.topk = LAYOUTS[layout], experts, topk
-    shape.alignment, shape.max_tokens = alignment, max_tokens
-    return epccl.communicator()._native.plan_sizes(shape)[1]
+    """By the function that epcclPlanGetSizes calls."""
+    return worst_capacity(layout, RANKS * max_tokens, topk, -(-experts // RANKS), alignment)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -34,8 +29,8 @@ def test_the_default_capacity_is_that_of_the_c_api(layout: str) -> None:
 
 def test_deep_eps_shape_holds_the_worst_case() -> None:
     for local, topk, alignment, pairs in itertools.product((1, 3, 32), (1, 2, 8), (1, 3, 128), (0, 1, 4, 99)):
-        geometry = Geometry(_native.EXPERT_MAJOR, RANKS * local, local, topk, alignment)
-        assert _deep_ep_rows(geometry, pairs) >= geometry.worst_capacity(pairs)
+        worst = worst_capacity("expert", pairs, topk, local, alignment)
+        assert expanded_rows(pairs, topk, local, alignment) >= worst
 
 
 def test_one_graph_serves_every_size() -> None:

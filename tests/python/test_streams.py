@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from batches import DEVICE, RANKS, Batch, assert_masked_rows, assert_same, layout_of
-from epccl._streams import SideTransfer, Transfer
+from epccl import _streams
 from epccl.deep_ep import Buffer, ElasticBuffer
 from torch import Tensor
 
@@ -42,13 +42,13 @@ def test_the_fill_never_races_with_a_transfer(buffer: Buffer, nodes: int) -> Non
 @pytest.fixture
 def late_fills(monkeypatch: pytest.MonkeyPatch) -> None:
     """Queues a long kernel ahead of every allocation's fill."""
-    empty = Transfer.empty
+    allocate = _streams._allocate
 
-    def late(self: Transfer, *args: Any) -> Tensor:  # noqa: ANN401
+    def late(*args: Any) -> Tensor:  # noqa: ANN401
         torch.cuda._sleep(MILLISECOND)
-        return empty(self, *args)
+        return allocate(*args)
 
-    monkeypatch.setattr(Transfer, "empty", late)
+    monkeypatch.setattr(_streams, "_allocate", late)
 
 
 def test_it_does_race_if_the_streams_are_ordered_first(
@@ -56,11 +56,10 @@ def test_it_does_race_if_the_streams_are_ordered_first(
 ) -> None:
     buffer, batch = Buffer(dist.group.WORLD), Batch()
     handle = buffer.dispatch(batch.x, topk_idx=batch.ids, **layout_of(buffer, batch))[4]
-    begin = SideTransfer.begin
-    monkeypatch.setattr(SideTransfer, "__enter__", lambda self: (begin(self), self)[1])
-    monkeypatch.setattr(SideTransfer, "begin", lambda self: self._side.cuda_stream)
+    monkeypatch.setattr(_streams, "hand_over", lambda stream, _: stream.cuda_stream)
     spoilt = False
     for _ in range(20):
+        buffer.get_comm_stream().wait_stream(torch.cuda.current_stream())
         rows, *_, event = buffer.dispatch(batch.x, handle, async_finish=True)
         event.current_stream_wait()
         spoilt |= bool(rows.isnan().any())

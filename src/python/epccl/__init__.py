@@ -9,20 +9,28 @@ except ImportError as error:
         f"{error}. epccl needs hwloc 2: `apt install libhwloc15`, or `dnf install hwloc-libs`."
     ) from None
 
-from ._communicator import Communicator, communicator
-from ._moe import Dispatched, Plan, combine, dispatch
-from ._native import ArgumentError, Error, RemoteError
+from ._communicator import Communicator, Stats, communicator
+from ._groups import Group
+from ._moe import combine, dispatch, redispatch
+from ._native import MAX_TOPK, ArgumentError, DataError, Error, RemoteError
+from ._results import Counters, Dispatched, Plan
 
 __version__ = ".".join(str(_native.VERSION_CODE // unit % 100) for unit in (10000, 100, 1))
 
 __all__ = [
+    "MAX_TOPK",
     "ArgumentError",
     "Communicator",
+    "Counters",
+    "DataError",
     "Dispatched",
     "Error",
+    "Group",
     "Plan",
     "RemoteError",
+    "Stats",
     "combine",
     "communicator",
     "dispatch",
+    "redispatch",
 ]

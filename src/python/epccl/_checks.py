@@ -1,10 +1,11 @@
 """Checks of arguments. The library sees only addresses, so shapes and types must be right before it runs."""
 
-from collections.abc import Mapping, Sequence
-from typing import SupportsIndex, TypeVar
+from collections.abc import Sequence
+from typing import SupportsIndex
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 from . import _native
 from ._native import ArgumentError
@@ -19,7 +20,47 @@ INT64 = (torch.int64,)
 _INTEGERS = (int, torch.SymInt)  # not a union, which torch.compile cannot trace in PyTorch 2.8
 _MOST = 2**31 - 1
 _MOST_ALIGNMENT = 2**16
-_Value = TypeVar("_Value")
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def ceil_div(value: int, unit: int) -> int:
+    return (value + unit - 1) // unit
+
+
+def round_up(value: int, unit: int) -> int:
+    return ceil_div(value, unit) * unit
+
+
+def _resolve(name: str, value: Tensor) -> Tensor:
+    """A plain tensor with the same values and gradient, or a fake one."""
+    kind = type(value)
+    if kind not in _PLAIN:
+        if is_fake(value):
+            return value
+        if kind.__torch_dispatch__ is Tensor.__torch_dispatch__:  # its memory holds its values
+            value = value.as_subclass(Tensor)
+        elif hasattr(value, "trigger_wait"):  # the output of a collective, which any operation waits for
+            value = value.clone() if value.requires_grad and torch.is_grad_enabled() else value.trigger_wait()
+        if type(value) not in _PLAIN:
+            raise ArgumentError(f"{name} is a {kind.__name__}; it must be a plain tensor")
+    if value.layout != torch.strided or value.is_nested or value.is_quantized:
+        raise ArgumentError(f"{name} is sparse, nested or quantised by PyTorch; it must be a plain tensor")
+    if torch._C._functorch.is_functorch_wrapped_tensor(value):
+        raise ArgumentError(f"{name} comes from a torch.func transform, which epccl does not support")
+    if value._is_zerotensor():
+        return value.clone()
+    if not value.is_meta and value.numel() > 0 and value.untyped_storage().nbytes() == 0:
+        raise ArgumentError(f"{name} has no memory; its storage has been freed")
+    return value
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy whose memory holds its values in order."""
+    return tensor.resolve_conj().resolve_neg().contiguous()
+
+
+def dense_or_none(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else dense(tensor)
 
 
 def check_tensor(
@@ -29,9 +70,11 @@ def check_tensor(
     shape: Sequence[int | None],
     dtypes: Sequence[torch.dtype] | None = None,
 ) -> Tensor:
-    """A None in `shape` admits any size."""
+    """Gives the tensor to use in its place. A None in `shape` admits any size."""
     if not isinstance(value, Tensor):
         raise ArgumentError(f"{name} must be a tensor, not {type(value).__name__}")
+    if not torch.compiler.is_compiling():
+        value = _resolve(name, value)
     if value.device != device:
         raise ArgumentError(f"{name} is on {value.device}, but the communicator is on {device}")
     if dtypes is not None and value.dtype not in dtypes:
@@ -49,12 +92,23 @@ def check_tensor(
 
 
 def check_output(
-    name: str, value: object, device: torch.device, shape: Sequence[int], dtypes: Sequence[torch.dtype]
+    name: str,
+    value: object,
+    device: torch.device,
+    shape: Sequence[int],
+    dtypes: Sequence[torch.dtype],
+    strides: tuple[int, ...] | None = None,
 ) -> Tensor:
-    """For a tensor that is written in place, where a contiguous copy would not do."""
+    """For a tensor that is written in place, where a copy would not do."""
     tensor = check_tensor(name, value, device, shape, dtypes)
-    if not tensor.is_contiguous():
+    if tensor.is_neg() or tensor.is_conj() or (isinstance(value, Tensor) and value._is_zerotensor()):
+        raise ArgumentError(f"{name} is a lazy view, which cannot be written")
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise ArgumentError(f"{name} requires a gradient, so it cannot be written")
+    if strides is None and not tensor.is_contiguous():
         raise ArgumentError(f"{name} must be contiguous")
+    if strides is not None and tensor.stride() != strides:
+        raise ArgumentError(f"{name} has strides {list(tensor.stride())}; they must be {list(strides)}")
     return tensor
 
 
@@ -91,7 +145,7 @@ def check_alignment(name: str, value: object) -> int:
     return check_count(name, value, 1, _MOST_ALIGNMENT)
 
 
-def check_choice(name: str, value: str, choices: Mapping[str, _Value]) -> _Value:
+def check_choice(name: str, value: object, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ArgumentError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, choices))}")
-    return choices[value]
+    return value

@@ -1,25 +1,26 @@
 """Communicators, and the one that each group has."""
 
 import contextlib
-import itertools
 import os
-import weakref
+from typing import NamedTuple, NoReturn
 
 import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from . import _groups, _native
-from ._checks import check_count
+from ._checks import INT32, ceil_div, check_count, check_experts, check_output, round_up
 from ._groups import Group
 from ._native import ArgumentError
+from ._rendezvous import rendezvous
+from ._tokens import new_token
 
 Device = torch.device | str | int
 
-# A custom op takes only tensors and numbers, so it finds its communicator here.
-by_key: "weakref.WeakValueDictionary[int, Communicator]" = weakref.WeakValueDictionary()
-_keys = itertools.count()
 
-
-def _resolve_device(device: Device | None) -> torch.device:
+def _resolve_device(device: Device | None, group: Group | None) -> torch.device:
+    if device is None and isinstance(group, DeviceMesh):
+        device = group.device_type
     if device is None:
         setting = os.environ.get("EPCCL_DEVICE", "").strip().lower()
         device = "cuda" if setting == "cuda" or (setting != "host" and torch.cuda.is_available()) else "cpu"
@@ -34,17 +35,40 @@ def _resolve_device(device: Device | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if given.index is None else given.index)
 
 
-class Communicator:
-    """The ranks of a group, and a workspace on one device. Creating one is collective; nothing else here is.
-
-    Args:
-        group: a process group with any backend, or an mpi4py communicator; None is the default group.
-        device: None follows `EPCCL_DEVICE`, and is otherwise the current GPU, or the CPU without one.
-        sms: the SM budget of calls that name none; 0 follows `EPCCL_SMS`.
-        timeout: seconds that any wait for another rank may last; None follows `EPCCL_TIMEOUT`.
+class Stats(NamedTuple):
+    """Totals over a rank's finished calls.
 
     Attributes:
-        nodes: sets of ranks that can map each other's memory.
+        peer_rows: rows that it has read from other ranks.
+        net_rows: rows that came to it over the network.
+        wire_bytes: all that it has sent to other nodes, in `wire_messages` messages.
+        kernel: what its latest call was given, for logs. Names may change between releases.
+    """
+
+    peer_rows: int
+    net_rows: int
+    wire_bytes: int
+    wire_messages: int
+    kernel: str
+
+
+class Communicator:
+    """The ranks of a group, and a workspace on one device. Creating one and `barrier` are collective.
+
+    A copy of a model shares its communicator.
+
+    Args:
+        group: a process group with any backend, a mesh of one dimension, or an mpi4py communicator; None is
+            the default group.
+        device: None is the mesh's; or follows `EPCCL_DEVICE`, and is otherwise the current GPU, or else the
+            CPU.
+        sms: the SM budget of calls that name none; 0 follows `EPCCL_SMS`.
+        timeout: seconds that any wait for another rank may last; None follows `EPCCL_TIMEOUT`.
+        split_bytes: room for the first halves of split calls, as `split_bytes_for` reckons it.
+        masking: goes on without ranks that are masked or gone.
+
+    Attributes:
+        nodes: sets of ranks that can map each other's memory; this rank's is `node`.
         reuses_nccl: whether the group's NCCL communicator was borrowed, which needs one on every rank.
     """
 
@@ -55,33 +79,76 @@ class Communicator:
         device: Device | None = None,
         sms: int = 0,
         timeout: float | None = None,
+        split_bytes: int = 0,
+        masking: bool = False,
     ) -> None:
-        group = _groups.resolve(group)
-        self.rank, self.size = _groups.rank_and_size(group)
-        self.device = _resolve_device(device)
-        on_gpu = self.device.type == "cuda"
+        ranks = _groups.resolve(group)
+        self.rank, self.size = _groups.rank_and_size(ranks)
+        meeting = rendezvous(ranks)
+        try:
+            self.device = _resolve_device(device, group)
+            self.masking = bool(masking)
+            tile_bytes = _native.BANKS * self.size * _native.MAX_TILE_BYTES
+            tiles = ceil_div(check_count("split_bytes", split_bytes, 0, 2**63), tile_bytes)
+            settings = dict(
+                device=self.device,
+                sms=check_count("sms", sms),
+                timeout=0.0 if timeout is None else _check_seconds("timeout", timeout),
+                no_nccl_reuse=os.environ.get("EP_REUSE_NCCL_COMM", "").strip() == "0",
+                split_tiles=min(tiles, _native.MAX_MAILBOX_DEPTH),
+                masking=self.masking,
+            )
+            seconds = _native.seconds_of_setting("EPCCL_TIMEOUT") if timeout is None else timeout
+            unique_id = _native.unique_id() if self.rank == 0 else b""
+        except Exception as error:
+            meeting.withdraw(f"rank {self.rank} could not create its communicator: {error}")
+            raise
+        with torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext():
+            unique_id = meeting.meet(unique_id, seconds)
+            self._native = _native.Comm(
+                self.size, unique_id, self.rank, _groups.nccl_pointer(ranks), settings
+            )
+        self.nodes, self.node, self.sms, self.reuses_nccl, self.workspace_bytes = self._native.info()
+        with torch.inference_mode(False):
+            self._token = new_token(self._native)
 
-        config = self._config()
-        config.device = _native.DEVICE_CUDA if on_gpu else _native.DEVICE_HOST
-        config.sms = check_count("sms", sms)
-        config.timeout_seconds = 0.0 if timeout is None else _check_seconds("timeout", timeout)
-        config.no_nccl_reuse = int(os.environ.get("EP_REUSE_NCCL_COMM", "").strip() == "0")
-        with torch.cuda.device(self.device) if on_gpu else contextlib.nullcontext():
-            nccl = _groups.nccl_pointer(group)
-            self._native = _native.Comm(self.size, _groups.share_unique_id(group), self.rank, nccl, config)
+    @staticmethod
+    def split_bytes_for(tokens: int, row_bytes: int, ranks: int) -> int:
+        """The `split_bytes` with which a first half sends all of so many tokens, of any rank."""
+        row_bytes = _native.staged_row_bytes(check_count("row_bytes", row_bytes, 0, 2**40))
+        return round_up(_native.BANKS * ranks * tokens * row_bytes, 2 << 20)
 
-        info = self._native.info()
-        self.nodes = info.nodes
-        self.sms = info.sms
-        self.reuses_nccl = bool(info.reuses_nccl)
-        self.workspace_bytes = info.workspace_bytes
-        # What open split calls use. A later call may finish one, even if its caller has dropped it.
-        self._open_transfers: set[object] = set()
-        self._key = next(_keys)
-        by_key[self._key] = self
+    def local_experts(self, experts: int, rank: int | None = None) -> range:
+        """Those that this rank holds, or another, when a dispatch has no `placement`."""
+        fewer, larger = divmod(check_experts("experts", experts), self.size)
+        rank = self.rank if rank is None else check_count("rank", rank, 0, self.size - 1)
+        first = rank * fewer + min(rank, larger)
+        return range(first, first + fewer + (rank < larger))
 
-    def _config(self) -> _native.Config:
-        return _native.Config()
+    def barrier(self) -> None:
+        """On the current stream. With `masking`, it masks the ranks that stay away."""
+        self._native.barrier()
+
+    def set_mask(self, rank: int | None, masked: bool = True) -> None:
+        """Calls that follow in the current stream leave a rank out, or with None all others. It is local."""
+        self._check_masking()
+        number = -1 if rank is None else check_count("rank", rank, 0, self.size - 1)
+        self._native.set_mask(number, bool(masked))
+
+    def get_mask(self, out: Tensor | None = None) -> Tensor:
+        """int32 [R], written on the current stream: 1 for each masked rank, and otherwise 0."""
+        self._check_masking()
+        if out is None:
+            out = torch.empty(self.size, dtype=torch.int32, device=self.device)
+        self._native.get_mask(check_output("out", out, self.device, (self.size,), INT32).data_ptr())
+        return out
+
+    def _check_masking(self) -> None:
+        if not self.masking:
+            raise _native.Error("masks need a communicator made with masking=True")
+
+    def stats(self) -> Stats:
+        return Stats(*self._native.stats())
 
     def check(self) -> None:
         """Raises what the GPU has found in calls that have run so far. Every call also ends with this."""
@@ -91,6 +158,13 @@ class Communicator:
         """Also applies to calls that are waiting or captured."""
         self._native.set_timeout(_check_seconds("seconds", seconds))
 
+    def refuse(self, reason: str) -> None:
+        """Says that this rank did not make a collective call, as epccl's own calls do when they raise.
+
+        Unless it makes one within `EPCCL_RETRY_TIMEOUT`, peers that wait for it fail with this reason.
+        """
+        self._native.refuse(str(reason).encode(errors="replace").decode().replace("\0", " "))
+
     def abort(self) -> None:
         """From any thread: ends this rank's waits, fails its later calls and tells the peers."""
         self._native.abort()
@@ -98,6 +172,17 @@ class Communicator:
     def destroy(self) -> None:
         """Waits for this rank's eager calls and frees the workspace, as dropping the last reference does."""
         self._native.destroy()
+
+    def __copy__(self) -> "Communicator":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "Communicator":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a communicator belongs to its process; save the state_dict() of a model that has one"
+        )
 
     def __repr__(self) -> str:
         return f"<epccl.Communicator: rank {self.rank} of {self.size} on {self.device}>"
@@ -114,9 +199,11 @@ def communicator(group: Group | None = None, *, device: Device | None = None) ->
 
     Only the first call is collective, and the first after that communicator's `destroy()`.
     """
-    group = _groups.resolve(group)
-    device = _resolve_device(device)
-    notes = _groups.notes_on(group)
+    notes = _groups.notes_on(_groups.resolve(group))
+    try:
+        device = _resolve_device(device, group)
+    except ArgumentError:
+        return Communicator(group, device=device)  # which raises it too, and tells the peers
     known: Communicator | None = notes.get(device)
     if known is None or known._native.destroyed():
         known = notes[device] = Communicator(group, device=device)

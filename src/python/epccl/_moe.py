@@ -1,97 +1,42 @@
-"""The public dispatch and combine. torch.compile traces these, down to their custom ops."""
+"""The public dispatch and combine.
 
-from dataclasses import dataclass
-from typing import Literal
+An eager call hands its arguments to the native module unchecked, which costs least. If that cannot take one
+as it is, or a gradient is wanted, the call goes through _checked.py, as it always does under torch.compile.
+"""
+
+from collections.abc import Collection
+from typing import Any, Literal
 
 import torch
-from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
+from torch import Tensor, is_grad_enabled
+from torch.autograd import forward_ad
+from torch.autograd.graph import increment_version
+from torch.compiler import is_compiling
 
-from . import _calls, _native, _ops
-from ._checks import (
-    INT32,
-    QUANTIZABLE_TYPES,
-    SUMMABLE_TYPES,
-    check_alignment,
-    check_choice,
-    check_count,
-    check_experts,
-    check_ids,
-    check_scales,
-    check_tensor,
-)
+from . import _checked
+from ._checked import dispatched, stable
 from ._communicator import Communicator
-from ._native import ArgumentError
-from ._streams import Transfer
+from ._native import ArgumentError, DataError
+from ._requests import Combination, Payload, Routes
+from ._results import FIELDS, Counters, Dispatched, Plan
+from ._tokens import native_of, new_token
 
-_LAYOUTS = {"rank": _native.RANK_MAJOR, "expert": _native.EXPERT_MAJOR, "masked": _native.MASKED}
-_QUANTIZERS = {"fp8_per_128": _native.FP8_PER_128, "fp8_per_token": _native.FP8_PER_TOKEN}
-_SCALE_FORMATS = {
-    "float32": _native.SCALE_FLOAT32,
-    "power_of_two": _native.SCALE_POWER_OF_TWO,
-    "ue8m0": _native.SCALE_PACKED_UE8M0,
-}
+Quantize = Literal["fp8_per_128", "fp8_per_token"]
+ScaleFormat = Literal["float32", "power_of_two", "ue8m0"]
+Arguments = tuple[Any, ...]  # as one of the classes of _requests.py, which take longer to make
 
-
-@dataclass(eq=False, repr=False)
-class Plan:
-    """The routing of one dispatch, for `combine`. It holds no rows, and may be used any number of times."""
-
-    _token: Tensor
-    _device: torch.device
-    _tokens: int
-    _row_shape: tuple[int, ...]
-    _token_weights: Tensor | None
-    _slot_weights: Tensor | None
-    _zero_unused: bool
-    _sms: int
+_USUAL_OUTPUTS = ("ids", "weights", "counts", "offsets", "demand")
 
 
-@dataclass(eq=False)
-class Dispatched:
-    """What a dispatch brought to this rank.
-
-    Attributes:
-        rows: [capacity, H], or [L, capacity, H] in the masked layout.
-        scales: one row for each of `rows`, if scales were sent or made.
-        ids: local expert ids, or -1: [capacity, K] in the rank layout, otherwise one for each row.
-        weights: float32, shaped as `ids`, if weights were sent.
-        counts: int32 [L], each expert's slots.
-        offsets: int32 [L + 1], each expert's first row and then the end; in the rank layout, sums of counts.
-        demand: int64 [], the capacity that would have held everything.
-        host_counts: `counts` as a list, if the host waited for them.
-    """
-
-    rows: Tensor
-    scales: Tensor | None
-    ids: Tensor
-    weights: Tensor | None
-    counts: Tensor
-    offsets: Tensor
-    demand: Tensor
-    host_counts: list[int] | None
-    plan: Plan
+def _tensors_of(out: Dispatched | Tensor) -> tuple[Tensor | None, ...]:
+    if isinstance(out, Dispatched):
+        return tuple(map(vars(out).get, FIELDS))
+    return out, *[None] * (len(FIELDS) - 1)
 
 
-def _needs_op(*tensors: Tensor | None) -> bool:
-    """PyTorch's dispatcher costs more than the call itself, so plain inference goes round it."""
-    if torch.compiler.is_compiling():
-        return True
-    grad = torch.is_grad_enabled()
-    needed = False
-    for tensor in tensors:
-        if tensor is None:
-            continue
-        if unpack_dual(tensor).tangent is not None:  # either way it would be dropped unseen
-            raise ArgumentError("epccl has no forward-mode derivatives")
-        needed = needed or type(tensor) is not Tensor or (grad and tensor.requires_grad)
-    return needed
-
-
-def _count(
-    comm: Communicator, geometry: _calls.Geometry, ids: Tensor, placement: Tensor | None, sms: int
-) -> _calls.Counts:
-    return _calls.count(Transfer(comm.device), comm, geometry, ids, placement, sms)
+def _note_writes(tensors: tuple[Tensor | None, ...]) -> None:
+    """Tells autograd, which may have saved what they held."""
+    increment_version([tensor for tensor in tensors if tensor is not None])
 
 
 def dispatch(
@@ -108,20 +53,26 @@ def dispatch(
     drop_overflow: bool = False,
     zero_unused: bool | None = None,
     scales: Tensor | None = None,
-    quantize: Literal["fp8_per_128", "fp8_per_token"] | None = None,
-    scale_format: Literal["float32", "power_of_two", "ue8m0"] = "float32",
+    quantize: Quantize | None = None,
+    scale_format: ScaleFormat = "float32",
     column_major_scales: bool = False,
     placement: Tensor | None = None,
     local_experts: int | None = None,
     direct: bool = False,
+    device_tokens: Tensor | None = None,
+    outputs: Collection[str] = _USUAL_OUTPUTS,
+    counters: Counters | None = None,
+    out: Dispatched | Tensor | None = None,
+    split: bool = False,
+    stream: torch.cuda.Stream | None = None,
     sms: int = 0,
 ) -> Dispatched:
     """Sends each token to its experts' ranks, on the current stream. Collective, and so is its backward.
 
     Args:
-        x: [T, H] of any type. T may differ between ranks, and may be 0.
-        ids: int32 or int64 [T, K]; -1 is unrouted.
-        weights: [T, K], carried as float32.
+        x: [..., H] of any type. Its T tokens may differ in number between ranks, and may be none.
+        ids: int32 or int64 [..., K]; -1 is unrouted.
+        weights: [..., K], carried as float32.
         experts: E, over all ranks.
         layout: a row for each (token, rank); for each slot, by expert; or the same as [L, capacity, H].
         alignment: in the expert layout, each expert starts at a multiple of this many rows.
@@ -132,117 +83,207 @@ def dispatch(
         drop_overflow: rows beyond the capacity are dropped without an error.
         zero_unused: rows that nothing arrives in, and their gradients, are zero and not undefined. The
             default is to do so while gradients are enabled.
-        scales: [T, S] of 1, 2 or 4 bytes each, at any strides, to go with rows that are already narrow.
+        scales: [..., S] of 1, 2 or 4 bytes each, at any strides, to go with rows that are already narrow.
         quantize: turns BF16 or FP16 rows into FP8 e4m3 on the way, with scales in `scale_format`.
         column_major_scales: delivers scales with a stride of 1 between rows.
         placement: int32 [E]: expert e is local expert p % L of rank p // L, where p = placement[e].
         local_experts: L; the default is E / R, rounded up.
         direct: across nodes, sends straight to each rank and not once to each node; right for decode.
+        device_tokens: int32 []: only so many of the first tokens are sent. It is read when the call runs.
+        outputs: the fields of the result to make, besides its rows and scales.
+        counters: tensors that the call updates.
+        out: with `max_tokens`, a tensor for the rows, or an earlier result whose tensors are written again.
+        split: with `max_tokens`, only sends, and waits for no peer. `plan.complete()` receives.
+        stream: runs there, after what the current stream holds. Wait for it before you use the result.
         sms: the SM budget; 0 is the communicator's.
     """
+    grad = is_grad_enabled()
+    zero = (max_tokens is not None or layout == "masked") and (grad if zero_unused is None else zero_unused)
+    # fmt: off
+    routes = (
+        ids, experts, layout, alignment, max_tokens, capacity, placement, local_experts, direct,
+        device_tokens,
+    )
+    payload = (
+        x, weights, scales, quantize, scale_format, column_major_scales, drop_overflow, zero, outputs,
+        counters, None if out is None else _tensors_of(out), split, stream, sms,
+    )
+    # fmt: on
     if not isinstance(comm, Communicator):
         raise ArgumentError(f"comm must be an epccl.Communicator, not {type(comm).__name__}")
-    device = comm.device
-    tokens = check_tensor(
-        "x", x, device, (None, None), None if quantize is None else QUANTIZABLE_TYPES
-    ).shape[0]
-    topk = check_ids("ids", ids, device, tokens).shape[1]
-    if weights is not None:
-        weights = check_tensor("weights", weights, device, (tokens, topk), SUMMABLE_TYPES).float()
-    if scales is not None:
-        check_scales("scales", scales, device, tokens)
-        if quantize is not None:
-            raise ArgumentError("scales cannot be given with quantize, which makes them")
-    grad = torch.is_grad_enabled()
-    if grad and x.requires_grad and (quantize is not None or x.dtype not in SUMMABLE_TYPES):
-        raise ArgumentError("x requires a gradient, which needs BF16, FP16 or FP32 rows without quantize")
+    if not is_compiling():
+        return _dispatch_now(comm, routes, payload, grad)
+    if max_tokens is None or split or not _all_none(device_tokens, counters, out, stream):
+        return torch.compiler.disable(_dispatch_now)(comm, routes, payload, grad)  # type: ignore[no-any-return]
+    return _checked.dispatch(comm, Routes(*routes), Payload(*payload))
 
-    experts = check_experts("experts", experts)
-    fewest, most = _calls.ceil_div(experts, comm.size), _native.MAX_EXPERT_PLACES // comm.size
-    if placement is not None:
-        check_tensor("placement", placement, device, (experts,), INT32)
-    geometry = _calls.Geometry(
-        check_choice("layout", layout, _LAYOUTS),
-        experts,
-        fewest if local_experts is None else check_count("local_experts", local_experts, fewest, most),
-        topk,
-        check_alignment("alignment", alignment),
-        1 if direct else 0,
+
+def _all_none(*values: object) -> bool:
+    return all(value is None for value in values)
+
+
+_WEIGHTS, _ZERO_UNUSED, _OUT, _SMS = map(Payload._fields.index, ("weights", "zero_unused", "out", "sms"))
+
+
+def _dispatch_now(comm: Communicator, routes: Arguments, payload: Arguments, grad: bool) -> Dispatched:
+    try:
+        result = comm._native.dispatch(routes, payload, None, grad) if forward_ad._current_level < 0 else None
+        if result is None:
+            got = _checked.dispatch(comm, Routes(*routes), Payload(*payload))
+        else:
+            tensors, host_counts, routing, sizes = result
+            weights = stable(payload[_WEIGHTS], grad)
+            plan = Plan(*sizes, comm, new_token(routing), payload[_ZERO_UNUSED], payload[_SMS], weights)
+            got = dispatched(tensors, host_counts, plan)
+    except Exception as error:
+        _tell_peers(comm, error)
+        raise
+    if payload[_OUT] is not None:
+        _note_writes(payload[_OUT])
+    return got
+
+
+def _tell_peers(comm: Communicator, error: Exception) -> None:
+    if not isinstance(error, DataError):  # which a call raises after it has run
+        comm.refuse(f"{type(error).__name__}: {error}")
+
+
+def _not_a_plan(plan: object) -> ArgumentError:
+    error = ArgumentError(f"plan must be the plan of a dispatch, not {type(plan).__name__}")
+    if isinstance(plan, Dispatched) and not is_compiling():
+        _tell_peers(plan.plan.comm, error)
+    return error
+
+
+def redispatch(
+    x: Tensor,
+    plan: Plan,
+    weights: Tensor | None = None,
+    *,
+    drop_overflow: bool = False,
+    zero_unused: bool | None = None,
+    scales: Tensor | None = None,
+    quantize: Quantize | None = None,
+    scale_format: ScaleFormat = "float32",
+    column_major_scales: bool = False,
+    outputs: Collection[str] = _USUAL_OUTPUTS,
+    counters: Counters | None = None,
+    out: Dispatched | Tensor | None = None,
+    split: bool = False,
+    stream: torch.cuda.Stream | None = None,
+    sms: int | None = None,
+) -> Dispatched:
+    """Sends other rows the way that a plan's went, into the same places. Collective; the host never waits.
+
+    The arguments are those of `dispatch`. `weights` replace those that the plan holds, and `zero_unused` and
+    `sms` default to the first dispatch's.
+    """
+    if not isinstance(plan, Plan):
+        raise _not_a_plan(plan)
+    # fmt: off
+    payload = (
+        x, weights, scales, quantize, scale_format, column_major_scales, drop_overflow,
+        plan._zero_unused if zero_unused is None else zero_unused, outputs, counters,
+        None if out is None else _tensors_of(out), split, stream, plan._sms if sms is None else sms,
     )
-    quantizer = 0 if quantize is None else check_choice("quantize", quantize, _QUANTIZERS)
-    scale_code = check_choice("scale_format", scale_format, _SCALE_FORMATS)
-    sms = check_count("sms", sms)
+    # fmt: on
+    if not is_compiling():
+        return _redispatch_now(plan, payload)
+    if split or not _all_none(weights, counters, out, stream):
+        return torch.compiler.disable(_redispatch_now)(plan, payload)  # type: ignore[no-any-return]
+    return _checked.redispatch(plan, Payload(*payload))
 
-    host_counts = None
-    fits_worst_case = max_tokens is not None and capacity is None
-    if max_tokens is not None:
-        pairs = comm.size * check_count("max_tokens", max_tokens, tokens)
-        capacity = 0 if capacity is None else check_count("capacity", capacity)
-    elif capacity is not None:
-        raise ArgumentError("capacity needs max_tokens")
-    else:
-        counter = torch.compiler.disable(_count) if torch.compiler.is_compiling() else _count
-        capacity, pairs, host_counts = counter(comm, geometry, ids, placement, sms)
-    has_unused = max_tokens is not None or geometry.layout == _native.MASKED
-    zero_unused = has_unused and (grad if zero_unused is None else zero_unused)
 
-    settings = _ops.Settings(
-        *geometry,
-        comm._key,
-        pairs,
-        1 if fits_worst_case else 0,
-        capacity,
-        _native.DROP_OVERFLOW if drop_overflow else 0,
-        quantizer,
-        scale_code,
-        1 if column_major_scales else 0,
-        int(zero_unused),
-        sms,
-    )
-    if _needs_op(x, weights):
-        results = _ops.dispatch_op(x, weights, ids, scales, placement, list(settings))
-    else:
-        results = _ops.dispatch(x, weights, ids, scales, placement, settings)
-    rows, slot_weights, row_scales, slot_ids, counts, offsets, demand, token = results
-
-    # Combine applies the library's copy of the weights, so its gradients need copies that stay as they are.
-    if weights is None:
-        slot_weights = None
-    elif grad or weights.requires_grad:
-        weights = weights.detach().clone()
-    if scales is None and quantize is None:
-        row_scales = None
-    plan = Plan(token, device, tokens, tuple(rows.shape[:-1]), weights, slot_weights, zero_unused, sms)
-    if slot_weights is not None and slot_weights.requires_grad:
-        slot_weights = slot_weights.clone()
-    return Dispatched(rows, row_scales, slot_ids, slot_weights, counts, offsets, demand, host_counts, plan)
+def _redispatch_now(plan: Plan, payload: Arguments) -> Dispatched:
+    grad = is_grad_enabled()
+    try:
+        plain = forward_ad._current_level < 0 and type(plan._token) is Tensor
+        tensors = native_of(plan._token).redispatch(payload, grad) if plain else None
+        if tensors is None:
+            got = _checked.redispatch(plan, Payload(*payload))
+        else:
+            if payload[_WEIGHTS] is not None:
+                plan._token_weights, plan._slot_weights = stable(payload[_WEIGHTS], grad), None
+            got = dispatched(tensors, None, plan)
+    except Exception as error:
+        _tell_peers(plan.comm, error)
+        raise
+    if payload[_OUT] is not None:
+        _note_writes(payload[_OUT])
+    return got
 
 
 def combine(
-    rows: Tensor, plan: Plan, *, weighted: bool, bias: Tensor | None = None, sms: int | None = None
+    rows: Tensor,
+    plan: Plan,
+    *,
+    weighted: bool,
+    weights: Tensor | None = None,
+    bias: Tensor | tuple[Tensor | None, Tensor | None] | None = None,
+    slot_values: Tensor | None = None,
+    slot_values_out: Tensor | None = None,
+    counters: Counters | None = None,
+    out: Tensor | None = None,
+    split: bool = False,
+    stream: torch.cuda.Stream | None = None,
+    sms: int | None = None,
 ) -> Tensor:
-    """Sums each token's rows into [T, H], on the current stream. Collective, and so is its backward.
+    """Sums each token's rows into [..., H], on the current stream. Collective, and so is its backward.
 
     Args:
         rows: BF16, FP16 or FP32, laid out as the dispatch's. The type and H need not be the same.
         weighted: multiplies each row by the weight that the dispatch carried; in the rank layout, by the
             sum of its slots' weights.
-        bias: [T, H], added in float32 before the last rounding.
+        weights: with `weighted`, [..., K] to apply instead, for callers who have none at dispatch. All ranks
+            must have given the dispatch the same `max_tokens`, and the plan loses the weights that it held.
+        bias: [..., H] or a pair of such, added in float32 before the last rounding.
+        slot_values: float32, shaped as the dispatch's `ids`. Each goes home to its slot in `slot_values_out`.
+        slot_values_out: float32 [..., K]; 0 for a slot that was unrouted or dropped.
+        counters: tensors that the call updates.
+        out: where to write the result.
+        split: only sends, and waits for no peer. The result is there after `plan.complete()`.
+        stream: runs there, after what the current stream holds. Wait for it before you use the result.
         sms: the SM budget; the default is the dispatch's.
     """
     if not isinstance(plan, Plan):
-        raise ArgumentError(f"plan must be the plan of a dispatch, not {type(plan).__name__}")
-    check_tensor("rows", rows, plan._device, (*plan._row_shape, None), SUMMABLE_TYPES)
-    if bias is not None:
-        check_tensor("bias", bias, plan._device, (plan._tokens, rows.shape[-1]), (rows.dtype,))
-    if weighted and plan._slot_weights is None:
-        raise ArgumentError("weighted is set, but the dispatch carried no weights")
-    sms = plan._sms if sms is None else check_count("sms", sms)
-
-    slot_weights, token_weights = (plan._slot_weights, plan._token_weights) if weighted else (None, None)
-    if not _needs_op(rows, slot_weights, bias):
-        return _ops.combine(rows, bias, plan._token, weighted, sms)
-    out: Tensor = _ops.combine_op(
-        rows, slot_weights, bias, token_weights, plan._token, plan._tokens, plan._zero_unused, sms
+        raise _not_a_plan(plan)
+    first, second = bias if isinstance(bias, tuple) and len(bias) == 2 else (bias, None)
+    # fmt: off
+    request = (
+        rows, weighted, weights, first, second, slot_values, slot_values_out, counters, out, split, stream,
+        plan._sms if sms is None else sms,
     )
+    # fmt: on
+    if not is_compiling():
+        result = _combine_now(plan, request)
+    elif split or not _all_none(slot_values, slot_values_out, counters, out, stream):
+        result = torch.compiler.disable(_combine_now)(plan, request)
+    else:
+        result = _checked.combine(plan, Combination(*request))
+    return result
+
+
+_COMBINE_OUT = Combination._fields.index("out")
+
+
+def _combine_now(plan: Plan, request: Arguments) -> Tensor:
+    weighted, weights = request[1], request[2]
+    plain = (
+        forward_ad._current_level < 0
+        and type(plan._token) is Tensor
+        and plan._batch_shape is None
+        and plan._slot_weights is None
+        and (weighted is not True or weights is not None or plan._token_weights is not None)
+    )
+    try:
+        out: Tensor | None = native_of(plan._token).combine(request, is_grad_enabled()) if plain else None
+        if out is None:
+            out = _checked.combine(plan, Combination(*request))
+        elif weights is not None:
+            plan._token_weights = None
+    except Exception as error:
+        _tell_peers(plan.comm, error)
+        raise
+    if request[_COMBINE_OUT] is not None:
+        increment_version(out)
     return out

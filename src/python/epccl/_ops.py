@@ -1,60 +1,85 @@
-"""Dispatch and combine as custom ops with autograd. Their schemas are private.
-
-An op takes only tensors and numbers, so a plan travels as a token: a CPU tensor whose storage owns the
-Routing. The plan then lives as long as any graph needs it, and a compiler never moves or reuses its memory.
-"""
+"""Dispatch and combine as custom ops with autograd, for checked arguments. Their schemas are private."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from . import _calls, _native
-from ._calls import Combine, Dispatch, Geometry, Routing
-from ._communicator import by_key
-from ._streams import Transfer
+from . import _native
+from ._checks import dense_or_none
+from ._requests import (
+    LAYOUTS,
+    QUANTIZERS,
+    SCALE_FORMATS,
+    Combination,
+    Geometry,
+    Payload,
+    Routes,
+    worst_capacity,
+)
+from ._results import FIELDS, Counters, targets_of
+from ._tokens import is_original, native_of, new_token
 
 Context = Any  # autograd's, to which an op adds what it likes
+_Result = TypeVar("_Result")
+_WEIGHTS = FIELDS.index("weights")
+
+
+def accepted(result: _Result | None) -> _Result:
+    """The result of a native call whose arguments have passed their checks."""
+    if result is None:
+        raise _native.Error("an argument passed epccl's checks, but the library cannot read it")
+    return result
 
 
 class Settings(NamedTuple):
     """The numbers of a dispatch, in the order in which its op takes them."""
 
     layout: int
+    ranks: int
     experts: int
     local_experts: int
     topk: int
     alignment: int
     direct: int
-    comm: int
+    wide_ids: int
+    fixed: int
     pairs: int
     fits_worst_case: int  # and then `capacity` means nothing
     capacity: int
-    flags: int
     quantize: int
     scale_format: int
     column_major: int
+    drop_overflow: int
     zero_unused: int
+    outputs: int  # a bit for each of FIELDS
     sms: int
 
     def geometry(self) -> Geometry:
-        return Geometry(self.layout, self.experts, self.local_experts, self.topk, self.alignment, self.direct)
-
-    def output_capacity(self) -> int:
         """Only for use within an op, since Dynamo cannot trace the library."""
-        return self.geometry().worst_capacity(self.pairs) if self.fits_worst_case else self.capacity
+        layout, capacity = LAYOUTS[self.layout], self.capacity
+        if self.fits_worst_case:
+            capacity = worst_capacity(layout, self.pairs, self.topk, self.local_experts, self.alignment)
+        id_type = torch.int64 if self.wide_ids else torch.int32
+        return Geometry(layout, self.ranks, self.local_experts, self.topk, capacity, id_type)
 
-
-def _new_token() -> Tensor:
-    return torch.empty(1, dtype=torch.uint8, device="cpu")
-
-
-def _routing_of(token: Tensor) -> Routing:
-    routing: Routing | None = getattr(token.untyped_storage(), "epccl_routing", None)
-    if routing is None:
-        raise _native.ArgumentError("plan is a copy; only the plan that dispatch returned can be used")
-    return routing
+    def payload(
+        self, x: Tensor, weights: Tensor | None, scales: Tensor | None, counters: Counters | None = None
+    ) -> Payload:
+        return Payload(
+            x,
+            weights,
+            scales,
+            QUANTIZERS[self.quantize],
+            SCALE_FORMATS[self.scale_format],
+            bool(self.column_major),
+            bool(self.drop_overflow),
+            bool(self.zero_unused),
+            tuple(name for index, name in enumerate(FIELDS) if int(self.outputs) >> index & 1),
+            counters,
+            sms=self.sms,
+        )
 
 
 def _or_empty(tensor: Tensor | None, like: Tensor) -> Tensor:
@@ -62,138 +87,137 @@ def _or_empty(tensor: Tensor | None, like: Tensor) -> Tensor:
     return like.new_empty(0, dtype=torch.float32) if tensor is None else tensor
 
 
-def dispatch(
-    x: Tensor,
-    weights: Tensor | None,
-    ids: Tensor,
-    scales: Tensor | None,
-    placement: Tensor | None,
-    settings: Settings,
-) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Gives rows, weights, scales, ids, counts, offsets, demand and the plan's token."""
-    comm = by_key[settings.comm]
-    transfer = Transfer(comm.device)
-    capacity = settings.output_capacity()
-    routing = Routing(transfer, comm, settings.geometry(), x.shape[0], settings.pairs, capacity)
-    call = Dispatch(transfer, routing, settings.sms, settings.flags, bool(settings.zero_unused))
-    call.route(ids, placement)
-    column_major = bool(settings.column_major)
-    if settings.quantize:
-        rows, scales = call.quantized(x, settings.quantize, settings.scale_format, column_major)
-    else:
-        rows = call.rows(x)
-        scales = None if scales is None else call.scales(scales, column_major)
-    weights = None if weights is None else call.weights(weights)
-    token = _new_token()
-    token.untyped_storage().epccl_routing = routing  # type: ignore[attr-defined]
-    results = rows, weights, scales, call.ids(ids.dtype), call.counts(), call.offsets(), call.demand(), token
-    call.run()
-    return results
-
-
-def combine(rows: Tensor, bias: Tensor | None, token: Tensor, weighted: bool, sms: int) -> Tensor:
-    routing = _routing_of(token)
-    call = Combine(Transfer(routing.comm.device), routing, sms, _native.WEIGHTED if weighted else 0)
-    out = call.rows(rows)
-    call.biases(bias)
-    call.run()
-    return out
-
-
 @torch.library.custom_op("epccl::dispatch", mutates_args=())
 def dispatch_op(
     x: Tensor,
     weights: Tensor | None,
-    ids: Tensor,
     scales: Tensor | None,
+    ids: Tensor | None,
     placement: Tensor | None,
+    expert_load: Tensor | None,
+    wait_ns: Tensor | None,
+    incomplete: Tensor | None,
+    token: Tensor,
     numbers: Sequence[int],
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    results = dispatch(x, weights, ids, scales, placement, Settings(*numbers))
-    return results[0], _or_empty(results[1], x), _or_empty(results[2], x), *results[3:]
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Gives FIELDS and the plan's token. `token` is the communicator's, or without ids a plan's.
+
+    It writes the counters, so they are never given under a compiler.
+    """
+    settings, native = Settings(*numbers), native_of(token)
+    tensors: tuple[Tensor | None, ...]
+    payload = settings.payload(x, weights, scales, Counters(expert_load, wait_ns, incomplete)).dense()
+    if ids is None:
+        tensors, routing = accepted(native.redispatch(payload, False)), native
+    else:
+        geometry = settings.geometry()
+        routes = Routes(
+            ids,
+            settings.experts,
+            geometry.layout,
+            settings.alignment,
+            settings.pairs // settings.ranks if settings.fixed else None,
+            geometry.capacity if settings.fixed else None,
+            placement,
+            settings.local_experts,
+            bool(settings.direct),
+            None,
+        )
+        counts = settings.capacity, settings.pairs, None
+        comm: _native.Comm = native
+        tensors, _, routing, _ = accepted(comm.dispatch(routes.dense(), payload, counts, False))
+    return *(_or_empty(tensor, x) for tensor in tensors), new_token(routing)  # type: ignore[return-value]
 
 
 @dispatch_op.register_fake
-def _(
-    x: Tensor,
-    weights: Tensor | None,
-    ids: Tensor,
-    scales: Tensor | None,
-    placement: Tensor | None,
-    numbers: Sequence[int],
-) -> tuple[Tensor, ...]:
-    settings = Settings(*numbers)
-    capacity = settings.output_capacity()
-    row_shape = settings.geometry().row_shape(capacity)
-    slot_shape = settings.geometry().slot_shape(capacity)
-    if settings.quantize or scales is not None:
-        count, dtype = (
-            _calls.quantized_scales(x.shape[1], settings.quantize, settings.scale_format)
-            if scales is None
-            else (scales.shape[1], scales.dtype)
-        )
-        if settings.column_major:
-            scales = x.new_empty(_calls.column_major_shape(row_shape, count), dtype=dtype)
-            scales = _calls.column_major_view(scales, capacity)
+def _(x: Tensor, weights: Tensor | None, scales: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:  # noqa: ANN401
+    settings = Settings(*rest[-1])
+    tensors = []
+    for form in settings.payload(x, weights, scales).forms(settings.geometry()):
+        if form is None:
+            tensors.append(_or_empty(None, x))
+        elif form.strides is None:
+            tensors.append(x.new_empty(form.shape, dtype=form.dtype))
         else:
-            scales = x.new_empty((*row_shape, count), dtype=dtype)
-    return (
-        x.new_empty((*row_shape, x.shape[1]), dtype=torch.float8_e4m3fn if settings.quantize else x.dtype),
-        _or_empty(None if weights is None else weights.new_empty(slot_shape), x),
-        _or_empty(scales, x),
-        ids.new_empty(slot_shape),
-        x.new_empty(settings.local_experts, dtype=torch.int32),
-        x.new_empty(settings.local_experts + 1, dtype=torch.int32),
-        x.new_empty((), dtype=torch.int64),
-        _new_token(),
-    )
+            tensors.append(x.new_empty_strided(form.shape, form.strides, dtype=form.dtype))
+    return *tensors, torch.empty(1, dtype=torch.uint8, device="cpu")
 
 
 @torch.library.custom_op("epccl::dispatch_backward", mutates_args=())
 def _dispatch_backward_op(
-    row_grads: Tensor | None, slot_grads: Tensor | None, token: Tensor, tokens: int, topk: int, sms: int
+    row_grads: Tensor, slot_grads: Tensor | None, token: Tensor, tokens: int, topk: int, sms: int
 ) -> list[Tensor]:
-    """One combine brings home the gradients of the rows, of the weights, or of both."""
-    routing = _routing_of(token)
-    call = Combine(Transfer(routing.comm.device), routing, sms)
-    grads = [] if row_grads is None else [call.rows(row_grads)]
-    if slot_grads is not None:
-        grads.append(call.slot_values(slot_grads))
-    call.run()
-    return grads
+    """One combine brings home the gradients of the rows, which may be 0 wide, and those of the weights."""
+    home = None if slot_grads is None else slot_grads.new_empty(tokens, topk)
+    request = Combination(row_grads, slot_values=slot_grads, slot_values_out=home, sms=sms)
+    grads: Tensor = accepted(native_of(token).combine(request.dense(), False))
+    return [grads] if home is None else [grads, home]
 
 
 @_dispatch_backward_op.register_fake
 def _(
-    row_grads: Tensor | None, slot_grads: Tensor | None, token: Tensor, tokens: int, topk: int, sms: int
+    row_grads: Tensor, slot_grads: Tensor | None, token: Tensor, tokens: int, topk: int, sms: int
 ) -> list[Tensor]:
-    grads = [] if row_grads is None else [row_grads.new_empty(tokens, row_grads.shape[-1])]
-    return grads if slot_grads is None else [*grads, slot_grads.new_empty(tokens, topk)]
+    grads = row_grads.new_empty(tokens, row_grads.shape[-1])
+    return [grads] if slot_grads is None else [grads, slot_grads.new_empty(tokens, topk)]
+
+
+def _without_width(rows: Tensor) -> Tensor:
+    return rows.new_empty((*rows.shape[:-1], 0), dtype=torch.float32)
+
+
+def _token_for_backward(first: Tensor, saved: Tensor) -> Tensor:
+    """A checkpoint hands back the token of its recomputation, which made the rows that backward sees.
+
+    A hook that offloads saved tensors hands back a copy, which owns nothing.
+    """
+    return saved if is_original(saved) else first
+
+
+def _check_rerouting(first: Tensor, second: Tensor, tokens: int, topk: int) -> None:
+    """Where gradients come laid out by the forward pass's routing, a checkpoint must have repeated that."""
+    if not is_original(second) or native_of(first) is native_of(second):
+        return
+    if hasattr(second.untyped_storage(), "epccl_spread") and not hasattr(
+        first.untyped_storage(), "epccl_spread"
+    ):
+        return
+    before, after = (targets_of(token, tokens, topk) for token in (first, second))
+    message = (
+        "a checkpoint recomputed a dispatch with other ids, and its combine lies outside that checkpoint; "
+        "move the combine in, or the router out"
+    )
+    if before.is_cuda and torch.cuda.is_current_stream_capturing():
+        torch._assert_async((before == after).all(), message)
+    elif not torch.equal(before, after):
+        native_of(second).refuse(message)
+        raise _native.Error(message)
 
 
 def _remember_dispatch(ctx: Context, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     x, weights = inputs[:2]
     ctx.tokens = x.shape[0]
     ctx.settings = Settings(*inputs[-1])
-    ctx.token = output[-1]  # not saved: a hook that offloads saved tensors would hand back a copy
+    ctx.token = output[-1]
+    ctx.save_for_backward(ctx.token)
     ctx.wanted = x.requires_grad, weights is not None and weights.requires_grad
-    constants = [tensor for tensor, wanted in zip(output[:2], ctx.wanted, strict=True) if not wanted]
-    ctx.mark_non_differentiable(*constants, output[2])
+    learnt = {0: ctx.wanted[0], _WEIGHTS: ctx.wanted[1]}
+    ctx.mark_non_differentiable(*(tensor for index, tensor in enumerate(output) if not learnt.get(index)))
 
 
-def _differentiate_dispatch(
-    ctx: Context, row_grads: Tensor, slot_grads: Tensor, *_: Tensor
-) -> tuple[Tensor | None, ...]:
+def _differentiate_dispatch(ctx: Context, *grads: Tensor) -> tuple[Tensor | None, ...]:
     for_x, for_weights = ctx.wanted
-    grads = _dispatch_backward_op(
-        row_grads if for_x else None,
-        slot_grads if for_weights else None,
-        ctx.token,
+    token = _token_for_backward(ctx.token, *ctx.saved_tensors)
+    _check_rerouting(ctx.token, token, ctx.tokens, ctx.settings.topk)
+    home = _dispatch_backward_op(
+        grads[0] if for_x else _without_width(grads[0]),
+        grads[_WEIGHTS] if for_weights else None,
+        token,
         ctx.tokens,
         ctx.settings.topk,
         ctx.settings.sms,
     )
-    return grads[0] if for_x else None, grads[-1] if for_weights else None, None, None, None, None
+    return home[0] if for_x else None, home[1] if for_weights else None, *[None] * 8
 
 
 dispatch_op.register_autograd(_differentiate_dispatch, setup_context=_remember_dispatch)
@@ -203,29 +227,35 @@ dispatch_op.register_autograd(_differentiate_dispatch, setup_context=_remember_d
 def combine_op(
     rows: Tensor,
     slot_weights: Tensor | None,
-    bias: Tensor | None,
     token_weights: Tensor | None,
+    first_bias: Tensor | None,
+    second_bias: Tensor | None,
+    wait_ns: Tensor | None,
+    incomplete: Tensor | None,
     token: Tensor,
+    slot_shape: Sequence[int],
     tokens: int,
+    sends_weights: bool,
     zero_unused: bool,
     sms: int,
 ) -> Tensor:
-    """The plan holds the weights. `slot_weights` only takes their gradient, for the dispatch to carry."""
-    return combine(rows, bias, token, slot_weights is not None, sms)
+    """Unless it sends `token_weights`, the plan holds them, and `slot_weights` takes their gradient."""
+    request = Combination(
+        rows,
+        token_weights is not None,
+        token_weights if sends_weights else None,
+        first_bias,
+        second_bias,
+        counters=Counters(None, wait_ns, incomplete),
+        sms=sms,
+    )
+    out: Tensor = accepted(native_of(token).combine(request.dense(), False))
+    return out
 
 
 @combine_op.register_fake
-def _(
-    rows: Tensor,
-    slot_weights: Tensor | None,
-    bias: Tensor | None,
-    token_weights: Tensor | None,
-    token: Tensor,
-    tokens: int,
-    zero_unused: bool,
-    sms: int,
-) -> Tensor:
-    return rows.new_empty(tokens, rows.shape[-1])
+def _(rows: Tensor, *rest: Any) -> Tensor:  # noqa: ANN401
+    return rows.new_empty(rest[-4], rows.shape[-1])
 
 
 @torch.library.custom_op("epccl::combine_backward", mutates_args=())
@@ -240,17 +270,12 @@ def _combine_backward_op(
     sms: int,
 ) -> list[Tensor]:
     """One dispatch gives the rows' gradient and, with `expert_rows`, each slot's."""
-    routing = _routing_of(token)
-    flags = _native.REUSE_ROUTING | _native.DROP_OVERFLOW  # the forward pass has reported any overflow
-    call = Dispatch(Transfer(routing.comm.device), routing, sms, flags, zero_unused)
-    results = [call.rows(grads)]
-    if token_weights is not None:
-        call.weigh(token_weights)
-        call.inputs.flags |= _native.SCALE_ROWS
-    if expert_rows is not None:
-        results.append(call.weight_grads(expert_rows))
-    call.run()
-    return results
+    token.untyped_storage().epccl_spread = True  # type: ignore[attr-defined]
+    # The forward pass has reported any overflow.
+    payload = Payload(grads, token_weights, drop_overflow=True, zero_unused=zero_unused, sms=sms)
+    routing: _native.Routing = native_of(token)
+    results = accepted(routing.spread_gradient(payload.dense(), dense_or_none(expert_rows)))
+    return [tensor for tensor in results if tensor is not None]
 
 
 @_combine_backward_op.register_fake
@@ -269,26 +294,27 @@ def _(
 
 
 def _remember_combine(ctx: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
-    rows, slot_weights, bias, token_weights, ctx.token, _, ctx.zero_unused, ctx.sms = inputs
-    for_weights = slot_weights is not None and slot_weights.requires_grad
-    ctx.wanted = rows.requires_grad, for_weights, bias is not None and bias.requires_grad
-    ctx.shapes = list(rows.shape), list(slot_weights.shape) if for_weights else [0]
-    ctx.save_for_backward(token_weights, rows if for_weights else None)
+    rows, _, token_weights = inputs[:3]
+    ctx.token, slot_shape, _, _, ctx.zero_unused, ctx.sms = inputs[-6:]
+    ctx.wanted = [tensor is not None and tensor.requires_grad for tensor in inputs[:5]]
+    ctx.shapes = list(rows.shape), list(slot_shape)
+    ctx.save_for_backward(token_weights, rows if any(ctx.wanted[1:3]) else None, ctx.token)
 
 
 def _differentiate_combine(ctx: Context, grads: Tensor) -> tuple[Tensor | None, ...]:
-    for_rows, for_weights, for_bias = ctx.wanted
-    results = []
-    if for_rows or for_weights:
-        results = _combine_backward_op(
-            grads, *ctx.saved_tensors, ctx.token, *ctx.shapes, ctx.zero_unused, ctx.sms
+    for_rows, for_slots, for_tokens, *for_biases = ctx.wanted
+    results: list[Tensor | None] = [None, None, None]
+    if for_rows or for_slots or for_tokens:
+        token_weights, rows, saved = ctx.saved_tensors
+        token = _token_for_backward(ctx.token, saved)
+        spread = _combine_backward_op(
+            grads, token_weights, rows, token, *ctx.shapes, ctx.zero_unused, ctx.sms
         )
-    wanted = (
-        results[0] if for_rows else None,
-        results[1] if for_weights else None,
-        grads if for_bias else None,
-    )
-    return *wanted, None, None, None, None, None
+        results[:2] = spread[0] if for_rows else None, spread[1] if for_slots else None
+        if for_tokens:
+            nothing = _without_width(spread[0])
+            results[2] = _dispatch_backward_op(nothing, spread[1], token, *token_weights.shape, ctx.sms)[1]
+    return *results, *(grads if wanted else None for wanted in for_biases), *[None] * 8
 
 
 combine_op.register_autograd(_differentiate_combine, setup_context=_remember_combine)

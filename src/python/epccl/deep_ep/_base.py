@@ -1,58 +1,126 @@
-"""What Buffer and ElasticBuffer share."""
+"""What the buffers share."""
 
+import functools
+import weakref
 from collections.abc import Callable, Sequence
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling
 
-from .. import _groups
-from .._calls import Dispatch, Geometry, Routing, ceil_div
-from .._checks import SUMMABLE_TYPES, check_scales, check_tensor
-from .._communicator import Communicator, communicator
-from .._groups import Group
-from .._native import ArgumentError, Error
-from .._streams import SideTransfer, Transfer
+from .. import ArgumentError, Communicator, DataError, Dispatched, Error, Group, Plan, communicator
+from .._checks import ceil_div, check_tensor
 from ._events import Event, EventHandle, EventOverlap, cuda_event
+from ._transfers import ON_CURRENT_STREAM, SideTransfer, Transfer
 
 Rows = Tensor | tuple[Tensor, Tensor]  # alone, or with their scales
 Bias = Tensor | Sequence[Tensor | None] | None
 
 _Handle = TypeVar("_Handle")
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+# Each group's nodes and ranks. By identity, because an mpi4py communicator has no hash.
+_domains: dict[int, tuple[int, int]] = {}
 
 
-def get_physical_domain_size(group: Group) -> tuple[int, int]:
+def _note_domain(group: Group, comm: Communicator) -> None:
+    if id(group) not in _domains:
+        weakref.finalize(group, _domains.pop, id(group))
+    _domains[id(group)] = comm.nodes, comm.size
+
+
+def _domain_of(group: "Group | BufferBase | None") -> tuple[int, int]:
+    known = group.group if isinstance(group, BufferBase) else _or_default(group)
+    if id(known) not in _domains:
+        _note_domain(known, communicator(known))
+    return _domains[id(known)]
+
+
+def _or_default(group: Group | None) -> Group:
+    return cast(Group, dist.group.WORLD) if group is None else group
+
+
+def get_physical_domain_size(group: "Group | BufferBase") -> tuple[int, int]:
     """Nodes, and ranks on a node. Collective only if no buffer or earlier call has found out."""
-    notes = _groups.notes_on(group)
-    if "nodes" not in notes:
-        notes["nodes"] = communicator(group).nodes
-    return notes["nodes"], ceil_div(_groups.rank_and_size(group)[1], notes["nodes"])
+    nodes, ranks = _domain_of(group)
+    return nodes, ceil_div(ranks, nodes)
 
 
-def get_logical_domain_size(group: Group, allow_hybrid_mode: bool = True) -> tuple[int, int]:
+def get_logical_domain_size(
+    group: "Group | BufferBase", allow_hybrid_mode: bool | None = True
+) -> tuple[int, int]:
     """Scale-out and scale-up ranks, whose product is the group's size."""
-    nodes, node_ranks = get_physical_domain_size(group)
-    size = _groups.rank_and_size(group)[1]
-    return (nodes, node_ranks) if allow_hybrid_mode and nodes * node_ranks == size else (1, size)
+    nodes, ranks = _domain_of(group)
+    hybrid = (allow_hybrid_mode is None or allow_hybrid_mode) and getattr(group, "allow_hybrid_mode", True)
+    return (nodes, ranks // nodes) if hybrid and ranks % nodes == 0 else (1, ranks)
 
 
-def left_out(name: str) -> Callable[..., NoReturn]:
-    def refuse(*args: object, **keywords: object) -> NoReturn:
-        raise NotImplementedError(f"epccl.deep_ep has no {name}")
+class _Absent(NotImplementedError, AttributeError):
+    pass
 
-    return refuse
+
+class LeftOut:
+    """A method that `hasattr` does not find, since frameworks probe with that, and whose use says why."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: object, owner: type | None = None) -> NoReturn:
+        raise _Absent(f"epccl.deep_ep has no {self._name}")
+
+
+def collective(**names: str) -> Callable[[_Method], _Method]:
+    """Makes a buffer's method run outside compilers and autograd, and tell waiting peers if it refuses.
+
+    `names` gives the method's own name for arguments of epccl's calls, which their messages begin with.
+    """
+
+    def decorate(method: _Method) -> _Method:
+        @functools.wraps(method)
+        def run(self: BufferBase, /, *args: object, **keywords: object) -> object:
+            if is_compiling():
+                return torch.compiler.disable(run)(self, *args, **keywords)
+            grad = is_grad_enabled()
+            try:
+                if grad:
+                    torch._C._set_grad_enabled(False)  # torch.no_grad() takes ten times as long
+                return method(self, *args, **keywords)
+            except DataError:  # the call has run
+                raise
+            except Exception as error:
+                name, _, rest = str(error).partition(" ")
+                if isinstance(error, ArgumentError) and name in names:
+                    error.args = (f"{names[name]} {rest}",)
+                if self.runtime is not None:
+                    self.runtime.refuse(f"{type(error).__name__}: {error}")
+                raise
+            finally:
+                if grad:
+                    torch._C._set_grad_enabled(True)
+
+        return cast(_Method, run)
+
+    return decorate
 
 
 class BufferBase:
-    """Owns a communicator and its stream. Dropping a buffer is local, and its handles stay valid."""
+    """Owns a communicator and its stream. Dropping a buffer is local, and its handles stay valid.
 
-    def __init__(self, group: Group, comm: Communicator, explicitly_destroy: bool) -> None:
-        self.group = group
+    A copy of a model shares its buffer.
+    """
+
+    def __init__(self, group: Group | None, comm: Communicator, explicitly_destroy: bool) -> None:
+        self.group = _or_default(group)
         self.explicitly_destroy = explicitly_destroy
         self.runtime: Communicator | None = comm
         self._device = comm.device
         self._stream: torch.cuda.Stream | None = None
-        _groups.notes_on(group)["nodes"] = comm.nodes
+        _note_domain(self.group, comm)
+
+    def __deepcopy__(self, memo: object) -> "BufferBase":
+        return self
 
     def _comm(self) -> Communicator:
         if self.runtime is None:
@@ -75,51 +143,12 @@ class BufferBase:
         return self._stream
 
     def _transfer(self, previous_event: Event | None, asynchronous: bool, allocate_there: bool) -> Transfer:
-        after = cuda_event("previous_event", previous_event)
+        after = None if previous_event is None else cuda_event("previous_event", previous_event)
         # Until something uses the communication stream, no one can tell that a blocking call did not.
         unseen = self._stream is None and after is None and not asynchronous
         if unseen or self._device.type != "cuda":
-            return Transfer(self._device)
+            return ON_CURRENT_STREAM
         return SideTransfer(self.get_comm_stream(), after, bool(allocate_there), bool(asynchronous))
-
-    def _geometry(
-        self, layout: int, experts: int, topk: int, alignment: int = 1, direct: int = 0
-    ) -> Geometry:
-        return Geometry(layout, experts, ceil_div(experts, self._comm().size), topk, alignment, direct)
-
-    def _check_x(self, x: Rows, tokens: int | None) -> tuple[Tensor, Tensor | None]:
-        if not isinstance(x, tuple):
-            return check_tensor("x", x, self._device, (tokens, None)), None
-        if len(x) != 2:
-            raise ArgumentError(f"x must be a tensor or a pair of data and scales, not {len(x)} things")
-        data = check_tensor("x[0]", x[0], self._device, (tokens, None))
-        return data, check_scales("x[1]", x[1], self._device, data.shape[0])
-
-    def _check_received(
-        self,
-        name: str,
-        value: object,
-        routing: Routing,
-        width: Sequence[int | None] = (None,),
-        dtypes: Sequence[torch.dtype] = SUMMABLE_TYPES,
-    ) -> Tensor:
-        """For what is laid out as a dispatch's output, perhaps with padding behind it."""
-        tensor = check_tensor(name, value, self._device, (None, *width), dtypes)
-        if tensor.shape[0] < routing.capacity:
-            raise ArgumentError(
-                f"{name} has {tensor.shape[0]} rows, but the dispatch gave {routing.capacity}"
-            )
-        return tensor
-
-    def _check_biases(self, bias: Bias, routing: Routing, x: Tensor) -> Sequence[Tensor | None]:
-        biases = bias if isinstance(bias, tuple | list) else (bias, None)
-        if len(biases) != 2:
-            raise ArgumentError(f"bias must be a tensor or a pair, not {len(biases)} things")
-        shape = routing.tokens, x.shape[1]
-        return [
-            None if one is None else check_tensor("bias", one, self._device, shape, (x.dtype,))
-            for one in biases
-        ]
 
 
 def check_handle(handle: object, kind: type[_Handle], source: str) -> _Handle:
@@ -128,9 +157,64 @@ def check_handle(handle: object, kind: type[_Handle], source: str) -> _Handle:
     return handle
 
 
-def add_rows(call: Dispatch, data: Tensor, scales: Tensor | None, column_major: bool = False) -> Rows:
-    rows = call.rows(data)
-    return rows if scales is None else (rows, call.scales(scales, column_major))
+def checked_weights(weights: Tensor | None) -> Tensor | None:
+    """epccl's own calls take other types too, and copy weights that require a gradient."""
+    if not isinstance(weights, Tensor):
+        return weights
+    if weights.dtype is not torch.float32:
+        raise ArgumentError(f"topk_weights is {weights.dtype}; it must be {torch.float32}")
+    return weights.detach() if weights.requires_grad else weights
+
+
+def split_rows(x: Rows) -> tuple[Tensor, Tensor | None]:
+    """Data and scales."""
+    pair = x if isinstance(x, tuple) else (x, None)
+    if len(pair) != 2:
+        raise ArgumentError(f"x must be a tensor or a pair of data and scales, not {len(pair)} things")
+    if isinstance(pair[0], Tensor) and pair[0].ndim != 2:
+        raise ArgumentError(f"x has shape {list(pair[0].shape)}; it must be [any, any]")
+    return pair
+
+
+def rows_of(got: Dispatched) -> Rows:
+    return got.rows if got.scales is None else (got.rows, got.scales)
+
+
+def bias_pair(bias: Bias) -> tuple[Tensor | None, Tensor | None]:
+    if not isinstance(bias, (tuple, list)):  # noqa: UP038 (a union takes longer)
+        return bias, None  # type: ignore[return-value]
+    if len(bias) != 2:
+        raise ArgumentError(f"bias must be a tensor or a pair, not {len(bias)} things")
+    return bias[0], bias[1]
+
+
+def fit_rows(name: str, value: Tensor, plan: Plan, used: Callable[[], Tensor], transfer: Transfer) -> Tensor:
+    """What is laid out as a dispatch's output may be padded, or cut anywhere behind its `used` rows."""
+    if not isinstance(value, Tensor) or value.ndim == 0 or value.shape[0] == plan.capacity:
+        return value
+    tensor = check_tensor(name, value, plan.comm.device, (None,) * value.ndim)
+    if len(tensor) > plan.capacity:
+        return tensor[: plan.capacity]
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise ArgumentError(
+            f"{name} has {len(tensor)} rows; a graph needs all {plan.capacity} of the dispatch"
+        )
+    transfer.follow()
+    transfer.keep(tensor)
+    if len(tensor) < (least := int(used())):
+        raise ArgumentError(f"{name} has {len(tensor)} rows, but the dispatch gave {least}")
+    shape = torch.Size((plan.capacity, *tensor.shape[1:]))
+    room = tensor.untyped_storage().nbytes() // tensor.element_size() - tensor.storage_offset()
+    if tensor.is_contiguous() and room >= shape.numel():
+        return tensor.as_strided((shape.numel(),), (1,)).view(shape)
+    whole = tensor.new_empty(shape)
+    whole[: len(tensor)] = tensor
+    return whole
+
+
+def add_counts(stats: Tensor, counts: Tensor) -> None:
+    with torch.inference_mode():  # in which a server may have made them
+        stats.add_(counts)
 
 
 def overlap_of(transfer: Transfer, asynchronous: bool) -> EventOverlap:

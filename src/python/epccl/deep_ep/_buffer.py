@@ -5,14 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .. import _groups
+from .. import ArgumentError, Communicator, Group
 from .._checks import check_count
-from .._groups import Group
-from .._native import ArgumentError
-from ._base import left_out
+from ._base import LeftOut
 from ._config import Config
 from ._events import EventHandle, EventOverlap
-from ._low_latency import LowLatencyMode, SplitCommunicator, size_hint
+from ._low_latency import LowLatencyMode
 from ._normal import NormalMode
 
 
@@ -34,15 +32,17 @@ class Buffer(NormalMode, LowLatencyMode):
         explicitly_destroy: bool = False,
         enable_shrink: bool = False,
         comm: Group | None = None,
+        use_fabric: bool = False,
     ) -> None:
         if group is None and comm is None:
             raise ArgumentError("group or comm must be given")
-        group = _groups.resolve(comm if group is None else group)
+        group = comm if group is None else group
         self.num_nvl_bytes = check_count("num_nvl_bytes", num_nvl_bytes, 0, 2**63)
         self.num_rdma_bytes = check_count("num_rdma_bytes", num_rdma_bytes, 0, 2**63)
         self.low_latency_mode = low_latency_mode
         self.enable_shrink = enable_shrink
-        runtime = SplitCommunicator(group, self.num_rdma_bytes if low_latency_mode else 0, enable_shrink)
+        room = self.num_rdma_bytes if low_latency_mode else 0
+        runtime = Communicator(group, split_bytes=room, masking=enable_shrink)
         super().__init__(group, runtime, explicitly_destroy)
         self.rank = runtime.rank
         self.group_size = runtime.size
@@ -73,7 +73,8 @@ class Buffer(NormalMode, LowLatencyMode):
     def get_low_latency_rdma_size_hint(
         num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
     ) -> int:
-        return size_hint(num_max_dispatch_tokens_per_rank, hidden, num_ranks)
+        row_bytes = check_count("hidden", hidden) * torch.bfloat16.itemsize
+        return Communicator.split_bytes_for(num_max_dispatch_tokens_per_rank, row_bytes, num_ranks)
 
     def get_local_buffer_tensor(
         self,
@@ -95,7 +96,7 @@ class Buffer(NormalMode, LowLatencyMode):
         end = offset + shape.numel() * dtype.itemsize
         return self._scratch[use_rdma_buffer][offset:end].view(dtype).view(shape)
 
-    internode_dispatch = left_out("internode_dispatch; dispatch serves any number of nodes")
-    internode_combine = left_out("internode_combine; combine serves any number of nodes")
-    low_latency_dispatch_fp4 = left_out("low_latency_dispatch_fp4")
-    low_latency_combine_low_precision = left_out("low_latency_combine_low_precision")
+    internode_dispatch = LeftOut("internode_dispatch; dispatch serves any number of nodes")
+    internode_combine = LeftOut("internode_combine; combine serves any number of nodes")
+    low_latency_dispatch_fp4 = LeftOut("low_latency_dispatch_fp4")
+    low_latency_combine_low_precision = LeftOut("low_latency_combine_low_precision")

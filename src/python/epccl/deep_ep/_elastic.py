@@ -3,37 +3,32 @@
 import torch
 from torch import Tensor
 
-from .. import _calls, _groups, _native
-from .._calls import Combine, Dispatch, Routing, round_up
-from .._checks import (
-    FLOAT32,
-    INT32,
-    check_alignment,
-    check_count,
-    check_experts,
-    check_ids,
-    check_output,
-    check_tensor,
-)
-from .._communicator import Communicator
-from .._groups import Group
-from .._native import ArgumentError
-from .._streams import Transfer
+from .. import ArgumentError, Communicator, Group, combine, dispatch, redispatch
+from .._checks import INT32, check_alignment, check_count, check_experts, check_ids, check_output
 from ._base import (
     Bias,
     BufferBase,
+    LeftOut,
     Rows,
-    add_rows,
+    add_counts,
+    bias_pair,
     check_handle,
+    checked_weights,
+    collective,
+    fit_rows,
     get_logical_domain_size,
     get_physical_domain_size,
-    left_out,
     overlap_of,
+    rows_of,
+    split_rows,
 )
 from ._config import NOMINAL_BYTES
-from ._elastic_handle import EPHandle
+from ._elastic_handle import EPHandle, expanded_rows
 from ._events import Event, EventHandle, EventOverlap, cuda_event
+from ._transfers import ON_CURRENT_STREAM
 
+_EXPANDED_OUTPUTS = "weights", "counts", "offsets", "rank_offsets", "sources"
+_UNEXPANDED_OUTPUTS = "ids", *_EXPANDED_OUTPUTS
 _FEWEST_SMS = 4
 
 
@@ -61,7 +56,6 @@ class ElasticBuffer(BufferBase):
     ) -> None:
         if num_cpu_bytes:
             raise NotImplementedError("epccl.deep_ep has no CPU memory (num_cpu_bytes), which Engram uses")
-        group = _groups.resolve(group)
         comm = Communicator(group, timeout=max(num_cpu_timeout_secs, num_gpu_timeout_secs))
         super().__init__(group, comm, explicitly_destroy)
         self.rank_idx = comm.rank
@@ -115,18 +109,21 @@ class ElasticBuffer(BufferBase):
     def get_theoretical_num_qps(self, num_sms: int) -> int:
         return self.num_allocated_qps
 
+    @collective()
     def barrier(
         self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True
     ) -> None:
         synchronize = with_cpu_sync and self._device.type == "cuda"
         if synchronize:
             torch.cuda.synchronize(self._device)
-        with self._transfer(None, False, False) if use_comm_stream else Transfer(self._device) as transfer:
-            _calls.barrier(transfer, self._comm())
+        with self._transfer(None, False, False) if use_comm_stream else ON_CURRENT_STREAM as transfer:
+            transfer.follow()
+            self._comm().barrier()
         if synchronize:
             torch.cuda.synchronize(self._device)
             self._comm().check()
 
+    @collective(ids="topk_idx", weights="topk_weights", scales="x[1]", experts="num_experts", sms="num_sms")
     def dispatch(
         self,
         x: Rows,
@@ -151,23 +148,23 @@ class ElasticBuffer(BufferBase):
     ) -> tuple[Rows, Tensor | None, Tensor | None, EPHandle, EventOverlap]:
         """Gives a row for each (token, rank), or with `do_expand` for each slot. Gaps are always zeroed."""
         comm = self._comm()
-        data, scales = self._check_x(x, None if handle is None else _tokens_of(handle))
-        tokens = data.shape[0]
-        sms = check_count("num_sms", num_sms)
+        data, scales = split_rows(x)
+        topk_weights = checked_weights(topk_weights)
         if handle is None:
-            ids = check_ids("topk_idx", topk_idx, self._device, tokens)
+            if getattr(topk_idx, "ndim", None) != 2:
+                check_ids("topk_idx", topk_idx, self._device, None)
+            assert topk_idx is not None
+            tokens, topk = topk_idx.shape
             most = (
                 self.num_max_tokens_per_rank if num_max_tokens_per_rank is None else num_max_tokens_per_rank
             )
             most = check_count("num_max_tokens_per_rank", most, tokens)
-            geometry = self._geometry(
-                _native.EXPERT_MAJOR if do_expand else _native.RANK_MAJOR,
-                check_experts("num_experts", num_experts),
-                ids.shape[1],
-                1 if expert_alignment is None else check_alignment("expert_alignment", expert_alignment),
-                direct=int(not self.allow_hybrid_mode),
+            experts = check_experts("num_experts", num_experts)
+            alignment = (
+                1 if expert_alignment is None else check_alignment("expert_alignment", expert_alignment)
             )
         else:
+            check_handle(handle, EPHandle, "a dispatch")
             if topk_idx is not None or do_cpu_sync:
                 raise ArgumentError("topk_idx and do_cpu_sync cannot be given with a handle")
             _check_same(
@@ -177,94 +174,62 @@ class ElasticBuffer(BufferBase):
                 expert_alignment=expert_alignment,
                 do_expand=bool(do_expand),
             )
-            ids, geometry = handle.topk_idx, handle._routing.geometry
-        if topk_weights is not None:
-            check_tensor("topk_weights", topk_weights, self._device, (tokens, geometry.topk), FLOAT32)
-        stats = cumulative_local_expert_recv_stats
+            experts = handle.num_experts
+        local, stats = -(-experts // comm.size), cumulative_local_expert_recv_stats
         if stats is not None:
-            name = "cumulative_local_expert_recv_stats"
-            check_output(name, stats, self._device, (geometry.local_experts,), INT32)
-        gate = cuda_event("previous_event_before_epilogue", previous_event_before_epilogue)
+            stats = check_output("cumulative_local_expert_recv_stats", stats, self._device, (local,), INT32)
+        gate = _gate(previous_event_before_epilogue)
 
         with self._transfer(previous_event, async_with_compute_stream, allocate_on_comm_stream) as transfer:
+            if gate is not None:
+                transfer.wait(gate)
             if handle is not None:
-                call = Dispatch(transfer, handle._routing, sms, _native.REUSE_ROUTING)
-            else:
-                if do_cpu_sync is None or do_cpu_sync:
-                    counts = _calls.count(transfer, comm, geometry, ids, None, sms)
-                else:
-                    pairs = comm.size * most
-                    expanded = geometry.layout == _native.EXPERT_MAJOR
-                    counts = _calls.Counts(_deep_ep_rows(geometry, pairs) if expanded else pairs, pairs, [])
-                call = Dispatch(
-                    transfer, Routing(transfer, comm, geometry, tokens, counts.pairs, counts.capacity), sms
+                got = redispatch(
+                    data,
+                    handle._plan,
+                    topk_weights,
+                    scales=scales,
+                    column_major_scales=use_tma_aligned_col_major_sf,
+                    outputs=("weights",) if do_expand else ("ids", "weights"),
+                    stream=transfer.stream,
+                    sms=num_sms,
                 )
-                call.route(ids)
-            received = add_rows(call, data, scales, bool(use_tma_aligned_col_major_sf))
-            received_ids = None if do_expand else call.ids(ids.dtype)
-            weights = None if topk_weights is None else call.weights(topk_weights)
-            transfer.wait(gate)
-            if handle is not None:
-                call.run()
             else:
-                handle = self._run_fresh(call, counts.per_expert, ids, most, bool(do_handle_copy))
-                handle.num_sms = sms or self.get_theoretical_num_sms(geometry.experts, geometry.topk)
+                fixed = not (do_cpu_sync is None or do_cpu_sync)
+                capacity = (
+                    expanded_rows(comm.size * most, topk, local, alignment) if fixed and do_expand else None
+                )
+                got = dispatch(
+                    comm,
+                    data,
+                    topk_idx,  # type: ignore[arg-type]
+                    topk_weights,
+                    experts=experts,
+                    layout="expert" if do_expand else "rank",
+                    alignment=alignment,
+                    max_tokens=most if fixed else None,
+                    capacity=capacity,
+                    scales=scales,
+                    column_major_scales=use_tma_aligned_col_major_sf,
+                    direct=not self.allow_hybrid_mode,
+                    outputs=_EXPANDED_OUTPUTS if do_expand else _UNEXPANDED_OUTPUTS,
+                    stream=transfer.stream,
+                    sms=num_sms,
+                )
+                sms = num_sms or self.get_theoretical_num_sms(experts, topk)
+                ids = None if do_handle_copy else topk_idx
+                handle = EPHandle(got, alignment, most, sms, self.num_scaleout_ranks, ids, topk_idx.dtype)  # type: ignore[union-attr]
             if stats is not None:
                 transfer.follow()
-                transfer.keep(stats).add_(transfer.keep(handle.num_unaligned_recv_tokens_per_expert))
-        if transfer.event is not None:
-            handle._unfinished_on = self._stream
-        return received, received_ids, weights, handle, overlap_of(transfer, async_with_compute_stream)
+                add_counts(stats, handle.num_unaligned_recv_tokens_per_expert)
+            if transfer.stream is not None:
+                transfer.keep(data, scales, topk_idx, topk_weights, stats, *vars(got).values())
+                transfer.keep(handle.num_unaligned_recv_tokens_per_expert)
+        if transfer.event is not None and topk_idx is not None:
+            handle._end = transfer.event
+        return rows_of(got), got.ids, got.weights, handle, overlap_of(transfer, async_with_compute_stream)
 
-    def _run_fresh(
-        self, call: Dispatch, host_counts: list[int], ids: Tensor, most_tokens: int, copy_ids: bool
-    ) -> EPHandle:
-        """Runs a dispatch that routes, with the outputs that a handle needs."""
-        transfer, routing = call.transfer, call.routing
-        geometry = routing.geometry
-        alignment = geometry.alignment
-        expanded = geometry.layout == _native.EXPERT_MAJOR
-        if copy_ids:
-            ids = transfer.keep(ids.clone())
-        counts, offsets, rank_offsets = call.counts(), call.offsets(), call.rank_offsets()
-        source_ranks, source_tokens = call.sources()
-        call.run()
-
-        expert_sums, rank_sums = offsets[1:], rank_offsets[1:]
-        if alignment > 1:
-            transfer.follow()
-            if expanded:
-                expert_sums = transfer.keep(offsets[:-1] + counts)
-            else:
-                aligned = (counts + (alignment - 1)) // alignment * alignment
-                expert_sums = transfer.keep(aligned.cumsum(0, dtype=torch.int32))
-        if self.num_scaleout_ranks > 1:
-            transfer.follow()
-            per_rail = rank_offsets.diff().view(self.num_scaleout_ranks, -1).sum(0)
-            rank_sums = transfer.keep(per_rail.cumsum(0, dtype=torch.int32))
-
-        aligned_counts = [round_up(count, alignment) for count in host_counts]
-        return EPHandle(
-            do_expand=expanded,
-            num_experts=geometry.experts,
-            expert_alignment=alignment,
-            num_max_tokens_per_rank=most_tokens,
-            num_sms=0,
-            topk_idx=ids,
-            num_recv_tokens=routing.pairs,
-            num_expanded_tokens=sum(aligned_counts)
-            if host_counts
-            else _deep_ep_rows(geometry, routing.pairs),
-            num_recv_tokens_per_expert_list=aligned_counts,
-            psum_num_recv_tokens_per_scaleup_rank=rank_sums,
-            psum_num_recv_tokens_per_expert=expert_sums,
-            num_unaligned_recv_tokens_per_expert=counts,
-            _routing=routing,
-            _source_ranks=source_ranks,
-            _source_tokens=source_tokens,
-            _unfinished_on=None,
-        )
-
+    @collective(rows="x", slot_values="topk_weights", sms="num_sms")
     def combine(
         self,
         x: Tensor,
@@ -279,37 +244,38 @@ class ElasticBuffer(BufferBase):
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
         """Sums each token's rows, unweighted, and brings each slot's `topk_weights` home."""
-        routing = check_handle(handle, EPHandle, "ElasticBuffer.dispatch")._routing
-        sms = check_count("num_sms", num_sms) or handle.num_sms
-        biases = self._check_biases(bias, routing, self._check_received("x", x, routing))
-        if topk_weights is not None:
-            width = () if handle.do_expand else (routing.geometry.topk,)
-            self._check_received("topk_weights", topk_weights, routing, width, FLOAT32)
-        gate = cuda_event("previous_event_before_epilogue", previous_event_before_epilogue)
+        plan = check_handle(handle, EPHandle, "a dispatch")._plan
+        biases, gate = bias_pair(bias), _gate(previous_event_before_epilogue)
         with self._transfer(previous_event, async_with_compute_stream, allocate_on_comm_stream) as transfer:
-            transfer.wait(gate)
-            call = Combine(transfer, routing, sms)
-            out = call.rows(x)
-            call.biases(*biases)
-            weights = None if topk_weights is None else call.slot_values(topk_weights)
-            call.run()
+            if gate is not None:
+                transfer.wait(gate)
+            x, weights = fit_rows("x", x, plan, handle._used_rows, transfer), None
+            if topk_weights is not None:
+                topk_weights = fit_rows("topk_weights", topk_weights, plan, handle._used_rows, transfer)
+                weights = torch.empty(plan.tokens, plan.topk, dtype=torch.float32, device=self._device)
+            out = combine(
+                x,
+                plan,
+                weighted=False,
+                bias=biases,
+                slot_values=topk_weights,
+                slot_values_out=weights,
+                stream=transfer.stream,
+                sms=num_sms or handle.num_sms,
+            )
+            if transfer.stream is not None:
+                transfer.keep(x, topk_weights, *biases, out, weights)
         return out, weights, overlap_of(transfer, async_with_compute_stream)
 
-    get_engram_storage_size_hint = engram_write = engram_fetch = left_out("Engram")
-    get_pp_buffer_size_hint = pp_set_config = pp_send = pp_recv = left_out("pipeline sends and receives")
-    get_agrs_num_max_session_bytes = get_agrs_buffer_size_hint = agrs_set_config = left_out("all-gather")
-    create_agrs_session = destroy_agrs_session = agrs_new_session = left_out("all-gather")
-    agrs_get_inplace_tensor = all_gather = left_out("all-gather")
+    get_engram_storage_size_hint = engram_write = engram_fetch = LeftOut("Engram")
+    get_pp_buffer_size_hint = pp_set_config = pp_send = pp_recv = LeftOut("pipeline sends and receives")
+    get_agrs_num_max_session_bytes = get_agrs_buffer_size_hint = agrs_set_config = LeftOut("all-gather")
+    create_agrs_session = destroy_agrs_session = agrs_new_session = LeftOut("all-gather")
+    agrs_get_inplace_tensor = all_gather = LeftOut("all-gather")
 
 
-def _deep_ep_rows(geometry: _calls.Geometry, pairs: int) -> int:
-    """The expanded rows that DeepEP allocates without counts: its callers' shape, never below our worst."""
-    slots = pairs * min(geometry.topk, geometry.local_experts)
-    return round_up(slots + geometry.local_experts * (geometry.alignment - 1), geometry.alignment)
-
-
-def _tokens_of(handle: object) -> int:
-    return check_handle(handle, EPHandle, "ElasticBuffer.dispatch")._routing.tokens
+def _gate(event: Event | None) -> torch.cuda.Event | None:
+    return None if event is None else cuda_event("previous_event_before_epilogue", event)
 
 
 def _check_same(handle: EPHandle, **given: int | None) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .._native import ArgumentError
+from .. import ArgumentError
 
 
 class EventHandle:

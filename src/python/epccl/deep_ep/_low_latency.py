@@ -7,67 +7,37 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from .. import _calls, _native
-from .._calls import Combine, Dispatch, Routing
-from .._checks import (
-    FLOAT32,
-    INT32,
-    INT64,
-    QUANTIZABLE_TYPES,
-    SUMMABLE_TYPES,
-    check_count,
-    check_experts,
-    check_ids,
-    check_output,
-    check_tensor,
+from .. import ArgumentError, Communicator, Counters, Dispatched, Error, Plan, combine, dispatch
+from .._checks import INT32, ceil_div, check_count, check_experts, check_output, check_tensor
+from ._base import (
+    BufferBase,
+    Rows,
+    add_counts,
+    check_handle,
+    checked_weights,
+    collective,
+    overlap_of,
+    rows_of,
 )
-from .._communicator import Communicator
-from .._groups import Group, rank_and_size
-from .._native import ArgumentError, Error
-from .._streams import Transfer
-from ._base import BufferBase, Rows, check_handle, overlap_of
 from ._events import EventOverlap
+from ._transfers import ON_CURRENT_STREAM, Transfer
 
 Hook = Callable[[], None]
 
 _DECODE_SMS = 32  # DeepEP takes the whole GPU here, so nothing is waiting for them
 
 
-def size_hint(tokens: int, hidden: int, ranks: int) -> int:
-    """In each bank of a split combine, any rank may hold a BF16 row for each token."""
-    row_bytes = _native.staged_row_bytes(check_count("hidden", hidden) * torch.bfloat16.itemsize)
-    return _calls.round_up(_native.BANKS * ranks * tokens * row_bytes, 2 << 20)
-
-
-class SplitCommunicator(Communicator):
-    """One with room for the first halves of split calls, as `size_hint` reckons it, and perhaps masks."""
-
-    def __init__(self, group: Group, split_bytes: int, masking: bool) -> None:
-        tiles = _calls.ceil_div(split_bytes, _native.BANKS * rank_and_size(group)[1] * _native.MAX_TILE_BYTES)
-        self._split_tiles = min(tiles, _native.MAX_MAILBOX_DEPTH)
-        self._masking = masking
-        super().__init__(group)
-
-    def _config(self) -> _native.Config:
-        config = _native.Config()
-        config.split_tokens = self._split_tiles
-        config.split_row_bytes = _native.MAX_TILE_BYTES
-        config.masking = int(bool(self._masking))
-        return config
-
-
 class LowLatencyHandle:
     """A routing, which can be indexed as DeepEP's (src_info, layout_range, M, H, E)."""
 
-    __slots__ = ("_counts", "_hidden", "_ranks", "_tokens", "combine_buffer", "routing")
+    __slots__ = ("_counts", "_hidden", "_sources", "combine_buffer", "plan")
 
-    def __init__(self, routing: Routing, hidden: int, counts: Tensor, ranks: Tensor, tokens: Tensor) -> None:
-        self.routing = routing
+    def __init__(self, got: Dispatched) -> None:
+        self.plan = got.plan
         self.combine_buffer: Tensor | None = None
-        self._hidden = hidden
-        self._counts = counts
-        self._ranks = ranks
-        self._tokens = tokens
+        self._hidden = got.rows.shape[2]
+        self._counts = got.counts
+        self._sources = got.sources
 
     def __len__(self) -> int:
         return 5
@@ -76,18 +46,18 @@ class LowLatencyHandle:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: int) -> Tensor | int:
-        routing = self.routing
+        plan = self.plan
         index = range(len(self))[index]
         if index < 2:
-            return self._layout_range() if index else self._tokens
-        return (routing.capacity // routing.comm.size, self._hidden, routing.geometry.experts)[index - 2]
+            return self._layout_range() if index else self._sources[1]
+        return (plan.capacity // plan.comm.size, self._hidden, plan.experts)[index - 2]
 
     def _layout_range(self) -> Tensor:
         """[L, R]: each source's first row and count. Made when asked for, since frameworks never do."""
-        size, device = self.routing.comm.size, self._ranks.device
-        used = torch.arange(self.routing.capacity, device=device) < self._counts.unsqueeze(1)
+        size, device = self.plan.comm.size, self._counts.device
+        used = torch.arange(self.plan.capacity, device=device) < self._counts.unsqueeze(1)
         bounds = torch.arange(size + 1, dtype=torch.int32, device=device).repeat(len(used), 1)
-        starts = torch.searchsorted(torch.where(used, self._ranks, size), bounds)
+        starts = torch.searchsorted(torch.where(used, self._sources[0], size), bounds)
         return starts[:, :-1] << 32 | starts.diff()
 
 
@@ -102,16 +72,17 @@ class LowLatencyMode(BufferBase):
 
     def _low_latency_transfer(self, async_finish: bool, return_recv_hook: bool) -> Transfer:
         if not async_finish:
-            return Transfer(self._device)
+            return ON_CURRENT_STREAM
         if return_recv_hook:
             raise ArgumentError("async_finish and return_recv_hook exclude each other")
         return self._transfer(None, True, False)
 
-    def _add_wait_stats(self, call: Dispatch | Combine, name: str, stats: Tensor | None) -> None:
-        if stats is not None:
-            check_output(name, stats, self._device, (call.routing.comm.size,), INT64)
-            call.outputs.wait_nanoseconds = call.transfer.keep(stats)
-
+    @collective(
+        ids="topk_idx",
+        experts="num_experts",
+        max_tokens="num_max_dispatch_tokens_per_rank",
+        **{"counters.wait_ns": "dispatch_wait_recv_cost_stats"},
+    )
     def low_latency_dispatch(
         self,
         x: Tensor,
@@ -131,36 +102,45 @@ class LowLatencyMode(BufferBase):
         if fork_options:
             _refuse_fork_options(fork_options, ("use_nvfp4", "x_global_scale"))
         comm = self._comm()
-        check_tensor("x", x, self._device, (None, None), QUANTIZABLE_TYPES if use_fp8 else None)
-        tokens, hidden = x.shape
-        topk = check_ids("topk_idx", topk_idx, self._device, tokens).shape[1]
-        most = check_count("num_max_dispatch_tokens_per_rank", num_max_dispatch_tokens_per_rank, tokens)
-        geometry = self._geometry(_native.MASKED, check_experts("num_experts", num_experts), topk, direct=1)
+        if getattr(x, "ndim", None) != 2:
+            check_tensor("x", x, self._device, (None, None))
+        if num_max_dispatch_tokens_per_rank is None:
+            raise ArgumentError("num_max_dispatch_tokens_per_rank must be an integer, not None")
         if use_fp8 and use_ue8m0 and not round_scale:
             raise ArgumentError("use_ue8m0 needs round_scale")
-        stats = cumulative_local_expert_recv_stats
+        stats, waits = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
         if stats is not None:
-            name = "cumulative_local_expert_recv_stats"
-            check_output(name, stats, self._device, (geometry.local_experts,), INT32)
+            shape = (ceil_div(check_experts("num_experts", num_experts), comm.size),)
+            stats = check_output("cumulative_local_expert_recv_stats", stats, self._device, shape, INT32)
 
         with self._low_latency_transfer(async_finish, return_recv_hook) as transfer:
-            routing = Routing(transfer, comm, geometry, tokens, comm.size * most, comm.size * most, most)
-            call = Dispatch(transfer, routing, self._low_latency_sms())
-            call.route(topk_idx)
-            received: Rows
-            if use_fp8:
-                rounded = _native.SCALE_PACKED_UE8M0 if use_ue8m0 else _native.SCALE_POWER_OF_TWO
-                scale_format = rounded if round_scale else _native.SCALE_FLOAT32
-                received = call.quantized(x, _native.FP8_PER_128, scale_format, column_major=True)
-            else:
-                received = call.rows(x)
-            counts = call.counts()
-            handle = LowLatencyHandle(routing, hidden, counts, *call.sources())
-            self._add_wait_stats(call, "dispatch_wait_recv_cost_stats", dispatch_wait_recv_cost_stats)
-            accumulate = None if stats is None else lambda: transfer.keep(stats).add_(counts)
-            hook = _launch(call, return_recv_hook, accumulate)
-        return received, counts, handle, overlap_of(transfer, async_finish), hook
+            got = dispatch(
+                comm,
+                x,
+                topk_idx,
+                experts=num_experts,
+                layout="masked",
+                max_tokens=num_max_dispatch_tokens_per_rank,
+                quantize="fp8_per_128" if use_fp8 else None,
+                scale_format="float32" if not round_scale else "ue8m0" if use_ue8m0 else "power_of_two",
+                column_major_scales=True,
+                direct=True,
+                outputs=("counts", "sources"),
+                counters=None if waits is None else Counters(wait_ns=waits),
+                split=return_recv_hook,
+                stream=transfer.stream,
+                sms=self._low_latency_sms(),
+            )
+            hook = None
+            if return_recv_hook:
+                hook = got.plan.complete if stats is None else _counting_hook(got.plan, stats, got.counts)
+            elif stats is not None:
+                transfer.follow()
+                transfer.keep(stats, got.counts)
+                add_counts(stats, got.counts)
+        return rows_of(got), got.counts, LowLatencyHandle(got), overlap_of(transfer, async_finish), hook
 
+    @collective(rows="x", weights="topk_weights", **{"counters.wait_ns": "combine_wait_recv_cost_stats"})
     def low_latency_combine(
         self,
         x: Tensor,
@@ -178,89 +158,69 @@ class LowLatencyMode(BufferBase):
         """The weighted sum of each token's rows. `topk_idx` must be what the dispatch was given."""
         if fork_options:
             _refuse_fork_options(fork_options, _COMBINE_FORK_OPTIONS)
-        routing = check_handle(handle, LowLatencyHandle, "low_latency_dispatch").routing
+        plan = check_handle(handle, LowLatencyHandle, "low_latency_dispatch").plan
         if zero_copy:
             if handle.combine_buffer is None:
                 raise ArgumentError("zero_copy needs get_next_low_latency_combine_buffer(handle) first")
             x = handle.combine_buffer
-        geometry = routing.geometry
-        check_tensor("x", x, self._device, (geometry.local_experts, routing.capacity, None), SUMMABLE_TYPES)
-        slots = routing.tokens, geometry.topk
-        check_tensor("topk_idx", topk_idx, self._device, slots)
-        check_tensor("topk_weights", topk_weights, self._device, slots, FLOAT32)
-        if out is not None:
-            check_output("out", out, self._device, (routing.tokens, x.shape[2]), (x.dtype,))
+        slots = plan.tokens, plan.topk
+        if getattr(topk_idx, "shape", None) != slots:
+            check_tensor("topk_idx", topk_idx, self._device, slots)
+        if topk_weights is None:
+            raise ArgumentError("topk_weights must be a tensor, not None")
+        waits = combine_wait_recv_cost_stats
 
         with self._low_latency_transfer(async_finish, return_recv_hook) as transfer:
-            call = Combine(transfer, routing, self._low_latency_sms())
-            out = call.rows(x, out)
-            call.token_weights(topk_weights)
-            self._add_wait_stats(call, "combine_wait_recv_cost_stats", combine_wait_recv_cost_stats)
-            hook = _launch(call, return_recv_hook, None)
-        return out, overlap_of(transfer, async_finish), hook
+            out = combine(
+                x,
+                plan,
+                weighted=True,
+                weights=checked_weights(topk_weights),
+                counters=None if waits is None else Counters(wait_ns=waits),
+                out=out,
+                split=return_recv_hook,
+                stream=transfer.stream,
+            )
+        return out, overlap_of(transfer, async_finish), plan.complete if return_recv_hook else None
 
     def get_next_low_latency_combine_buffer(self, handle: LowLatencyHandle) -> Tensor:
         """What this handle's combines read with `zero_copy`. Any other tensor costs no copy either."""
-        routing = check_handle(handle, LowLatencyHandle, "low_latency_dispatch").routing
-        shape = routing.geometry.local_experts, routing.capacity, handle._hidden
-        handle.combine_buffer = Transfer(self._device).empty(shape, torch.bfloat16)
+        plan = check_handle(handle, LowLatencyHandle, "low_latency_dispatch").plan
+        shape = plan.local_experts, plan.capacity, handle._hidden
+        handle.combine_buffer = torch.empty(shape, dtype=torch.bfloat16, device=self._device)
         return handle.combine_buffer
 
+    @collective()
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
     ) -> None:
         """There is nothing to clean. With `enable_shrink` it is a barrier, which masks who stays away."""
         if self.enable_shrink:
-            _calls.barrier(Transfer(self._device), self._comm())
+            self._comm().barrier()
 
-    def _masks(self) -> _native.Comm:
+    def _masks(self) -> Communicator:
         if not self.enable_shrink:
             raise Error("masks need a buffer made with enable_shrink=True")
-        return self._comm()._native
+        return self._comm()
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
-        rank = check_count("rank_to_mask", rank_to_mask, 0, self._comm().size - 1)
-        self._masks().set_mask(rank, int(bool(mask)), Transfer(self._device).begin())
+        self._masks().set_mask(check_count("rank_to_mask", rank_to_mask, 0, self._comm().size - 1), mask)
 
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
-        check_output("mask_status", mask_status, self._device, (self._comm().size,), INT32)
-        self._masks().get_mask(mask_status, Transfer(self._device).begin())
+        shape = (self._comm().size,)
+        self._masks().get_mask(check_output("mask_status", mask_status, self._device, shape, INT32))
 
     def low_latency_clean_mask_buffer(self) -> None:
-        self._masks().set_mask(-1, 0, Transfer(self._device).begin())
+        self._masks().set_mask(None, False)
 
 
-def _launch(call: Dispatch | Combine, split: bool, afterwards: Callable[[], object] | None) -> Hook | None:
-    """Runs the call, or its first half and returns the second. `afterwards` follows it on its stream."""
-    transfer = call.transfer
-    if not split:
-        call.run()
-        if afterwards is not None:
-            transfer.follow()
-            afterwards()
-        return None
-
-    call.inputs.flags |= _native.SPLIT
-    on_gpu = transfer.device.type == "cuda"
-    stream = torch.cuda.current_stream(transfer.device) if on_gpu and afterwards is not None else None
-    try:
-        call.run(check=False)
-    except ArgumentError:
-        if not on_gpu:  # the CPU engine reports a bad id with the call half done, and no hook will end it
-            with contextlib.suppress(Error):
-                call.routing.complete(transfer.begin())
-        raise
-
-    open_transfers = call.routing.comm._open_transfers
-    open_transfers.add(transfer)
+def _counting_hook(plan: Plan, stats: Tensor, counts: Tensor) -> Hook:
+    stream = torch.cuda.current_stream(stats.device) if stats.is_cuda else None
 
     def hook() -> None:
-        open_transfers.discard(transfer)
-        call.routing.complete(transfer.begin())
-        if afterwards is not None:
-            with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream):
-                afterwards()
-        transfer.tensors.clear()
+        plan.complete()
+        with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream):
+            add_counts(stats, counts)
 
     return hook
 

@@ -1,16 +1,37 @@
 """The normal mode of DeepEP V1's Buffer."""
 
+import contextlib
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from .. import _calls, _native
-from .._calls import Combine, Dispatch, Routing
-from .._checks import FLOAT32, INT32, check_alignment, check_count, check_experts, check_ids, check_tensor
-from .._native import ArgumentError
-from .._streams import Transfer
-from ._base import Bias, BufferBase, Rows, add_rows, check_handle, overlap_of
+from .. import MAX_TOPK, ArgumentError, DataError, Dispatched, combine, dispatch, redispatch
+from .._checks import (
+    FLOAT32,
+    INT32,
+    ceil_div,
+    check_alignment,
+    check_count,
+    check_experts,
+    check_ids,
+    check_scales,
+    check_tensor,
+    round_up,
+)
+from ._base import (
+    Bias,
+    BufferBase,
+    Rows,
+    bias_pair,
+    check_handle,
+    checked_weights,
+    collective,
+    fit_rows,
+    overlap_of,
+    rows_of,
+    split_rows,
+)
 from ._config import Config
 from ._events import Event, EventOverlap
 
@@ -18,20 +39,20 @@ from ._events import Event, EventOverlap
 class Handle:
     """A routing. It can be indexed as DeepEP's tuple, of which only the received counts are filled in."""
 
-    __slots__ = ("_rank_offsets", "routing")
+    __slots__ = ("_rank_offsets", "plan")
 
-    def __init__(self, routing: Routing, rank_offsets: Tensor) -> None:
-        self.routing = routing
-        self._rank_offsets = rank_offsets
+    def __init__(self, got: Dispatched) -> None:
+        self.plan = got.plan
+        self._rank_offsets = got.rank_offsets
 
     def __len__(self) -> int:
-        return 6 if self.routing.comm.nodes == 1 else 10
+        return 6 if self.plan.comm.nodes == 1 else 10
 
     def __iter__(self) -> Iterator[Tensor | None]:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: int) -> Tensor | None:
-        comm = self.routing.comm
+        comm = self.plan.comm
         index = range(len(self))[index]
         if comm.nodes > 1:
             return self._rank_offsets[1:] if index == len(self) - 4 else None
@@ -40,6 +61,9 @@ class Handle:
         sums = self._rank_offsets.new_full((comm.size, comm.size), -1)
         sums[:, comm.rank] = self._rank_offsets[1:]
         return sums
+
+    def _used_rows(self) -> Tensor:
+        return self._rank_offsets[-1]
 
 
 def _ranks_of(ids: Tensor, experts: int, ranks: int) -> Tensor:
@@ -60,6 +84,7 @@ class NormalMode(BufferBase):
             raise ArgumentError(f"config must be a Config, not {type(config).__name__}")
         return check_count("config.num_sms", self.num_sms if config is None else config.num_sms)
 
+    @collective()
     def get_dispatch_layout(
         self,
         topk_idx: Tensor,
@@ -74,22 +99,22 @@ class NormalMode(BufferBase):
         experts = check_experts("num_experts", num_experts)
         with self._transfer(previous_event, async_finish, allocate_on_comm_stream) as transfer:
             transfer.follow()
-            transfer.keep(ids)
             ranks = torch.arange(comm.size, dtype=ids.dtype, device=self._device)
-            in_rank = transfer.keep((_ranks_of(ids, experts, comm.size).unsqueeze(2) == ranks).any(1))
-            per_rank = transfer.keep(in_rank.sum(0, dtype=torch.int32))
+            in_rank = (_ranks_of(ids, experts, comm.size).unsqueeze(2) == ranks).any(1)
+            per_rank = in_rank.sum(0, dtype=torch.int32)
             per_node = None
             if comm.nodes > 1:
-                node_ranks = _calls.ceil_div(comm.size, comm.nodes)
+                node_ranks = ceil_div(comm.size, comm.nodes)
                 padded = torch.nn.functional.pad(in_rank, (0, comm.nodes * node_ranks - comm.size))
-                in_node = padded.view(ids.shape[0], comm.nodes, node_ranks).any(2)
-                per_node = transfer.keep(in_node.sum(0, dtype=torch.int32))
+                per_node = padded.view(ids.shape[0], comm.nodes, node_ranks).any(2).sum(0, dtype=torch.int32)
             # The first and last bins take ids out of range, on which an indexing kernel would trap.
             bins = ids.clamp(-1, experts).flatten().add_(1)
-            totals = transfer.empty((experts + 2,), torch.int32, 0)
+            totals = torch.zeros(experts + 2, dtype=torch.int32, device=self._device)
             totals.index_add_(0, bins, torch.ones_like(bins, dtype=torch.int32))
+            transfer.keep(ids, in_rank, per_rank, per_node, totals)
         return per_rank, per_node, totals[1:-1], in_rank, overlap_of(transfer, async_finish)
 
+    @collective(ids="topk_idx", weights="topk_weights", scales="x[1]")
     def dispatch(
         self,
         x: Rows,
@@ -111,27 +136,28 @@ class NormalMode(BufferBase):
         comm = self._comm()
         sms = self._sms(config)
         transfer = self._transfer(previous_event, async_finish, allocate_on_comm_stream)
+        data, scales = split_rows(x)
         if handle is not None:
-            routing = check_handle(handle, Handle, "dispatch").routing
+            plan = check_handle(handle, Handle, "dispatch").plan
             if topk_idx is not None or topk_weights is not None:
                 raise ArgumentError("topk_idx and topk_weights cannot be given with a handle")
-            data, scales = self._check_x(x, routing.tokens)
             with transfer:
-                call = Dispatch(transfer, routing, sms, _native.REUSE_ROUTING)
-                received = add_rows(call, data, scales)
-                call.run()
-            return received, None, None, None, None, overlap_of(transfer, async_finish)
+                got = redispatch(data, plan, scales=scales, outputs=(), stream=transfer.stream, sms=sms)
+                transfer.keep(data, scales, got.rows, got.scales)
+            return rows_of(got), None, None, None, None, overlap_of(transfer, async_finish)
 
-        data, scales = self._check_x(x, None)
+        # Before the first of what may be two calls.
+        data = check_tensor("x", data, self._device, (None, None))
         tokens = data.shape[0]
+        if scales is not None:
+            scales = check_scales("x[1]", scales, self._device, tokens)
         sent = check_tensor("num_tokens_per_expert", num_tokens_per_expert, self._device, (None,), INT32)
         experts = check_experts("the length of num_tokens_per_expert", sent.shape[0])
         alignment = check_alignment("expert_alignment", expert_alignment)
-        capacity = pairs = check_count("num_worst_tokens", num_worst_tokens)
+        capacity = check_count("num_worst_tokens", num_worst_tokens)
+        topk_weights = checked_weights(topk_weights)
         if topk_idx is not None:
-            ids = check_ids("topk_idx", topk_idx, self._device, tokens)
-            if topk_weights is not None:
-                check_tensor("topk_weights", topk_weights, self._device, ids.shape, FLOAT32)
+            ids = topk_idx
         elif topk_weights is not None or capacity > 0:
             raise ArgumentError("topk_weights and num_worst_tokens need topk_idx")
         else:
@@ -139,39 +165,50 @@ class NormalMode(BufferBase):
                 "is_token_in_rank", is_token_in_rank, self._device, (tokens, comm.size), (torch.bool,)
             )
 
-        with transfer:
+        with transfer, _Earlier() as earlier:
+            transfer.keep(data, scales, ids, topk_weights, sent)
             counts: list[int] = []
             if topk_idx is None:
-                ids = _rank_ids(transfer.keep(ids))
-                counts = self._exchange_counts(transfer, sent, sms)
-            geometry = self._geometry(
-                _native.RANK_MAJOR, comm.size if topk_idx is None else experts, ids.shape[1]
+                transfer.follow()
+                ids, experts = _rank_ids(ids), comm.size
+                with earlier.put_off():
+                    counts = self._exchange_counts(sent, sms)
+            got = dispatch(
+                comm,
+                data,
+                ids,
+                topk_weights,
+                experts=experts,
+                layout="rank",
+                max_tokens=max(tokens, ceil_div(capacity, comm.size)) if capacity else None,
+                capacity=capacity or None,
+                scales=scales,
+                outputs=("rank_offsets",) if topk_idx is None else ("ids", "weights", "rank_offsets"),
+                stream=transfer.stream,
+                sms=sms,
             )
-            if capacity == 0:
-                capacity, pairs, routed = _calls.count(transfer, comm, geometry, ids, None, sms)
-                counts = [_calls.round_up(count, alignment) for count in counts or routed]
-            call = Dispatch(transfer, Routing(transfer, comm, geometry, tokens, pairs, capacity), sms)
-            call.route(ids)
-            received = add_rows(call, data, scales)
-            received_ids = None if topk_idx is None else call.ids(ids.dtype)
-            weights = None if topk_weights is None else call.weights(topk_weights)
-            handle = Handle(call.routing, call.rank_offsets())
-            call.run()
-        return received, received_ids, weights, counts, handle, overlap_of(transfer, async_finish)
+            transfer.keep(got.rows, got.scales, got.ids, got.weights, got.rank_offsets)
+        counts = [round_up(count, alignment) for count in counts or got.host_counts or ()]
+        return rows_of(got), got.ids, got.weights, counts, Handle(got), overlap_of(transfer, async_finish)
 
-    def _exchange_counts(self, transfer: Transfer, sent: Tensor, sms: int) -> list[int]:
+    def _exchange_counts(self, sent: Tensor, sms: int) -> list[int]:
         """Without ids only the caller knows the experts' counts, so each goes to its expert as a token."""
-        comm = self._comm()
-        experts = sent.shape[0]
-        geometry = self._geometry(_native.MASKED, experts, 1)
-        routing = Routing(transfer, comm, geometry, experts, comm.size * geometry.local_experts, comm.size)
-        call = Dispatch(transfer, routing, sms, zero_unused=True)
-        call.route(torch.arange(experts, device=self._device).unsqueeze(1))
-        received = call.rows(sent.unsqueeze(1))
-        call.run(check=False)
-        transfer.follow()
-        return received.sum((1, 2)).tolist()
+        comm, experts = self._comm(), sent.shape[0]
+        got = dispatch(
+            comm,
+            sent.unsqueeze(1),
+            torch.arange(experts, device=self._device).unsqueeze(1),
+            experts=experts,
+            layout="masked",
+            max_tokens=experts,
+            capacity=comm.size,
+            zero_unused=True,
+            outputs=(),
+            sms=sms,
+        )
+        return got.rows.sum((1, 2)).tolist()
 
+    @collective(rows="x")
     def combine(
         self,
         x: Tensor,
@@ -184,31 +221,53 @@ class NormalMode(BufferBase):
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
         """Sums each token's rows, unweighted, and likewise its rows of `topk_weights`."""
-        routing = check_handle(handle, Handle, "dispatch").routing
-        sms = self._sms(config)
-        biases = self._check_biases(bias, routing, self._check_received("x", x, routing))
+        plan = check_handle(handle, Handle, "dispatch").plan
+        sms, biases = self._sms(config), bias_pair(bias)
         if topk_weights is not None:
-            self._check_received("topk_weights", topk_weights, routing, dtypes=FLOAT32)
-        with self._transfer(previous_event, async_finish, allocate_on_comm_stream) as transfer:
-            call = Combine(transfer, routing, sms)
-            out = call.rows(x)
-            call.biases(*biases)
-            weights = None
+            topk_weights = check_tensor("topk_weights", topk_weights, self._device, (None, None), FLOAT32)
+        weights = None
+        transfer = self._transfer(previous_event, async_finish, allocate_on_comm_stream)
+        with transfer, _Earlier() as earlier:
+            x = fit_rows("x", x, plan, handle._used_rows, transfer)
+            if topk_weights is not None:
+                topk_weights = fit_rows("topk_weights", topk_weights, plan, handle._used_rows, transfer)
+            with earlier.put_off():
+                out = combine(x, plan, weighted=False, bias=biases, stream=transfer.stream, sms=sms)
+                transfer.keep(x, *biases, out)
             if topk_weights is not None:
                 # Every rank's value of a slot counts, not just its owner's, so these travel as rows.
-                second = Combine(transfer, routing, sms)
-                weights = second.rows(topk_weights)
-                second.run(check=False)
-            call.run()
+                weights = combine(topk_weights, plan, weighted=False, stream=transfer.stream, sms=sms)
+                transfer.keep(topk_weights, weights)
         return out, weights, overlap_of(transfer, async_finish)
+
+
+class _Earlier:
+    """What a call finds after it has run must not cut short the next, which peers wait for."""
+
+    def __init__(self) -> None:
+        self._error: DataError | None = None
+
+    @contextlib.contextmanager
+    def put_off(self) -> Iterator[None]:
+        try:
+            yield
+        except DataError as error:
+            self._error = error
+
+    def __enter__(self) -> "_Earlier":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._error is not None and error[0] is None:
+            raise self._error
 
 
 def _rank_ids(in_rank: Tensor) -> Tensor:
     """Ids that route as the mask says, when each rank is one expert."""
     ranks = in_rank.shape[1]
     ids = torch.where(in_rank, torch.arange(ranks, dtype=torch.int32, device=in_rank.device), -1)
-    if ranks <= _native.MAX_TOPK:
+    if ranks <= MAX_TOPK:
         return ids
-    if (in_rank.sum(1) > _native.MAX_TOPK).any():
-        raise ArgumentError(f"is_token_in_rank sends a token to more than {_native.MAX_TOPK} ranks")
-    return ids.topk(_native.MAX_TOPK).values
+    if (in_rank.sum(1) > MAX_TOPK).any():
+        raise ArgumentError(f"is_token_in_rank sends a token to more than {MAX_TOPK} ranks")
+    return ids.topk(MAX_TOPK).values
