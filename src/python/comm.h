@@ -9,6 +9,7 @@
 
 #include "python/arguments.h"
 #include "python/errors.h"
+#include "python/interrupt.h"
 
 namespace epccl::python {
 
@@ -40,9 +41,11 @@ class Comm {
   // Runs a call that may wait. Other threads go on meanwhile, so they take turns here, and one that destroys
   // the communicator leaves the work to whoever uses it last.
   template <class Call>
-  void run(const Call& call) {
+  void run(const Call& call, bool waitsForGpu = false) {
     epcclComm_t comm = get();
     const std::shared_ptr<epcclComm> inUse = handle_;
+    std::optional<Interruptible> interruptible;
+    if (waitsForGpu || info_.device == epcclDeviceHost) interruptible.emplace(comm);
     const nb::gil_scoped_release unlocked;
     const std::lock_guard turn(calls_);
     if (const ncclResult_t result = call(); result != ncclSuccess) raise(comm, result);

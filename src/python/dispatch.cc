@@ -322,7 +322,8 @@ nb::object waitForCounts(nb::handle comm, const Routes& routes, int sms, Transfe
   int64_t demand = 0;
   int64_t pairs = 0;
   std::vector<int32_t> counts(routes.sizes.shape.localExperts);
-  routing.comm().run([&] { return epcclPlanWaitCounts(routing.handle(), &demand, &pairs, counts.data()); });
+  routing.comm().run([&] { return epcclPlanWaitCounts(routing.handle(), &demand, &pairs, counts.data()); },
+                     true);
   nb::list list;
   for (const int32_t count : counts) list.append(count);
   return nb::make_tuple(demand, pairs, list);

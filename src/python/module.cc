@@ -85,7 +85,6 @@ void allToAll(Comm& comm, uintptr_t sent, int64_t sendCapacity, uintptr_t sendCo
                           reinterpret_cast<void*>(received), recvCapacity,
                           reinterpret_cast<int64_t*>(recvCounts), ncclUint8, handle, stream);
   });
-  comm.checkAsync();
 }
 
 nb::tuple statsOf(const Comm& comm) {

@@ -9,11 +9,13 @@ except ImportError as error:
         f"{error}. epccl needs hwloc 2: `apt install libhwloc15`, or `dnf install hwloc-libs`."
     ) from None
 
+from ._all_to_all import all_to_all
 from ._communicator import Communicator, Stats, communicator
 from ._groups import Group
 from ._moe import combine, dispatch, redispatch
 from ._native import MAX_TOPK, ArgumentError, DataError, Error, RemoteError
 from ._results import Counters, Dispatched, Plan
+from ._routing import from_routing_map
 
 __version__ = ".".join(str(_native.VERSION_CODE // unit % 100) for unit in (10000, 100, 1))
 
@@ -29,8 +31,10 @@ __all__ = [
     "Plan",
     "RemoteError",
     "Stats",
+    "all_to_all",
     "combine",
     "communicator",
     "dispatch",
+    "from_routing_map",
     "redispatch",
 ]

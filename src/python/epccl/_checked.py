@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from . import _ops
-from ._checks import SUMMABLE_TYPES
+from ._checks import SUMMABLE_TYPES, check_choice
 from ._communicator import Communicator
 from ._native import ArgumentError
 from ._ops import accepted
@@ -20,14 +20,13 @@ from ._requests import (
     QUANTIZERS,
     SCALE_FORMATS,
     Combination,
-    Geometry,
     Payload,
     Routes,
     batch_shape_of,
     geometry_of,
-    worst_capacity,
 )
 from ._results import FIELDS, Counters, Dispatched, Plan
+from ._routing import drop_fairly
 from ._tokens import native_of, new_token
 
 Tensors = Sequence[Any]  # one for each of FIELDS, or None
@@ -76,7 +75,6 @@ def _run_op(
     payload: Payload, ids: Tensor | None, placement: Tensor | None, token: Tensor, routing: Sequence[int]
 ) -> tuple[Tensors, Tensor, Tensor | None]:
     """Gives the wanted tensors, the plan's token and the tensor that takes the weights' gradient."""
-    _refuse_for_op(out=payload.out, split=payload.split, stream=payload.stream)
     wanted = [
         True,
         payload.scales is not None or payload.quantize is not None,
@@ -106,30 +104,80 @@ def _run_op(
     return [results[index] if wanted[index] else None for index in range(len(FIELDS))], token, slot_weights
 
 
-def check_dispatch(comm: Communicator, routes: Routes, payload: Payload) -> tuple[Routes, Payload]:
+def _check_dispatch(comm: Communicator, routes: Routes, payload: Payload) -> tuple[Routes, Payload]:
     batch_shape = batch_shape_of(payload.x)
     x = payload.checked_x(comm.device, None, batch_shape)
     routes = routes.checked(comm, x.shape[0], batch_shape)
     assert routes.local_experts is not None
     payload = payload.checked(comm, x, routes.ids.shape[1], routes.local_experts, batch_shape)
-    _check_differentiable(payload)
     if routes.max_tokens is None and (payload.out is not None or payload.split):
         raise ArgumentError(f"{'split' if payload.split else 'out'} needs max_tokens")
     return routes, payload
 
 
-def dispatch(comm: Communicator, routes: Routes, payload: Payload) -> Dispatched:
-    batch_shape = batch_shape_of(payload.x)
-    routes, payload = check_dispatch(comm, routes, payload)
+def dispatch(comm: Communicator, routes: Routes, payload: Payload, straight_through: bool) -> Dispatched:
+    batch_shape, fair = batch_shape_of(payload.x), isinstance(payload.drop_overflow, str)
+    if fair:
+        check_choice("drop_overflow", payload.drop_overflow, ("fair",))
+    routes, payload = _check_dispatch(comm, routes, payload)
+    x = payload.x
+    if straight_through:
+        if payload.quantize is None:
+            raise ArgumentError("straight_through needs quantize")
+        if payload.split or payload.stream is not None or routes.device_tokens is not None:
+            raise ArgumentError("straight_through cannot be given with split, stream or device_tokens")
+        payload = Payload(x.detach(), *payload[1:])
+    _check_differentiable(payload)
+    if _needs_op(payload.x, payload.weights):
+        _refuse_for_op(
+            out=payload.out, split=payload.split, stream=payload.stream, device_tokens=routes.device_tokens
+        )
+    elif payload.out is not None:
+        payload = payload.with_checked_out(comm.device, routes.geometry(comm))
+
+    demand = None
+    if fair and routes.max_tokens is not None:
+        ids, demand = drop_fairly(comm, routes._replace(capacity=routes.geometry(comm).capacity))
+        routes = routes._replace(ids=ids)
+    got = _dispatch(comm, routes, payload, batch_shape)
+    if demand is not None and got.demand is not None:
+        if payload.split or payload.stream is not None:
+            got.demand = demand  # the call may yet write its own
+        else:
+            got.demand.copy_(demand)
+    if straight_through:
+        got.dequantized = _dequantize(got, x, payload)
+    return got
+
+
+def _dequantize(got: Dispatched, x: Tensor, payload: Payload) -> Tensor:
+    assert got.scales is not None
+    hidden, scales = x.shape[1], got.scales
+    if payload.scale_format == "ue8m0":
+        shifts = torch.arange(0, 32, 8, dtype=torch.int32, device=x.device)
+        scales = ((scales.unsqueeze(-1) >> shifts & 0xFF) << 23).flatten(-2).view(torch.float32)
+    scales = (
+        scales[..., :1]
+        if payload.quantize == "fp8_per_token"
+        else scales.repeat_interleave(128, -1)[..., :hidden]
+    )
+    rows = (got.rows.float() * scales).to(x.dtype)
+    if not (x.requires_grad and torch.is_grad_enabled()):
+        return rows
+    carried: Tensor = _ops.StraightThrough.apply(x, rows, got.plan._token, got.plan.topk, payload.sms)  # type: ignore[no-untyped-call]
+    return carried
+
+
+def _dispatch(
+    comm: Communicator, routes: Routes, payload: Payload, batch_shape: tuple[int, ...] | None
+) -> Dispatched:
     (tokens, topk), id_type, local = routes.ids.shape, routes.ids.dtype, routes.local_experts
     assert local is not None
     pairs, capacity, host_counts = comm.size * (routes.max_tokens or 0), routes.capacity, None
     fixed = routes.max_tokens is not None
 
     if _needs_op(payload.x, payload.weights):
-        _refuse_for_op(device_tokens=routes.device_tokens)
         if not fixed:
-            _refuse_for_op(stream=payload.stream)
             capacity, pairs, host_counts = accepted(comm._native.count(routes.dense(), payload.sms))
         numbers = (
             *(LAYOUTS.index(routes.layout), comm.size, routes.experts, local, topk, routes.alignment),
@@ -149,11 +197,6 @@ def dispatch(comm: Communicator, routes: Routes, payload: Payload) -> Dispatched
             fixed,
         )
     else:
-        if payload.out is not None:
-            if capacity is None:
-                capacity = worst_capacity(routes.layout, pairs, topk, local, routes.alignment)
-            geometry = Geometry(routes.layout, comm.size, local, topk, capacity, id_type)
-            payload = payload.with_checked_out(comm.device, geometry)
         result = accepted(comm._native.dispatch(routes.dense(), payload.dense(), None, False))
         tensors, host_counts, routing, sizes = result
         token, slot_weights = new_token(routing), None
@@ -169,6 +212,7 @@ def redispatch(plan: Plan, payload: Payload) -> Dispatched:
     payload = payload.checked(comm, x, plan.topk, plan.local_experts, batch_shape)
     _check_differentiable(payload)
     if _needs_op(payload.x, payload.weights):
+        _refuse_for_op(out=payload.out, split=payload.split, stream=payload.stream)
         numbers = (
             *(LAYOUTS.index(plan.layout), comm.size, plan.experts, plan.local_experts, plan.topk, 1),
             *(0, int(plan._id_type == torch.int64), 0, plan.max_received, 0, plan.capacity),

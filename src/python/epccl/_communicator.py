@@ -188,6 +188,12 @@ class Communicator:
         return f"<epccl.Communicator: rank {self.rank} of {self.size} on {self.device}>"
 
 
+def tell_peers(comm: Communicator, error: Exception) -> None:
+    """Of an error that a collective call is about to raise."""
+    if not isinstance(error, _native.DataError):  # which a call raises after it has run
+        comm.refuse(f"{type(error).__name__}: {error}")
+
+
 def _check_seconds(name: str, seconds: object) -> float:
     if not isinstance(seconds, int | float) or not seconds > 0:
         raise ArgumentError(f"{name} is {seconds!r}; it must be a number of seconds above 0")

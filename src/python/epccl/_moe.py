@@ -15,8 +15,8 @@ from torch.compiler import is_compiling
 
 from . import _checked
 from ._checked import dispatched, stable
-from ._communicator import Communicator
-from ._native import ArgumentError, DataError
+from ._communicator import Communicator, tell_peers
+from ._native import ArgumentError
 from ._requests import Combination, Payload, Routes
 from ._results import FIELDS, Counters, Dispatched, Plan
 from ._tokens import native_of, new_token
@@ -50,12 +50,13 @@ def dispatch(
     alignment: int = 1,
     max_tokens: int | None = None,
     capacity: int | None = None,
-    drop_overflow: bool = False,
+    drop_overflow: bool | Literal["fair"] = False,
     zero_unused: bool | None = None,
     scales: Tensor | None = None,
     quantize: Quantize | None = None,
     scale_format: ScaleFormat = "float32",
     column_major_scales: bool = False,
+    straight_through: bool = False,
     placement: Tensor | None = None,
     local_experts: int | None = None,
     direct: bool = False,
@@ -80,12 +81,15 @@ def dispatch(
             captured and compiled. Without it the host waits for the counts, and the output fits exactly.
         capacity: with `max_tokens`, the rows of the output, or of each expert when masked. The default
             holds any routing whose ids are distinct within a token.
-        drop_overflow: rows beyond the capacity are dropped without an error.
+        drop_overflow: rows beyond the capacity are dropped without an error: those of the highest ranks, or
+            with "fair" an equal share is kept of each rank's. `plan.kept()` tells the senders.
         zero_unused: rows that nothing arrives in, and their gradients, are zero and not undefined. The
             default is to do so while gradients are enabled.
         scales: [..., S] of 1, 2 or 4 bytes each, at any strides, to go with rows that are already narrow.
         quantize: turns BF16 or FP16 rows into FP8 e4m3 on the way, with scales in `scale_format`.
         column_major_scales: delivers scales with a stride of 1 between rows.
+        straight_through: with `quantize`, the result also has `dequantized`, whose gradient reaches `x`
+            unchanged.
         placement: int32 [E]: expert e is local expert p % L of rank p // L, where p = placement[e].
         local_experts: L; the default is E / R, rounded up.
         direct: across nodes, sends straight to each rank and not once to each node; right for decode.
@@ -112,10 +116,11 @@ def dispatch(
     if not isinstance(comm, Communicator):
         raise ArgumentError(f"comm must be an epccl.Communicator, not {type(comm).__name__}")
     if not is_compiling():
-        return _dispatch_now(comm, routes, payload, grad)
-    if max_tokens is None or split or not _all_none(device_tokens, counters, out, stream):
-        return torch.compiler.disable(_dispatch_now)(comm, routes, payload, grad)  # type: ignore[no-any-return]
-    return _checked.dispatch(comm, Routes(*routes), Payload(*payload))
+        return _dispatch_now(comm, routes, payload, grad, straight_through)
+    in_place = split or not _all_none(device_tokens, counters, out, stream)
+    if max_tokens is None or in_place or drop_overflow == "fair":
+        return torch.compiler.disable(_dispatch_now)(comm, routes, payload, grad, straight_through)  # type: ignore[no-any-return]
+    return _checked.dispatch(comm, Routes(*routes), Payload(*payload), straight_through)
 
 
 def _all_none(*values: object) -> bool:
@@ -125,33 +130,31 @@ def _all_none(*values: object) -> bool:
 _WEIGHTS, _ZERO_UNUSED, _OUT, _SMS = map(Payload._fields.index, ("weights", "zero_unused", "out", "sms"))
 
 
-def _dispatch_now(comm: Communicator, routes: Arguments, payload: Arguments, grad: bool) -> Dispatched:
+def _dispatch_now(
+    comm: Communicator, routes: Arguments, payload: Arguments, grad: bool, straight_through: bool
+) -> Dispatched:
     try:
-        result = comm._native.dispatch(routes, payload, None, grad) if forward_ad._current_level < 0 else None
+        plain = forward_ad._current_level < 0 and not straight_through
+        result = comm._native.dispatch(routes, payload, None, grad) if plain else None
         if result is None:
-            got = _checked.dispatch(comm, Routes(*routes), Payload(*payload))
+            got = _checked.dispatch(comm, Routes(*routes), Payload(*payload), straight_through)
         else:
             tensors, host_counts, routing, sizes = result
             weights = stable(payload[_WEIGHTS], grad)
             plan = Plan(*sizes, comm, new_token(routing), payload[_ZERO_UNUSED], payload[_SMS], weights)
             got = dispatched(tensors, host_counts, plan)
     except Exception as error:
-        _tell_peers(comm, error)
+        tell_peers(comm, error)
         raise
     if payload[_OUT] is not None:
         _note_writes(payload[_OUT])
     return got
 
 
-def _tell_peers(comm: Communicator, error: Exception) -> None:
-    if not isinstance(error, DataError):  # which a call raises after it has run
-        comm.refuse(f"{type(error).__name__}: {error}")
-
-
 def _not_a_plan(plan: object) -> ArgumentError:
     error = ArgumentError(f"plan must be the plan of a dispatch, not {type(plan).__name__}")
     if isinstance(plan, Dispatched) and not is_compiling():
-        _tell_peers(plan.plan.comm, error)
+        tell_peers(plan.plan.comm, error)
     return error
 
 
@@ -206,7 +209,7 @@ def _redispatch_now(plan: Plan, payload: Arguments) -> Dispatched:
                 plan._token_weights, plan._slot_weights = stable(payload[_WEIGHTS], grad), None
             got = dispatched(tensors, None, plan)
     except Exception as error:
-        _tell_peers(plan.comm, error)
+        tell_peers(plan.comm, error)
         raise
     if payload[_OUT] is not None:
         _note_writes(payload[_OUT])
@@ -282,7 +285,7 @@ def _combine_now(plan: Plan, request: Arguments) -> Tensor:
         elif weights is not None:
             plan._token_weights = None
     except Exception as error:
-        _tell_peers(plan.comm, error)
+        tell_peers(plan.comm, error)
         raise
     if request[_COMBINE_OUT] is not None:
         increment_version(out)

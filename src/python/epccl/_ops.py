@@ -223,6 +223,24 @@ def _differentiate_dispatch(ctx: Context, *grads: Tensor) -> tuple[Tensor | None
 dispatch_op.register_autograd(_differentiate_dispatch, setup_context=_remember_dispatch)
 
 
+class StraightThrough(torch.autograd.Function):
+    """Gives rows that were made from a dispatch of `x`, and brings their gradient home as that of `x`."""
+
+    @staticmethod
+    def forward(ctx: Context, x: Tensor, rows: Tensor, token: Tensor, topk: int, sms: int) -> Tensor:
+        ctx.token, ctx.sizes, ctx.sms = token, (x.shape[0], topk), sms
+        ctx.save_for_backward(token)
+        return rows.view_as(rows)
+
+    @staticmethod
+    def backward(ctx: Context, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        token = ctx.token
+        if not torch.compiler.is_compiling():
+            token = _token_for_backward(token, *ctx.saved_tensors)
+            _check_rerouting(ctx.token, token, *ctx.sizes)
+        return _dispatch_backward_op(grads[0], None, token, *ctx.sizes, ctx.sms)[0], None, None, None, None
+
+
 @torch.library.custom_op("epccl::combine", mutates_args=())
 def combine_op(
     rows: Tensor,

@@ -153,6 +153,15 @@ class Routes(NamedTuple):
             else check_tensor("device_tokens", device_tokens, device, (), INT32),
         )
 
+    def geometry(self, comm: Communicator) -> Geometry:
+        """Of checked routes with `max_tokens`."""
+        assert self.max_tokens is not None and self.local_experts is not None
+        topk, capacity = self.ids.shape[1], self.capacity
+        if capacity is None:
+            pairs = comm.size * self.max_tokens
+            capacity = worst_capacity(self.layout, pairs, topk, self.local_experts, self.alignment)
+        return Geometry(self.layout, comm.size, self.local_experts, topk, capacity, self.ids.dtype)
+
     def dense(self) -> "Routes":
         return self._replace(
             ids=dense(self.ids),
@@ -170,7 +179,7 @@ class Payload(NamedTuple):
     quantize: str | None = None
     scale_format: str = "float32"
     column_major_scales: bool = False
-    drop_overflow: bool = False
+    drop_overflow: bool | str = False
     zero_unused: bool = False
     outputs: Collection[str] = ()
     counters: Counters | None = None

@@ -78,6 +78,20 @@ class Plan:
         ranks, local = targets // _native.TARGET_RANK_UNIT, targets % _native.TARGET_RANK_UNIT
         return torch.where(targets < 0, -1, ranks * self.local_experts + local)
 
+    def kept(self) -> Tensor:
+        """bool [..., K]: which of this rank's slots arrived, and were not unrouted or dropped. Collective."""
+        from ._moe import combine  # which needs this class
+
+        rows = (self.local_experts, self.capacity) if self.layout == "masked" else (self.capacity,)
+        ones = torch.ones(
+            (*rows, self.topk) if self.layout == "rank" else rows,
+            dtype=torch.float32,
+            device=self.comm.device,
+        )
+        home = ones.new_empty((*(self._batch_shape or (self.tokens,)), self.topk))
+        combine(ones.new_empty((*rows, 0)), self, weighted=False, slot_values=ones, slot_values_out=home)
+        return home != 0
+
     def slot_rows(self) -> Tensor:
         """int32 [max_received, K], in the expert layouts: the row of each slot of each pair that arrived.
 
@@ -101,6 +115,7 @@ class Dispatched:
         host_counts: `counts` as a list, if the host waited for them.
         rank_offsets: int32 [R + 1], the (token, rank) pairs that came from lower ranks.
         sources: int32 [2, ...], each row's source rank and then its token there; -1 in alignment gaps.
+        dequantized: with `straight_through`, `rows` times `scales` in the type of `x`.
     """
 
     rows: Tensor
@@ -114,3 +129,4 @@ class Dispatched:
     plan: Plan
     rank_offsets: Tensor = None  # type: ignore[assignment]
     sources: Tensor = None  # type: ignore[assignment]
+    dequantized: Tensor = None  # type: ignore[assignment]

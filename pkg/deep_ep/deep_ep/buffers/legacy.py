@@ -1,0 +1,3 @@
+from epccl.deep_ep import Buffer, Config
+
+__all__ = ["Buffer", "Config"]

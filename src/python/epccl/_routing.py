@@ -1,0 +1,109 @@
+"""Changes to a routing before it is dispatched, in PyTorch's operations and without a wait on the host."""
+
+import torch
+from torch import Tensor
+
+from . import _native
+from ._all_to_all import exchange
+from ._checks import SUMMABLE_TYPES, check_count, check_tensor
+from ._communicator import Communicator
+from ._native import ArgumentError
+from ._requests import Routes
+
+
+def from_routing_map(
+    routing_map: Tensor, probs: Tensor | None = None, *, topk: int
+) -> tuple[Tensor, Tensor | None]:
+    """The ids and weights, as [..., K], of a dense routing. Gradients reach `probs`.
+
+    A token's experts come in ascending order, and then -1. One with more than `topk` experts gets E as its
+    last id, which the dispatch reports.
+
+    Args:
+        routing_map: bool [..., E].
+        probs: [..., E].
+    """
+    if not isinstance(routing_map, Tensor) or routing_map.ndim < 2:
+        raise ArgumentError("routing_map must be a tensor of [..., E]")
+    device, shape = routing_map.device, routing_map.shape
+    routing_map = check_tensor("routing_map", routing_map, device, shape, (torch.bool,))
+    experts, topk = shape[-1], check_count("topk", topk, 1, _native.MAX_TOPK)
+    # A token's k-th expert is where its running count reaches k.
+    counted = routing_map.cumsum(-1, dtype=torch.int32)
+    wanted = torch.arange(1, topk + 1, dtype=torch.int32, device=device).repeat(*shape[:-1], 1)
+    ids = torch.searchsorted(counted, wanted)
+    unrouted = ids == experts
+    weights = None
+    if probs is not None:
+        probs = check_tensor("probs", probs, device, shape, SUMMABLE_TYPES)
+        weights = probs.gather(-1, ids.clamp(max=experts - 1)).masked_fill(unrouted, 0)
+    too_many = (counted[..., -1:] > topk) & (wanted == topk)
+    return ids.masked_fill(unrouted, -1).masked_fill(too_many, experts), weights
+
+
+def _places_of(ids: Tensor, routes: Routes, comm: Communicator, local: int) -> Tensor:
+    """rank * L + local expert, or R * L for a slot that goes nowhere."""
+    experts, nowhere = routes.experts, comm.size * local
+    if routes.placement is not None:
+        table = routes.placement.long()
+    else:
+        each = torch.arange(experts, device=ids.device)
+        fewer, larger = divmod(experts, comm.size)
+        ranks = torch.maximum(each // (fewer + 1), (each - larger) // max(fewer, 1))
+        ranks = each if fewer == 0 else ranks
+        table = ranks * local + each - ranks * fewer - ranks.clamp(max=larger)
+    places = table[ids.clamp(0, experts - 1)]
+    routed = (ids >= 0) & (ids < experts) & (places >= 0) & (places < nowhere)
+    if routes.device_tokens is not None:
+        routed &= torch.arange(len(ids), device=ids.device).unsqueeze(1) < routes.device_tokens
+    return places.masked_fill(~routed, nowhere)
+
+
+def _number_within(bins: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """How many earlier items share each item's bin, and the sizes of the first `count` bins."""
+    ordered, order = bins.flatten().sort(stable=True)
+    starts = torch.searchsorted(ordered, torch.arange(count + 1, device=bins.device))
+    numbers = torch.arange(len(order), device=bins.device) - starts[ordered]
+    return numbers[order.argsort()].view_as(bins), starts.diff()
+
+
+def _fair_shares(wanted: Tensor, room: Tensor | int) -> Tensor:
+    """Of [R, n]: no source gets more than it wants, nor two rows more than one that is left wanting."""
+    ordered = wanted.sort(0).values
+    left = torch.arange(len(wanted), 0, -1, device=wanted.device).unsqueeze(1)
+    level = ((room - (ordered.cumsum(0) - ordered)) // left).amax(0).clamp(min=0)
+    shares = torch.minimum(wanted, level)
+    unmet = wanted > shares
+    return shares + (unmet & (unmet.cumsum(0) <= room - shares.sum(0)))
+
+
+def drop_fairly(comm: Communicator, routes: Routes) -> tuple[Tensor, Tensor]:
+    """Ids without each source's last slots, so that the rest fits everywhere, and the demand before.
+
+    Sources tell each rank what they want to send, and get their shares back. `routes` has been checked.
+    """
+    ids, ranks, local, capacity = routes.ids, comm.size, routes.local_experts, routes.capacity
+    assert local is not None and capacity is not None
+    places = _places_of(ids.long(), routes, comm, local)
+    one_each = torch.ones(ranks, dtype=torch.int64, device=ids.device)
+
+    if routes.layout == "rank":  # a token counts once at each rank
+        targets = places // local
+        reached = (targets.unsqueeze(2) == torch.arange(ranks + 1, device=ids.device)).any(1)
+        numbers, wanted, bins = reached.cumsum(0).gather(1, targets) - 1, reached.sum(0)[:-1], targets
+    else:
+        numbers, wanted = _number_within(places, ranks * local)
+        bins = places
+    asked = exchange(comm, wanted.view(ranks, -1), one_each, ranks, zero=False)[0]
+    room: Tensor | int = capacity
+    demand = asked.sum(0).amax()
+    if routes.layout == "expert":  # the experts share the rows, and each may leave a gap
+        unit = routes.alignment
+        demand = ((asked.sum(0) + (unit - 1)) // unit * unit).sum()
+        gaps = (asked.sum(0) > 0).sum() * (unit - 1)
+        room = torch.where(demand <= capacity, capacity, (capacity // unit * unit - gaps).clamp(min=0))
+        asked, bins = asked.sum(1, keepdim=True), places // local
+        numbers = _number_within(bins, ranks)[0]
+    shares = exchange(comm, _fair_shares(asked, room), one_each, ranks, zero=False)[0].flatten()
+    routed = bins < len(shares)  # the dispatch must still see a bad id
+    return ids.masked_fill(routed & (numbers >= shares[bins.clamp(max=len(shares) - 1)]), -1), demand

@@ -1,0 +1,289 @@
+"""Ordinary PyTorch habits: checkpoints, unusual tensors, compiling, copying and counters."""
+
+import copy
+import importlib
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import epccl
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as collectives
+from batches import DEVICE, RANK, RANKS, Batch, assert_same, layout_of, make_buffer
+from epccl.deep_ep import Buffer, ElasticBuffer
+from torch import Tensor
+from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.checkpoint import checkpoint
+
+
+def rerouted(batch: Batch) -> list[Tensor]:
+    """The ids of a forward pass and of its recomputation, in which a token of rank 0 goes elsewhere."""
+    other = batch.ids.clone()
+    if RANK == 0:
+        other[0] = torch.where(other[0] < 0, -1, (other[0] + 3) % 12)
+    return [batch.ids, other]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_checkpoint_that_reroutes_gives_right_gradients(reentrant: bool, weighted: bool) -> None:
+    batch = Batch(tokens=(8,) * RANKS)
+    routings = rerouted(batch)
+
+    def block(x: Tensor) -> Tensor:
+        got = epccl.dispatch(
+            epccl.communicator(), x, routings.pop(0), batch.weights, experts=12, max_tokens=8
+        )
+        return epccl.combine(got.rows.square(), got.plan, weighted=weighted)
+
+    x = batch.x.float().requires_grad_()
+    checkpoint(block, x, use_reentrant=reentrant).sum().backward()
+    factors = batch.routed_weights() if weighted else batch.ids >= 0
+    assert_same(x.grad, 2 * x * factors.sum(1, True))
+
+
+def test_rerouting_is_loud_where_the_combine_is_outside_the_checkpoint(
+    monkeypatch: pytest.MonkeyPatch,
+) -> None:
+    monkeypatch.setenv("EPCCL_RETRY_TIMEOUT", "100ms")
+    comm, batch = epccl.Communicator(), Batch(tokens=(8,) * RANKS)
+
+    def gradient(routings: list[Tensor]) -> Tensor:
+        def block(x: Tensor) -> tuple[Tensor, epccl.Plan]:
+            got = epccl.dispatch(comm, x, routings.pop(0), experts=12, max_tokens=8)
+            return got.rows.square(), got.plan
+
+        x = batch.x.float().requires_grad_()
+        epccl.combine(*checkpoint(block, x, use_reentrant=False), weighted=False).sum().backward()
+        x.grad.cpu()
+        comm.check()
+        return x.grad
+
+    assert_same(gradient([batch.ids] * 2), 2 * batch.times_slots().float())
+    with pytest.raises(epccl.Error, match="recomputed a dispatch with other ids"):
+        gradient(rerouted(batch))
+    dist.barrier()
+
+
+class Subclass(Tensor):
+    pass
+
+
+def pending(tensor: Tensor) -> Tensor:
+    return collectives.AsyncCollectiveTensor(tensor.clone())
+
+
+def negated_view(tensor: Tensor) -> Tensor:
+    return torch._neg_view(-tensor)
+
+
+def freed(tensor: Tensor) -> Tensor:
+    view = torch.stack((tensor, tensor))[1]
+    view.untyped_storage().resize_(0)
+    return view
+
+
+RESOLVED = [pending, negated_view, lambda tensor: tensor.as_subclass(Subclass)]
+REFUSED = [
+    freed,
+    Tensor.to_sparse,
+    lambda tensor: TwoTensor(tensor, tensor),
+    lambda tensor: tensor.to("meta"),
+]
+
+
+def calls_with_every_tensor() -> list[tuple[Callable[..., Tensor], dict[str, Any], Tensor]]:
+    """Functions, their tensors and their results."""
+    comm, batch = epccl.communicator(), Batch(tokens=(5,) * RANKS)
+    x, ids, weights = batch.x, batch.ids, batch.weights
+    buffer, elastic = make_buffer(), ElasticBuffer(dist.group.WORLD, num_max_tokens_per_rank=5)
+
+    def native(x: Tensor, ids: Tensor, weights: Tensor, scales: Tensor, placement: Tensor) -> Tensor:
+        got = epccl.dispatch(comm, x, ids, weights, experts=12, scales=scales, placement=placement)
+        return epccl.combine(got.rows + got.scales, got.plan, weighted=True)
+
+    def normal(x: Tensor, ids: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+        results = buffer.dispatch(x, topk_idx=ids, topk_weights=weights, num_tokens_per_expert=counts)
+        return buffer.combine(results[0] * results[2].sum(1, True).bfloat16(), results[4])[0]
+
+    def low_latency(x: Tensor, ids: Tensor) -> Tensor:
+        rows, _, handle, _, _ = buffer.low_latency_dispatch(x, ids, 5, 12, use_fp8=False)
+        return buffer.low_latency_combine(rows, batch.ids, weights, handle)[0]
+
+    masked, _, quick, _, _ = buffer.low_latency_dispatch(x, ids, 5, 12, use_fp8=False)
+    rows, _, slots, handle, _ = elastic.dispatch(x, ids, weights, num_experts=12, do_expand=True)
+
+    def elastic_combine(rows: Tensor, slots: Tensor, first: Tensor, second: Tensor) -> Tensor:
+        out, home, _ = elastic.combine(rows, handle, slots, (first, second))
+        return out + home.sum(1, True).bfloat16()
+
+    placement = torch.arange(12, dtype=torch.int32, device=DEVICE)
+    counts, weighted = layout_of(buffer, batch)["num_tokens_per_expert"], batch.times_weights()
+    return [
+        (native, dict(x=x, ids=ids, weights=weights, scales=x, placement=placement), 2 * weighted),
+        (normal, dict(x=x, ids=ids, weights=weights, counts=counts), weighted),
+        (low_latency, dict(x=x, ids=ids), weighted),
+        (
+            lambda rows, weights: buffer.low_latency_combine(rows, ids, weights, quick)[0],
+            dict(rows=masked, weights=weights),
+            weighted,
+        ),
+        (
+            elastic_combine,
+            dict(rows=rows, slots=slots, first=x, second=x),
+            batch.times_slots() + 2 * x + batch.routed_weights().sum(1, True).bfloat16(),
+        ),
+    ]
+
+
+@torch.no_grad()
+def test_a_tensor_that_is_not_plain_memory_is_resolved_or_refused() -> None:
+    torch.use_deterministic_algorithms(False)  # in which a storage cannot be resized to nothing everywhere
+    for call, tensors, expected in calls_with_every_tensor():
+        for name, tensor in tensors.items():
+            for change in REFUSED:
+                changed = change(tensor)
+                with pytest.raises(epccl.ArgumentError):
+                    call(**{**tensors, name: changed})
+            for change in RESOLVED:
+                assert_same(call(**{**tensors, name: change(tensor)}), expected)
+
+
+def test_gradients_pass_a_pending_collective_and_a_subclass() -> None:
+    comm, batch = epccl.communicator(), Batch()
+    for change in RESOLVED[1:] + [lambda x: collectives._maybe_wrap_tensor(x * 1)]:
+        x = batch.x.float().requires_grad_()
+        changed = change(x)
+        got = epccl.dispatch(comm, changed, batch.ids, experts=12)
+        out = epccl.combine(got.rows, got.plan, weighted=False, bias=changed)
+        assert_same(out, (batch.times_slots() + batch.x).float())
+        if changed.requires_grad:
+            out.sum().backward()
+            assert_same(x.grad, ((batch.ids >= 0).sum(1, True) + 1.0).expand_as(x))
+
+
+def test_an_output_that_is_not_plain_memory_is_refused() -> None:
+    batch = Batch(tokens=(5,) * RANKS)
+    got = epccl.dispatch(epccl.communicator(), batch.x, batch.ids, experts=12)
+    for change in *REFUSED, negated_view, Tensor.requires_grad_:
+        out = change(torch.zeros_like(batch.x))
+        with pytest.raises(epccl.ArgumentError, match="^out "):
+            epccl.combine(got.rows, got.plan, weighted=False, out=out)
+
+
+def test_the_narrowest_types_travel_and_are_zeroed() -> None:
+    batch = Batch()
+    data, wanted = batch.x.to(torch.int8), batch.expert_major(1)[0].to(torch.int8)
+    x, scales = data.view(torch.float4_e2m1fn_x2), data[:, :2].view(torch.float8_e8m0fnu)
+    torch.use_deterministic_algorithms(False)  # whose fill PyTorch lacks for these
+    for most in None, 33:
+        got = epccl.dispatch(epccl.communicator(), x, batch.ids, experts=12, scales=scales, max_tokens=most)
+        for actual, expected in (got.rows, wanted), (got.scales, wanted[:, :2]):
+            assert_same(actual.view(torch.int8)[: len(wanted)], expected)
+            assert not actual.view(torch.int8)[len(wanted) :].any()
+
+
+def test_a_compiled_model_may_call_the_drop_in() -> None:
+    torch.compiler.reset()
+    buffer, elastic = make_buffer(), ElasticBuffer(dist.group.WORLD, num_max_tokens_per_rank=9)
+
+    def model(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        counts = buffer.get_dispatch_layout(ids, 12)[2]
+        rows, _, _, _, handle, _ = buffer.dispatch(x, topk_idx=ids, num_tokens_per_expert=counts)
+        first = buffer.combine(rows * 2, handle)[0]
+        rows, _, handle, _, hook = buffer.low_latency_dispatch(
+            x, ids, 9, 12, use_fp8=False, return_recv_hook=True
+        )
+        hook()
+        second = buffer.low_latency_combine(rows * 2, ids, weights, handle)[0]
+        rows, _, _, handle, _ = elastic.dispatch(x, ids, num_experts=12, do_expand=True)
+        return first + second + elastic.combine(rows * 2, handle)[0]
+
+    compiled = torch.compile(model, backend="eager")
+    for tokens in 5, 6:
+        batch = Batch(tokens, (tokens,) * RANKS)
+        wanted = 2 * (batch.times_ranks() + batch.times_weights() + batch.times_slots())
+        assert_same(compiled(batch.x, batch.ids, batch.weights), wanted)
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, comm: epccl.Communicator) -> None:
+        super().__init__()
+        self.comm = comm
+
+    def forward(self, x: Tensor, ids: Tensor) -> Tensor:
+        got = epccl.dispatch(self.comm, x, ids, experts=12, max_tokens=33)
+        return epccl.combine(got.rows, got.plan, weighted=False)
+
+
+def test_one_graph_serves_every_communicator() -> None:
+    torch.compiler.reset()
+    batch, graphs, layer = Batch(), [], Layer(epccl.communicator())
+    compiled = torch.compile(layer, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    for _ in range(3):
+        layer.comm = epccl.Communicator()
+        assert_same(compiled(batch.x, batch.ids), batch.times_slots())
+        layer.comm.destroy()
+    assert len(graphs) == 1
+
+
+def test_a_copy_of_a_model_shares_its_communicator_and_buffers() -> None:
+    batch, layer = Batch(), Layer(epccl.communicator())
+    layer.buffer = Buffer(dist.group.WORLD)
+    twin = copy.deepcopy(layer)
+    assert (twin.comm, twin.buffer) == (layer.comm, layer.buffer)
+    assert_same(twin(batch.x, batch.ids), batch.times_slots())
+    with pytest.raises(TypeError, match="state_dict"):
+        pickle.dumps(layer.comm)
+
+
+def test_rows_may_be_cut_to_those_in_use(elastic: ElasticBuffer) -> None:
+    batch = Batch(tokens=(9,) * RANKS)
+    for expand, sync in (True, True), (True, False), (False, False):
+        options = dict(num_experts=12, expert_alignment=16, do_expand=expand, do_cpu_sync=sync)
+        rows, _, weights, handle, _ = elastic.dispatch(batch.x, batch.ids, batch.weights, **options)
+        sums = (
+            handle.psum_num_recv_tokens_per_expert if expand else handle.psum_num_recv_tokens_per_scaleup_rank
+        )
+        used = int(sums[-1])
+        with pytest.raises(epccl.ArgumentError, match=f"^x has {used - 1} rows"):
+            elastic.combine(rows[: used - 1], handle)
+        for cut in rows[:used], rows[:used].clone():
+            out, home, _ = elastic.combine(cut, handle, weights[:used].clone())
+            assert_same(out, batch.times_slots() if expand else batch.times_ranks())
+            assert_same(home, batch.routed_weights())
+
+
+def test_a_handle_keeps_the_ids_of_its_dispatch() -> None:
+    elastic = ElasticBuffer(dist.group.WORLD, num_max_tokens_per_rank=33)
+    for experts in 3, 10, 12:
+        batch = Batch(experts=experts)
+        ids = batch.ids.int()
+        handle = elastic.dispatch(batch.x, ids, num_experts=experts)[3]
+        ids.zero_()
+        assert_same(handle.topk_idx, batch.ids.int())
+
+
+def test_counters_may_come_from_inference_mode() -> None:
+    batch, buffer = Batch(), Buffer(dist.group.WORLD, allow_mnnvl=True, use_fabric=True)
+    elastic = ElasticBuffer(dist.group.WORLD, num_max_tokens_per_rank=33)
+    with torch.inference_mode():
+        stats = torch.zeros(3, dtype=torch.int32, device=DEVICE)
+    buffer.low_latency_dispatch(batch.x, batch.ids, 33, 12, stats)
+    buffer.low_latency_dispatch(batch.x, batch.ids, 33, 12, stats, return_recv_hook=True)[-1]()
+    elastic.dispatch(batch.x, batch.ids, None, stats, 12)
+    assert stats.tolist() == [3 * count for count in batch.counts]
+
+
+def test_classes_lie_where_deep_ep_has_them() -> None:
+    for module, name in [
+        ("utils.event", "EventOverlap"),
+        ("utils.event", "EventHandle"),
+        ("buffers.legacy", "Buffer"),
+        ("buffers.elastic", "ElasticBuffer"),
+        ("buffers.elastic", "EPHandle"),
+    ]:
+        assert getattr(importlib.import_module(f"deep_ep.{module}"), name) is getattr(epccl.deep_ep, name)
+    assert not hasattr(Buffer, "low_latency_dispatch_fp4")
