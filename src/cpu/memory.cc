@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <csignal>
 #include <cstring>
 #include <fstream>
 #include <limits>
@@ -49,6 +50,18 @@ uint64_t availableBytes() {
   return std::numeric_limits<int64_t>::max();
 }
 
+// Some kernels undo a fallocate at any signal, so under a periodic timer it would never get through.
+int allocateUndisturbed(int file, size_t offset, size_t bytes) {
+  sigset_t all;
+  sigset_t before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_BLOCK, &all, &before);
+  const int error =
+      fallocate(file, 0, static_cast<off_t>(offset), static_cast<off_t>(bytes)) == 0 ? 0 : errno;
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  return error;
+}
+
 // The kernel answers a memory file that is too large by killing a process, so the limits are checked here;
 // between pieces too, because the other ranks are reserving at the same time.
 void reserve(int file, size_t bytes) {
@@ -64,7 +77,8 @@ void reserve(int file, size_t bytes) {
            reserved + available);
     }
     const size_t piece = std::min(kPieceBytes, bytes - reserved);
-    if (fallocate(file, 0, static_cast<off_t>(reserved), static_cast<off_t>(piece)) == 0) {
+    errno = allocateUndisturbed(file, reserved, piece);
+    if (errno == 0) {
       reserved += piece;
     } else if (errno != EINTR) {
       failErrno("cannot reserve {} bytes of shared memory", bytes);

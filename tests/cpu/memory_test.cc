@@ -3,8 +3,27 @@
 #include <gmock/gmock.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
+
+#include <csignal>
 
 #include "base/error.h"
+
+namespace {
+thread_local bool timerIsRunning = false;
+}
+
+// As on Linux 6.1, where a signal that can be delivered undoes the call. A real timer would leave it to
+// chance, and a failure would be a hang.
+extern "C" int fallocate(int file, int mode, off_t offset, off_t bytes) {
+  sigset_t blocked;
+  pthread_sigmask(SIG_BLOCK, nullptr, &blocked);
+  if (timerIsRunning && (sigismember(&blocked, SIGALRM) == 0 || sigismember(&blocked, SIGPROF) == 0)) {
+    errno = ECANCELED;
+    return -1;
+  }
+  return static_cast<int>(syscall(SYS_fallocate, file, mode, offset, bytes));
+}
 
 namespace epccl::cpu {
 namespace {
@@ -49,6 +68,15 @@ TEST(HostMemory, AFileSizeLimitIsAnErrorAndNoSignal) {
   EXPECT_THAT([] { HostAllocator().allocateShareable(65 << 20); },
               ThrowsMessage<Error>(HasSubstr("ulimit -f")));
   EXPECT_EQ(setrlimit(RLIMIT_FSIZE, &original), 0);
+}
+
+TEST(HostMemory, NoTimerSignalCanInterruptTheReserving) {
+  timerIsRunning = true;
+  EXPECT_NO_THROW(HostAllocator().allocateShareable(17 << 20));
+  timerIsRunning = false;
+  sigset_t blocked;
+  pthread_sigmask(SIG_BLOCK, nullptr, &blocked);
+  EXPECT_EQ(sigismember(&blocked, SIGALRM), 0);
 }
 
 }  // namespace
