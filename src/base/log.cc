@@ -6,6 +6,8 @@
 #include <atomic>
 #include <climits>
 #include <cstdio>
+#include <mutex>
+#include <set>
 
 #include "base/error.h"
 #include "base/settings.h"
@@ -47,6 +49,13 @@ void logVersion() noexcept {
   constexpr std::array kParts{EPCCL_MAJOR, EPCCL_MINOR, EPCCL_PATCH};
   detail::log(configuredLevel() == LogLevel::kVersion ? LogLevel::kVersion : LogLevel::kInfo,
               "epccl {}.{}.{}", fmt::make_format_args(kParts[0], kParts[1], kParts[2]));
+}
+
+void logWarnOnce(const std::string& message) noexcept {
+  static std::mutex mutex;
+  static std::set<std::string> said;
+  const std::lock_guard lock(mutex);
+  if (said.insert(message).second) logWarn("{}", message);
 }
 
 void detail::log(LogLevel level, fmt::string_view format, fmt::format_args args) noexcept {

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <string>
+
 namespace epccl {
 
 enum class LogLevel { kNone, kVersion, kWarn, kInfo, kTrace };
@@ -14,6 +16,9 @@ void setLogSink(LogSink sink) noexcept;
 
 // At the level `version`, which logs nothing else, and from `info` up.
 void logVersion() noexcept;
+
+// For what holds of the whole process, which each of its communicators would otherwise repeat.
+void logWarnOnce(const std::string& message) noexcept;
 
 namespace detail {
 void log(LogLevel level, fmt::string_view format, fmt::format_args args) noexcept;

@@ -1,8 +1,10 @@
 #include "base/name_filter.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "base/error.h"
+#include "base/settings.h"
 #include "base/text.h"
 
 namespace epccl {
@@ -17,7 +19,7 @@ bool takePrefix(std::string_view& text, char prefix) {
 
 }  // namespace
 
-NameFilter::NameFilter(std::string_view list, std::string_view origin)
+NameFilter::NameFilter(std::string_view list, std::string_view origin, bool lenient)
     : inverted_(takePrefix(list, '^')), exact_(takePrefix(list, '=')) {
   constexpr int kLargestPort = 255;
   for (const std::string_view item : split(list, ',')) {
@@ -26,15 +28,21 @@ NameFilter::NameFilter(std::string_view list, std::string_view origin)
     // Recent NCCL versions accept further fields after the port; they do not select anything.
     const std::string_view fields = colon == std::string_view::npos ? "" : item.substr(colon + 1);
     if (const std::string_view portText = trim(fields.substr(0, fields.find(':'))); !portText.empty()) {
-      const std::optional<int64_t> port = parseInteger(portText);
-      if (!port || *port < 0 || *port > kLargestPort) {
+      const std::optional<int64_t> port =
+          lenient ? std::strtol(std::string(portText).c_str(), nullptr, 10) : parseInteger(portText);
+      if (!port || (!lenient && (*port < 0 || *port > kLargestPort))) {
         fail(ncclInvalidArgument, "{}: \"{}\" is not of the form name or name:port", origin, item);
       }
       entry.port = static_cast<int>(*port);
     }
+    if (entry.name.empty() && lenient) continue;
     if (entry.name.empty()) fail(ncclInvalidArgument, "{}: \"{}\" lacks a name", origin, item);
     entries_.push_back(std::move(entry));
   }
+}
+
+NameFilter NameFilter::ofSetting(std::string_view name) {
+  return {settings::text(name), settings::describe(name), settings::isSetByTwin(name)};
 }
 
 bool NameFilter::admits(std::string_view name, int port) const {

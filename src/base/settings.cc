@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/nccl_conf.h"
 #include "base/text.h"
 
 namespace epccl::settings {
@@ -23,19 +24,61 @@ struct Value {
   const char* variable;
   std::string text;
   bool isSet;
+  std::string doubt;  // Why `text` is not what a twin says.
 
   [[noreturn]] void reject(std::string_view expected) const {
     fail(ncclInvalidArgument, "{}=\"{}\" is not valid: expected {}", variable, text, expected);
   }
 };
 
+std::pair<std::string_view, std::string_view> rangeOf(const Setting& setting) {
+  const std::string_view range = setting.allowed;
+  const size_t dots = range.find("..");
+  return {range.substr(0, dots), range.substr(dots + 2)};
+}
+
+bool isChoice(const Setting& setting, std::string_view word) {
+  const std::vector<std::string_view> choices = split(setting.allowed, '|');
+  return std::ranges::find(choices, word) != choices.end();
+}
+
+// NCCL reads a number as strtoll does, in any base and up to the first character that makes no sense.
+Value fromTwin(const Setting& setting, const std::string& text) {
+  Value value{setting, setting.ncclTwin, text, true};
+  char* end = nullptr;
+  const int64_t number = std::strtoll(text.c_str(), &end, 0);
+  bool isClear = *end == 0;
+  if (setting.kind == Kind::kFlag && !parseFlag(text)) {
+    value.text = std::to_string(number != 0 ? 1 : 0);
+  } else if (setting.kind == Kind::kInteger) {
+    const auto [low, high] = rangeOf(setting);
+    if (setting.saturates && number > parseInteger(high)) {
+      value.text = std::string(high);
+    } else if (number < parseInteger(low) || number > parseInteger(high)) {
+      value.text = setting.fallback;
+      isClear = false;
+    } else {
+      value.text = std::to_string(number);
+    }
+  } else if (setting.kind == Kind::kChoice && !isChoice(setting, lowerCase(text))) {
+    value.text = setting.fallback;
+    isClear = false;
+  } else {
+    return value;
+  }
+  if (!isClear) value.doubt = fmt::format("{}=\"{}\" is taken as {}", value.variable, text, value.text);
+  return value;
+}
+
 Value read(std::string_view name) {
   const Setting* setting = lookUp(name);
   if (setting == nullptr) fail(ncclInternalError, "{} is not in the table of settings", name);
-  for (const char* variable : {setting->name, setting->ncclTwin}) {
-    const char* text = variable == nullptr ? nullptr : std::getenv(variable);
-    if (text != nullptr && !trim(text).empty()) return {*setting, variable, std::string(trim(text)), true};
-  }
+  const auto textOf = [](const char* variable) {
+    return std::string(variable != nullptr ? trim(configuredValue(variable).value_or("")) : "");
+  };
+  if (std::string text = textOf(setting->name); !text.empty())
+    return {*setting, setting->name, std::move(text), true};
+  if (const std::string text = textOf(setting->ncclTwin); !text.empty()) return fromTwin(*setting, text);
   return {*setting, setting->name, setting->fallback, false};
 }
 
@@ -47,10 +90,7 @@ Value read(std::string_view name, Kind kind) {
 
 template <typename Number>
 Number inRange(const Value& value, std::optional<Number> (*parse)(std::string_view), std::string_view what) {
-  const std::string_view range = value.setting.allowed;
-  const size_t dots = range.find("..");
-  const std::string_view low = range.substr(0, dots);
-  const std::string_view high = range.substr(dots + 2);
+  const auto [low, high] = rangeOf(value.setting);
   const std::optional<Number> number = parse(value.text);
   if (!number || number < parse(low) || number > parse(high)) {
     value.reject(fmt::format("{} from {} to {}", what, low, high));
@@ -80,10 +120,7 @@ double seconds(std::string_view name) { return inRange(read(name, Kind::kSeconds
 std::string choice(std::string_view name) {
   const Value value = read(name, Kind::kChoice);
   std::string word = lowerCase(value.text);
-  const std::vector<std::string_view> choices = split(value.setting.allowed, '|');
-  if (std::find(choices.begin(), choices.end(), word) == choices.end()) {
-    value.reject(fmt::format("one of {}", value.setting.allowed));
-  }
+  if (!isChoice(value.setting, word)) value.reject(fmt::format("one of {}", value.setting.allowed));
   return word;
 }
 
@@ -96,7 +133,10 @@ std::string describe(std::string_view name) {
 
 bool isSet(std::string_view name) { return read(name).isSet; }
 
-void checkAll() {
+bool isSetByTwin(std::string_view name) { return read(name).variable != name; }
+
+std::vector<std::string> checkAll() {
+  std::vector<std::string> doubts;
   for (const Setting& setting : table()) {
     switch (setting.kind) {
       case Kind::kFlag: flag(setting.name); break;
@@ -106,7 +146,10 @@ void checkAll() {
       case Kind::kChoice: choice(setting.name); break;
       case Kind::kText: break;
     }
+    if (const std::string doubt = read(setting.name).doubt; !doubt.empty())
+      logWarnOnce(doubts.emplace_back(doubt));
   }
+  return doubts;
 }
 
 int warnOfUnknownNames() {

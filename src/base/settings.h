@@ -4,10 +4,11 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
-// Settings come from the environment, read anew at each call: the EPCCL_ variable, else its NCCL twin, else
-// the default. A blank variable counts as unset. A bad value is an ncclInvalidArgument that names its
-// variable.
+// Settings come from the environment and NCCL's configuration files, read anew at each call: the EPCCL_
+// variable, else its NCCL twin, else the default. A blank variable counts as unset. A bad value of an EPCCL_
+// variable is an ncclInvalidArgument that names it. NCCL refuses no value, so a twin's is made to do.
 namespace epccl::settings {
 
 enum class Kind { kFlag, kInteger, kBytes, kSeconds, kChoice, kText };
@@ -19,6 +20,7 @@ struct Setting {
   const char* fallback;
   const char* allowed;  // "LOW..HIGH" for numbers, "a|b" for a choice, otherwise empty.
   const char* help;
+  bool saturates = false;  // A twin above the range means the most.
 };
 
 // Every setting, from settings_table.cc.
@@ -34,9 +36,11 @@ std::string text(std::string_view name);
 // "VARIABLE=value", naming the variable in force, for messages.
 std::string describe(std::string_view name);
 bool isSet(std::string_view name);
+bool isSetByTwin(std::string_view name);
 
-// Throws for the first bad value, so that it surfaces at start-up and not at first use.
-void checkAll();
+// Throws for the first bad value, so that it surfaces at start-up and not at first use. Warns, once,
+// of each twin that may not mean what it was meant to, and returns those warnings.
+std::vector<std::string> checkAll();
 // Logs a warning for each EPCCL_ variable that is no setting, and returns how many there are.
 int warnOfUnknownNames();
 

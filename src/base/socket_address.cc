@@ -49,6 +49,8 @@ SocketAddress::SocketAddress(const sockaddr* address) {
 }
 
 SocketAddress SocketAddress::loopback() {
+  const std::vector<Interface> found = interfacesAdmittedBy(NameFilter("=lo", "loopback"));
+  if (!found.empty() && found.front().address.family() == AF_INET6) return found.front().address;
   sockaddr_in address{};
   address.sin_family = AF_INET;
   address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
@@ -75,7 +77,7 @@ std::vector<Interface> socketInterfaces() {
   constexpr std::string_view kSetting = "EPCCL_SOCKET_IFNAME";
   const std::string origin = settings::describe(kSetting);
   if (settings::isSet(kSetting)) {
-    std::vector<Interface> found = interfacesAdmittedBy(NameFilter(settings::text(kSetting), origin));
+    std::vector<Interface> found = interfacesAdmittedBy(NameFilter::ofSetting(kSetting));
     if (found.empty()) {
       fail(ncclInvalidArgument, "{} matches no running interface with an address; see `ip address`", origin);
     }

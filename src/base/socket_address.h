@@ -14,7 +14,7 @@ class SocketAddress {
   SocketAddress() = default;
   // Any other family gives an address that is not valid().
   explicit SocketAddress(const sockaddr* address);
-  // 127.0.0.1, with port 0.
+  // 127.0.0.1, or ::1 where the loopback interface has no IPv4 address; with port 0.
   static SocketAddress loopback();
 
   [[nodiscard]] bool valid() const { return family() == AF_INET || family() == AF_INET6; }

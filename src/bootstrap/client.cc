@@ -84,6 +84,7 @@ std::vector<std::string> Bootstrap::gatherBytes(std::string_view part) {
     quit(error.what());
     throw;
   }
+  bytesReceived_ += answer.size();
   std::vector<std::string> parts;
   std::string_view rest = answer;
   for (int peer = 0; peer < ranks_; ++peer) {

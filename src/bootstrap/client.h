@@ -35,6 +35,19 @@ class Bootstrap {
     return all;
   }
 
+  // Lists may differ in length. Every rank gets every list, so none should grow with the number of ranks.
+  template <class T>
+  std::vector<std::vector<T>> gatherLists(const std::vector<T>& mine) {
+    std::string bytes;
+    for (const T& value : mine) bytes += toBytes(value);
+    std::vector<std::vector<T>> all;
+    for (std::string_view part : gatherBytes(bytes)) {
+      for (all.emplace_back(); !part.empty();) all.back().push_back(take<T>(part));
+    }
+    return all;
+  }
+  [[nodiscard]] uint64_t bytesReceived() const { return bytesReceived_; }
+
   // Runs a local step. If it throws on any rank, this throws on all, and the bootstrap goes on.
   void together(const std::function<void()>& step);
 
@@ -56,6 +69,7 @@ class Bootstrap {
   int ranks_;
   const status::Status& status_;
   Purpose purpose_ = Purpose::kCreation;
+  uint64_t bytesReceived_ = 0;
   Socket socket_;
   FrameReader reader_;
   std::optional<Error> broken_;

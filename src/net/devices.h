@@ -12,4 +12,8 @@ using Devices = std::vector<std::shared_ptr<Device>>;
 // Never empty.
 Devices openDevices();
 
+// The warning that openDevices() gives, once, where it takes TCP although the machine has RDMA hardware and
+// no setting asks for that. Otherwise empty.
+std::string unusedRdmaWarning();
+
 }  // namespace epccl::net

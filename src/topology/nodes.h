@@ -18,9 +18,9 @@ struct Nodes {
 // This rank's name in EPCCL_HOSTID.
 std::string hostIdOf(int rank, int ranks);
 
-// Numbers the nodes. `canMap[a][b]` is '1' if rank a has mapped rank b's memory. Peer access need not be
-// transitive, so each rank joins the first node with all of whose ranks it shares.
-std::vector<int> partition(const std::vector<std::string>& canMap);
+// Numbers the nodes. `mapped[a]` holds, in rising order, the ranks whose memory rank a has mapped. Peer
+// access need not be transitive, so each rank joins the first node with all of whose ranks it shares.
+std::vector<int> partition(const std::vector<std::vector<uint16_t>>& mapped);
 
 // Collective. Ranks with different host ids never share a node.
 Nodes findNodes(memory::HandleExchange& exchange, Allocator& allocator, const std::string& hostId);

@@ -90,6 +90,19 @@ TEST_P(Lifecycle, AHundredCyclesLeakNothing) {
   });
 }
 
+TEST_P(Lifecycle, InitAllMakesEveryRank) {
+  const epcclConfig_t config = configFor({.ranks = 2});
+  const int devices[] = {0, 0};
+  epcclComm_t comms[2] = {};
+  REQUIRE_OK(epcclCommInitAll(comms, 2, devices, nullptr, &config));
+  for (int rank = 0; rank < 2; ++rank) {
+    epcclCommInfo_t info = EPCCL_COMM_INFO_INITIALIZER;
+    EXPECT_EQ(epcclCommGetInfo(comms[rank], &info), ncclSuccess);
+    EXPECT_EQ(info.rank, rank);
+  }
+  for (epcclComm_t comm : comms) EXPECT_EQ(epcclCommDestroy(comm), ncclSuccess);
+}
+
 TEST_P(OneThread, DrivesSeveralRanks) {
   constexpr int kRanks = 4;
   const epcclConfig_t config = configFor({.ranks = kRanks});

@@ -56,6 +56,8 @@ foreach(nodes 33x1 8x8)
 endforeach()
 epccl_test_on_nodes(host namespaces api_test ENGINE Cpu NODES 2x2 CASES ${most} Processes. ENVIRONMENT ${small}
                     THROUGH "${CMAKE_CURRENT_SOURCE_DIR}/in_two_namespaces")
+epccl_test_on_nodes(host ipv6 api_test ENGINE Cpu NODES 2x2 CASES Smoke.AllToAllv Lifecycle.InitAll ENVIRONMENT ${small}
+                    THROUGH "${CMAKE_CURRENT_SOURCE_DIR}/with_ipv6_only")
 
 # ---- The CPU engine over verbs. The guest is slow, so under `rdma` each case meets each topology and each wire once.
 epccl_case_filter(filter Cpu "${data}" "${own_size};${gpu_only}")

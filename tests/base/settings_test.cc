@@ -6,6 +6,7 @@
 #include "base/helpers.h"
 #include "base/log.h"
 #include "base/name_filter.h"
+#include "base/nccl_conf.h"
 #include "base/text.h"
 
 namespace epccl {
@@ -71,16 +72,71 @@ TEST(Settings, PreferOursThenTheTwinThenTheDefault) {
 TEST(Settings, NameTheVariableThatHoldsABadValue) {
   settings::checkAll();  // The defaults are valid.
   for (const settings::Setting& setting : settings::table()) {
-    for (const char* variable : {setting.name, setting.ncclTwin}) {
-      if (variable == nullptr || setting.kind == settings::Kind::kText) continue;
-      const ScopedVariable ours(setting.name, nullptr);
-      for (const char* value : {"plenty", "-2", "99999999999999"}) {
-        const ScopedVariable bad(variable, value);
-        EXPECT_THAT(errorFrom(ncclInvalidArgument, settings::checkAll),
-                    HasSubstr(fmt::format("{}=\"{}\"", variable, value)));
+    if (setting.kind == settings::Kind::kText) continue;
+    for (const char* value : {"plenty", "-2", "99999999999999"}) {
+      const ScopedVariable bad(setting.name, value);
+      EXPECT_THAT(errorFrom(ncclInvalidArgument, settings::checkAll),
+                  HasSubstr(fmt::format("{}=\"{}\"", setting.name, value)));
+    }
+  }
+}
+
+TEST(Settings, NoValueOfATwinIsRefused) {
+  for (const settings::Setting& setting : settings::table()) {
+    if (setting.ncclTwin == nullptr) continue;
+    const ScopedVariable ours(setting.name, nullptr);
+    for (const char* value :
+         {"plenty", "-2", "50", "300", "99999999999999999999", "1.5", "7 # why", ":1,a:b"}) {
+      const ScopedVariable twin(setting.ncclTwin, value);
+      EXPECT_NO_THROW(settings::checkAll()) << setting.ncclTwin << "=" << value;
+      if (setting.kind == settings::Kind::kText) {
+        EXPECT_NO_THROW(NameFilter::ofSetting(setting.name));
       }
     }
   }
+}
+
+TEST(Settings, ATwinMeansWhatItDoesToNcclAndADoubtfulOneIsNamed) {
+  const struct {
+    const char* twin;
+    const char* text;
+    const char* meaning;
+    bool isDoubtful;
+  } cases[] = {{"NCCL_IB_TIMEOUT", "50", "31", false},     {"NCCL_IB_TIMEOUT", "22s", "22", true},
+               {"NCCL_IB_TC", "0x6a", "106", false},       {"NCCL_IB_TC", "010", "8", false},
+               {"NCCL_IB_TC", "300", "-1", true},          {"NCCL_IB_DISABLE", "2", "1", false},
+               {"NCCL_IB_DISABLE", "true", "true", false}, {"NCCL_IB_DISABLE", "never", "0", true}};
+  for (const auto& each : cases) {
+    const ScopedVariable twin(each.twin, each.text);
+    EXPECT_EQ(settings::describe(std::string("EP") + (each.twin + 1)),
+              fmt::format("{}={}", each.twin, each.meaning));
+    EXPECT_EQ(settings::checkAll().size(), each.isDoubtful ? 1U : 0U) << each.text;
+  }
+}
+
+TEST(Settings, ComeFromNcclsFilesInNcclsOrder) {
+  const std::filesystem::path home = fmt::format("{}home-{}", testing::TempDir(), getpid());
+  std::filesystem::create_directory(home);
+  std::ofstream(home / ".nccl.conf") << "#NCCL_IB_TC=1\n NCCL_IB_TC=2\nNCCL_IB_TCP=3\nNCCL_IB_TC=106\r\n"
+                                        "NCCL_IB_TC=4\nNCCL_IB_HCA==mlx5_0\nEPCCL_IB_SL=5";
+  std::ofstream(home / "named") << "NCCL_IB_TC=41\n";
+  std::ofstream(home / "system") << "NCCL_IB_TC=7\nNCCL_IB_PKEY=9\n";
+  const ScopedVariable homeFolder("HOME", home.c_str());
+  const ScopedVariable named("NCCL_CONF_FILE", "");
+  EXPECT_EQ(settings::integer("EPCCL_IB_TC"), 106);
+  EXPECT_EQ(settings::text("EPCCL_IB_HCA"), "=mlx5_0");
+  EXPECT_EQ(settings::integer("EPCCL_IB_SL"), 5);
+  EXPECT_EQ(configuredValue("NCCL_IB_TC", (home / "system").c_str()), "106");
+  EXPECT_EQ(configuredValue("NCCL_IB_PKEY", (home / "system").c_str()), "9");
+
+  named.set((home / "named").c_str());
+  EXPECT_EQ(settings::integer("EPCCL_IB_TC"), 41);
+  EXPECT_FALSE(settings::isSet("EPCCL_IB_SL"));
+  const ScopedVariable variable("NCCL_IB_TC", "160");
+  EXPECT_EQ(settings::integer("EPCCL_IB_TC"), 160);
+  variable.set("");
+  EXPECT_EQ(settings::integer("EPCCL_IB_TC"), -1);
+  std::filesystem::remove_all(home);
 }
 
 TEST(Settings, RefuseAnUnknownNameOrKindInCode) {

@@ -5,12 +5,14 @@
 
 #include <fstream>
 
+#include "base/helpers.h"
 #include "base/random.h"
 #include "comm/ranks_on_threads.h"
 #include "cpu/memory.h"
 #include "memory/registry.h"
 #include "support/step.h"
 #include "support/world.h"
+#include "topology/nodes.h"
 
 namespace epccl::test {
 namespace {
@@ -68,6 +70,47 @@ TEST(Sharing, ListsThePairsThatCannotMapEachOther) {
   };
   EXPECT_THAT(withBootstrap(4, share), Each(AllOf(HasSubstr("rank 1 cannot map ranks 2-3"),
                                                   HasSubstr("rank 3 cannot map ranks 0-1"))));
+}
+
+// Ranks come in twos, and the others' sockets are out of their reach.
+topology::Nodes findPairs(bootstrap::Bootstrap& bootstrap, const std::string& hostId) {
+  cpu::HostAllocator allocator;
+  bootstrap::IpcSocket ipcSocket;
+  std::vector addresses = bootstrap.gather(ipcSocket.address());
+  for (int peer = 0; peer < bootstrap.ranks(); ++peer) {
+    if (peer / 2 != bootstrap.rank() / 2) addresses[peer].name = randomValue<Token>();
+  }
+  memory::HandleExchange exchange(bootstrap, std::move(ipcSocket), addresses);
+  return topology::findNodes(exchange, allocator, hostId);
+}
+
+TEST(FindingNodes, RanksOfOneMachineThatCannotShareMemoryGetOneWarning) {
+  const ScopedVariable level("EPCCL_DEBUG", "warn");
+  for (const bool splitOnPurpose : {false, true}) {
+    testing::internal::CaptureStderr();
+    const auto find = [&](bootstrap::Bootstrap& bootstrap) {
+      REQUIRE_EQ(
+          findPairs(bootstrap, splitOnPurpose ? std::to_string(bootstrap.rank() / 2) : "").topology.nodes(),
+          3);
+    };
+    EXPECT_THAT(withBootstrap(6, find), Each(""));
+    const std::string log = testing::internal::GetCapturedStderr();
+    EXPECT_EQ(std::ranges::count(log, '\n'), splitOnPurpose ? 0 : 1) << log;
+    EXPECT_EQ(testing::Value(log, HasSubstr("ranks 0-1 and ranks 2-5 are on one machine")), !splitOnPurpose);
+  }
+}
+
+TEST(FindingNodes, WhatARankHearsOfEachOtherDoesNotGrowWithTheirNumber) {
+  const auto bytesForEachPeer = [](int ranks) {
+    uint64_t bytes = 0;
+    const auto find = [&](bootstrap::Bootstrap& bootstrap) {
+      REQUIRE_EQ(findPairs(bootstrap, "").topology.nodes(), ranks / 2);
+      if (bootstrap.rank() == 0) bytes = bootstrap.bytesReceived();
+    };
+    EXPECT_THAT(withBootstrap(ranks, find), Each(""));
+    return bytes / ranks;
+  };
+  EXPECT_EQ(bytesForEachPeer(40), bytesForEachPeer(4));
 }
 
 // All ranks are threads here, so each can follow the addresses that it would send its peers.

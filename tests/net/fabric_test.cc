@@ -119,6 +119,20 @@ TEST_P(Nics, ASilentLinkIsJudgedByTheCommunicatorsTimeOutAlone) {
   });
 }
 
+// As on AWS, where EFA is a verbs device of another kind.
+TEST_P(Nics, HardwareThatCannotBeUsedGetsOneWarningUnlessTcpIsAskedFor) {
+  Fabric fabric = Fabric::of(2);
+  for (fake_verbs::Nic& nic : fabric.nics) nic.transport = IBV_TRANSPORT_UNSPECIFIED;
+  World world = worldOn(fabric);
+  for (const std::string transport : {"tcp", "auto"}) {
+    world.environment["EPCCL_TRANSPORT"] = transport;
+    const std::string log = logOf([&] { run(world, stepAcross); });
+    const std::string warning = "has RDMA hardware: fake0 is neither InfiniBand nor RoCE";
+    EXPECT_EQ(log.find(warning) != std::string::npos, transport == "auto") << log;
+    EXPECT_EQ(log.find(warning), log.rfind(warning));
+  }
+}
+
 EPCCL_SUITE(Links);
 
 // Whichever of two ranks is late, their waits for each other add up to the link's round trip. A busy machine

@@ -231,6 +231,7 @@ void install(const Fabric& wanted) {
   devices.assign(fabric.nics.size(), {});
   for (int nic = 0; Device & device : devices) {
     device.nic = nic++;
+    device.transport_type = fabric.nics[device.nic].transport;
     std::snprintf(device.name, sizeof device.name, "fake%d", device.nic);
     sysfs.folder.copy(device.ibdev_path, sizeof device.ibdev_path - 1);
   }

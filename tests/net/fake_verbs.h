@@ -20,6 +20,7 @@ struct Nic {
   ibv_mtu mtu = IBV_MTU_4096;
   int dmaBufError = EOPNOTSUPP;  // 0: it takes them
   size_t largestRegion = SIZE_MAX;
+  ibv_transport_type transport = IBV_TRANSPORT_IB;
 };
 
 struct Fabric {

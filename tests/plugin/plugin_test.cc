@@ -264,9 +264,9 @@ TEST_P(PluginLife, LeavesNothingAfter20LoadCycles) {
 }
 
 TEST_P(PluginLife, FailsInitForABadSettingAndSurvivesFinalize) {
-  const ScopedVariable bad("NCCL_IB_TIMEOUT", "soon");
+  const ScopedVariable bad("EPCCL_IB_TIMEOUT", "soon");
   Harness net(GetParam());
-  EXPECT_THAT(errorFrom(ncclInvalidArgument, [&] { net.init(); }), HasSubstr("NCCL_IB_TIMEOUT=\"soon\""));
+  EXPECT_THAT(errorFrom(ncclInvalidArgument, [&] { net.init(); }), HasSubstr("EPCCL_IB_TIMEOUT=\"soon\""));
 }
 
 // Connects both ways with a process at the other end of `wire`; returns the send and the receive comm.

@@ -21,10 +21,10 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 
 TEST(Partition, ANodesRanksAllMapEachOther) {
-  EXPECT_THAT(topology::partition({"0100", "1000", "0001", "0010"}), ElementsAre(0, 0, 1, 1));
-  EXPECT_THAT(topology::partition({"0010", "0001", "1000", "0100"}), ElementsAre(0, 1, 0, 1));
-  EXPECT_THAT(topology::partition({"010", "101", "010"}), ElementsAre(0, 0, 1));  // a chain
-  EXPECT_THAT(topology::partition({"01", "00"}), ElementsAre(0, 1));              // one way only
+  EXPECT_THAT(topology::partition({{1}, {0}, {3}, {2}}), ElementsAre(0, 0, 1, 1));
+  EXPECT_THAT(topology::partition({{2}, {3}, {0}, {1}}), ElementsAre(0, 1, 0, 1));
+  EXPECT_THAT(topology::partition({{1}, {0, 2}, {1}}), ElementsAre(0, 0, 1));  // a chain
+  EXPECT_THAT(topology::partition({{1}, {}}), ElementsAre(0, 1));              // one way only
 }
 
 TEST(HostId, IsOneNameOrOneForEachRank) {

@@ -56,6 +56,13 @@ std::vector<Gpu> findGpus() {
                     attribute(CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) != 0,
                     attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) <
                         CU_GPU_DIRECT_RDMA_WRITES_ORDERING_ALL_DEVICES});
+    for (int other = 0; other < count; ++other) {
+      CUdevice peer = 0;
+      int reaches = 1;
+      check(CALL_DRIVER(cuDeviceGet, &peer, other));
+      if (other != ordinal) check(CALL_DRIVER(cuDeviceCanAccessPeer, &reaches, device, peer));
+      if (reaches == 0) gpus.back().outOfReach.push_back(other);
+    }
   }
   return gpus;
 }

@@ -11,6 +11,7 @@ struct Gpu {
   bool gpuDirect = false;
   bool dmaBuf = false;
   bool needsFlush = true;
+  std::vector<int> outOfReach;  // The other GPUs whose memory it cannot access.
 };
 
 // Asks the CUDA driver, without making a context. Throws if there is no driver or no GPU.

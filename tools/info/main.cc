@@ -53,7 +53,7 @@ class Report {
     fmt::print("Settings\n  {}\n", set.empty() ? "all defaults" : fmt::to_string(fmt::join(set, "\n  ")));
     if (settings::warnOfUnknownNames() != 0)
       fixes_.emplace_back("Correct or unset the unknown EPCCL_ variables.");
-    settings::checkAll();
+    for (const std::string& doubt : settings::checkAll()) fixes_.push_back(doubt + ": correct or unset it.");
   }
 
   void printGpus() {
@@ -67,6 +67,11 @@ class Report {
       const Gpu& gpu = gpus_[index];
       fmt::print("  {}  {}  {}  GPUDirect RDMA {}, DMA-BUF {}, needs a flush {}\n", index, gpu.name,
                  gpu.busId, yesOrNo(gpu.gpuDirect), yesOrNo(gpu.dmaBuf), yesOrNo(gpu.needsFlush));
+      if (gpu.outOfReach.empty()) continue;
+      fixes_.push_back(
+          fmt::format("GPU {} has no peer access to GPUs {}, so rows between them leave the GPUs: see "
+                      "`nvidia-smi topo -p2p r`, and PCIe ACS and the IOMMU.",
+                      index, fmt::join(gpu.outOfReach, ", ")));
     }
   }
 
@@ -98,6 +103,8 @@ class Report {
 
   void printTransport() {
     devices_ = net::openDevices();
+    if (const std::string warning = net::unusedRdmaWarning(); !warning.empty())
+      fixes_.push_back("epccl is " + warning + ".");
     fmt::print("Transport\n");
     for (const auto& device : devices_) {
       fmt::print("  {} on {}, listening at {}\n", nameOf(device->info().transport), device->info().name,

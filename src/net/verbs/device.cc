@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <filesystem>
 
 #include "base/error.h"
 #include "base/name_filter.h"
@@ -43,17 +44,30 @@ void surveyAdapter(ibv_device* device, const NameFilter& filter, Survey& survey)
   }
 }
 
+// A container sees the host's devices there, with or without the means to use them.
+bool kernelShowsDevices() {
+  std::error_code absent;
+  return std::filesystem::directory_iterator("/sys/class/infiniband", absent) !=
+         std::filesystem::directory_iterator();
+}
+
 }  // namespace
 
 Survey surveyPorts() {
-  const NameFilter filter(settings::text("EPCCL_IB_HCA"), settings::describe("EPCCL_IB_HCA"));
+  const NameFilter filter = NameFilter::ofSetting("EPCCL_IB_HCA");
   std::string why;
-  if (Library::find(&why) == nullptr) return {.skipped = {why}};
+  if (Library::find(&why) == nullptr) return {.skipped = {why}, .sawHardware = kernelShowsDevices()};
   int count = 0;
   const Owned<ibv_device*> list(ibv().getDeviceList(&count));
-  if (!list || count == 0) return {.skipped = {"the kernel shows no RDMA device"}};
+  if (!list || count == 0) {
+    if (!kernelShowsDevices()) return {.skipped = {"the kernel shows no RDMA device"}};
+    return {
+        .skipped = {"libibverbs lists none of the devices in /sys/class/infiniband (install their provider "
+                    "from rdma-core, and give a container /dev/infiniband)"},
+        .sawHardware = true};
+  }
 
-  Survey survey;
+  Survey survey{.sawHardware = true};
   for (ibv_device* device : std::span(list.get(), static_cast<size_t>(count))) {
     try {
       surveyAdapter(device, filter, survey);

@@ -7,6 +7,7 @@ namespace epccl::net::verbs {
 struct Survey {
   std::vector<Port> usable;
   std::vector<std::string> skipped;  // Why each other port was left out; never empty if `usable` is.
+  bool sawHardware = false;          // Even if this process cannot open it.
 };
 
 // The active InfiniBand and RoCE ports that EPCCL_IB_HCA admits.
