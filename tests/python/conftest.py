@@ -11,11 +11,12 @@ from epccl.deep_ep import Buffer, ElasticBuffer
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gpu: needs streams, graphs or NCCL")
+    config.addinivalue_line("markers", "cpu: needs a collective that gloo has only for CPU tensors")
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
-    if os.environ["EPCCL_DEVICE"] != "cuda":
-        items[:] = [item for item in items if item.get_closest_marker("gpu") is None]
+    other = "cpu" if os.environ["EPCCL_DEVICE"] == "cuda" else "gpu"
+    items[:] = [item for item in items if item.get_closest_marker(other) is None]
 
 
 @pytest.fixture(autouse=True)

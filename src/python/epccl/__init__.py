@@ -9,6 +9,7 @@ except ImportError as error:
         f"{error}. epccl needs hwloc 2: `apt install libhwloc15`, or `dnf install hwloc-libs`."
     ) from None
 
+from . import nn
 from ._all_to_all import all_to_all
 from ._communicator import Communicator, Stats, communicator
 from ._groups import Group
@@ -36,5 +37,6 @@ __all__ = [
     "communicator",
     "dispatch",
     "from_routing_map",
+    "nn",
     "redispatch",
 ]
