@@ -154,7 +154,6 @@ def test_the_drop_in_exports_what_frameworks_import() -> None:
         assert getattr(module, name) is getattr(deep_ep, name)
     assert (utils.EventHandle, utils.EventOverlap) == (module.EventHandle, module.EventOverlap)
     assert module.__version__ == "2.1.0"
-    assert not hasattr(module, "HybridEPBuffer")
 
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="starting takes long; the dense test runs its layer")

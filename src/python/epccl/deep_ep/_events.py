@@ -1,6 +1,7 @@
 """DeepEP's two event classes."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,14 +37,18 @@ class EventOverlap:
         self.hook_after_wait: Callable[[], object] | None = None
         self._release_on_exit = False
 
-    def current_stream_wait(self, release_handle: bool = False) -> None:
+    def current_stream_wait(self, release_handle: bool = False) -> Any:  # noqa: ANN401
+        """Gives what the hook returns, if there is one."""
         if self.event is not None:
             self.event.current_stream_wait()
         hook, self.hook_after_wait = self.hook_after_wait, None
-        if hook is not None:
-            hook()
+        result = None if hook is None else hook()
         if release_handle:
             self.event = None
+        return result
+
+    def wait(self) -> Any:  # noqa: ANN401
+        return self.current_stream_wait()
 
     def register_hook_after_wait(self, hook_after_wait: Callable[[], object]) -> None:
         """The next wait calls it, once."""

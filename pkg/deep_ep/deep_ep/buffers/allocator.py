@@ -1,0 +1,3 @@
+from epccl.deep_ep import BufferAllocator
+
+__all__ = ["BufferAllocator"]

@@ -1,0 +1,3 @@
+from epccl.deep_ep import BufferBase
+
+__all__ = ["BufferBase"]

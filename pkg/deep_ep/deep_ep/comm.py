@@ -1,0 +1,1 @@
+from epccl.deep_ep.comm import *  # noqa: F403
