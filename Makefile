@@ -10,6 +10,8 @@ CMAKE_FLAGS ?=
 CTEST_FLAGS ?=
 PACKAGES ?=
 MPIRUN ?=
+DEVICE ?= cpu
+PYTEST_FLAGS ?=
 
 EPCCL_DEPS ?= $(CURDIR)/deps
 export EPCCL_DEPS JOBS
@@ -24,7 +26,7 @@ COMMA := ,
 
 .NOTPARALLEL:
 .PHONY: all setup configure run test test-host test-gpu test-rdma test-asan test-tsan lint format measure clean help
-.PHONY: test-nodes asan tsan soak fuzz report install pkg test-pkg abi needs-python needs-mpi
+.PHONY: test-frameworks test-nodes asan tsan soak fuzz report install pkg test-pkg abi needs-python needs-mpi
 
 all: configure ## build the library, the plugin, the tools and the tests (or only TARGETS)
 	@cmake --build '$(BUILD)' --parallel $(JOBS) --target $(TARGETS)
@@ -63,6 +65,11 @@ test-host: needs-python needs-mpi all ## run the tests that need neither a GPU n
 
 test-gpu: needs-python all ## run the GPU tests, and fail without a GPU
 	EPCCL_TEST_REQUIRE_GPU=1 $(CTEST) -L gpu
+
+test-frameworks: needs-python ## run the MoE code of pinned frameworks on epccl; on the GPU with DEVICE=cuda
+	@$(MAKE) all TARGETS=epccl-python
+	PYTHONPATH='$(abspath $(BUILD))/python:$(EPCCL_DEPS)/frameworks' PATH="$(EPCCL_DEPS)/python/bin:$$PATH" \
+	  python3 tests/frameworks/run.py $(DEVICE) $(PYTEST_FLAGS)
 
 test-rdma: all ## run the verbs tests on Soft-RoCE, in an emulated guest
 	$(RDMA_TESTS)

@@ -20,7 +20,7 @@ HERE = Path(__file__).resolve().parent
 RUNNER = HERE.parent / "runner"
 
 
-def run_rank(rank: int, folder: Path, arguments: list[str]) -> None:
+def run_rank(rank: int, folder: Path, tests: Path, arguments: list[str]) -> None:
     import pytest
     import torch.distributed as dist
 
@@ -33,8 +33,8 @@ def run_rank(rank: int, folder: Path, arguments: list[str]) -> None:
     dist.init_process_group("gloo", f"file://{folder}/store", patience, RANKS, rank)
     # The first failure ends the run, since it leaves the ranks out of step.
     options = ["-qx", "--tb=short", "--no-header", "-p", "no:cacheprovider", "-p", "pytest_skips"]
-    sys.path.append(str(RUNNER))
-    status = pytest.main([str(HERE), *options, *arguments])
+    sys.path += [str(RUNNER), str(HERE)]
+    status = pytest.main([str(tests), *options, *arguments])
     dist.destroy_process_group()
     sys.exit(status)
 
@@ -44,7 +44,7 @@ def skip(reason: str) -> int:
     return subprocess.run([RUNNER / "allowed-skips", "gpu.python", reason]).returncode or SKIPPED
 
 
-def main() -> int:
+def main(tests: Path = HERE, preload: tuple[str, ...] = ()) -> int:
     if len(sys.argv) < 2 or sys.argv[1] not in ("cpu", "cuda"):
         sys.exit(__doc__)
     device, arguments = sys.argv[1], sys.argv[2:]
@@ -74,7 +74,7 @@ def main() -> int:
     )
     os.environ.setdefault("EPCCL_TIMEOUT", "60")
     # Once, before the fork: importing takes longer than the tests.
-    for module in "pytest", "torch._dynamo", "torch._functorch.aot_autograd", "epccl.deep_ep":
+    for module in "pytest", "torch._dynamo", "torch._functorch.aot_autograd", "epccl.deep_ep", *preload:
         importlib.import_module(module)
     if device == "cuda" and sys.modules["torch"].version.cuda is None:
         return skip("this PyTorch was built without CUDA")
@@ -82,7 +82,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         fork = multiprocessing.get_context("fork")
-        ranks = [fork.Process(target=run_rank, args=(rank, folder, arguments)) for rank in range(RANKS)]
+        ranks = [
+            fork.Process(target=run_rank, args=(rank, folder, tests, arguments)) for rank in range(RANKS)
+        ]
         for process in ranks:
             process.start()
         for rank, process in enumerate(ranks):
