@@ -358,6 +358,14 @@ ncclResult_t epcclAllToAllv(const void* sendBuffer, int64_t sendCapacity, const 
                             void* recvBuffer, int64_t recvCapacity, int64_t* recvCounts, ncclDataType_t type,
                             epcclComm_t comm, cudaStream_t stream);
 
+/* Local, in stream order: counts `ids` ([tokens, topk], ncclInt32 or ncclInt64) as a dispatch without a
+ * placement table would route them, for load balancers and DeepEP's layout call. Writes each expert's slots
+ * ([E]), each rank's tokens ([R]), and 1 or 0 for whether a token goes to a rank ([tokens, R]). An id out of
+ * range counts nowhere. */
+ncclResult_t epcclCountIds(const void* ids, ncclDataType_t idType, int64_t tokens, int topk, int experts,
+                           int32_t* expertSlots, int32_t* rankTokens, uint8_t* tokenInRank, epcclComm_t comm,
+                           cudaStream_t stream);
+
 #ifdef __cplusplus
 }
 #endif

@@ -66,6 +66,14 @@ class CpuEngine final : public Engine {
   void getMask(int32_t* mask, cudaStream_t /*stream*/) override {
     for (int peer = 0; peer < peers_.map.ranks; ++peer) mask[peer] = peers_.maskOf(peer).load() != kMaskClear;
   }
+  void countIds(const IdCountsCall& call, cudaStream_t /*stream*/) override {
+    std::fill_n(call.expertSlots, call.placement.experts, 0);
+    std::fill_n(call.rankTokens, call.ranks, 0);
+    for (uint32_t token = 0; token < call.in.tokens; ++token) {
+      call.count(
+          token, [&](int expert) { ++call.expertSlots[expert]; }, [&](int rank) { ++call.rankTokens[rank]; });
+    }
+  }
   void drain() override {}
 
  private:

@@ -12,6 +12,7 @@
 #include "engine/allocator.h"
 #include "protocol/calls.h"
 #include "protocol/fault.h"
+#include "protocol/id_counts.h"
 #include "protocol/proxy_channel.h"
 #include "protocol/workspace.h"
 
@@ -62,6 +63,7 @@ class Engine {
   // Masking, in stream order. Rank -1 is all other ranks, and kMaskEvicted stays. `mask` gets 0 or 1 a rank.
   virtual void setMask(int rank, bool masked, cudaStream_t stream) = 0;
   virtual void getMask(int32_t* mask, cudaStream_t stream) = 0;
+  virtual void countIds(const IdCountsCall& call, cudaStream_t stream) = 0;
   virtual void drain() = 0;  // waits for the eager calls made so far
 };
 

@@ -4,7 +4,7 @@ add_library(epccl_gpu_host OBJECT engine.cc kernels.cc launch/choice.cc runtime/
 target_link_libraries(epccl_gpu_host PRIVATE epccl_headers)
 
 set(kernels launch/loaded_code.cu one_shot/combine.cu one_shot/dispatch.cu pipelined/all_to_all.cu pipelined/combine.cu
-            pipelined/dispatch.cu step/masks.cu)
+            pipelined/dispatch.cu routing/id_counts.cu step/masks.cu)
 list(TRANSFORM kernels PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/")
 set_property(GLOBAL PROPERTY EPCCL_KERNELS ${kernels})
 

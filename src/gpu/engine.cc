@@ -12,6 +12,7 @@
 #include "gpu/kernels.h"
 #include "gpu/launch/choice.h"
 #include "gpu/launch/loaded_code.h"
+#include "gpu/routing/id_counts.h"
 #include "gpu/runtime/call_chain.h"
 #include "gpu/runtime/check.h"
 #include "gpu/runtime/device.h"
@@ -101,6 +102,11 @@ class GpuEngine final : public Engine {
     enqueue({.rank = rank, .masked = masked}, stream);
   }
   void getMask(int32_t* mask, cudaStream_t stream) override { enqueue({.copy = mask}, stream); }
+
+  void countIds(const IdCountsCall& call, cudaStream_t stream) override {
+    const ContextScope scope(device_->context());
+    launchIdCounts(call, stream);
+  }
 
   void drain() override {
     const SetupScope scope(device_->context());

@@ -3,6 +3,7 @@
 #include "gpu/launch/loaded_code.h"
 #include "gpu/one_shot/launch.h"
 #include "gpu/pipelined/launch.h"
+#include "gpu/routing/id_counts.h"
 #include "gpu/step/masks.h"
 
 namespace epccl::gpu {
@@ -14,6 +15,7 @@ void preloadKernels(uint32_t sharedBytes) {
   preloadPipelinedCombine(sharedBytes);
   preloadPipelinedAllToAll(sharedBytes);
   preloadMaskKernel();
+  preloadIdCountsKernel();
   loadedCodeHasTma();  // which has a kernel too
 }
 

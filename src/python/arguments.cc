@@ -42,9 +42,9 @@ bool hasMemory(const Tensor& tensor) {
 }  // namespace
 
 const Dtypes& dtypes() {
-  static const Dtypes kAll{fromTorch("bfloat16"),     fromTorch("float16"), fromTorch("float32"),
-                           fromTorch("int32"),        fromTorch("int64"),   fromTorch("uint8"),
-                           fromTorch("float8_e4m3fn")};
+  static const Dtypes kAll{fromTorch("bfloat16"),      fromTorch("float16"), fromTorch("float32"),
+                           fromTorch("int32"),         fromTorch("int64"),   fromTorch("uint8"),
+                           fromTorch("float8_e4m3fn"), fromTorch("bool")};
   return kAll;
 }
 
@@ -148,6 +148,13 @@ Tensor TensorReader::dense(nb::handle object, const Dims& shape, nb::handle dtyp
   const Tensor tensor = strided(object, shape, dtype);
   require(!tensor || isTrue(ask(object, kIsContiguous)));
   return tensor;
+}
+
+Tensor readIds(const TensorReader& read, nb::handle object) {
+  const Tensor ids = read.dense(object, {Dims::kAny, Dims::kAny});
+  require(ids && (ids.type() == ncclInt64 || ids.type() == ncclInt32));
+  require(ids.shape[1] >= 1 && ids.shape[1] <= EPCCL_MAX_TOPK);
+  return ids;
 }
 
 int64_t readCount(nb::handle value, int64_t least, int64_t most) {

@@ -24,7 +24,7 @@ inline void require(bool condition) {
 }
 
 struct Dtypes {
-  nb::handle bfloat16, float16, float32, int32, int64, uint8, float8;
+  nb::handle bfloat16, float16, float32, int32, int64, uint8, float8, boolean;
 };
 const Dtypes& dtypes();
 
@@ -88,6 +88,9 @@ class TensorReader {
   nb::handle device_;
   bool refuseGrad_;
 };
+
+// [T, K].
+Tensor readIds(const TensorReader& read, nb::handle object);
 
 // The items of a tuple, in order.
 class Items {

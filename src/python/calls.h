@@ -24,4 +24,7 @@ nb::object combine(Routing& routing, nb::handle request, bool refuseGrad);
 
 void barrier(nb::handle comm);
 
+// Local.
+nb::object countIds(Comm& comm, nb::handle ids, nb::handle experts);
+
 }  // namespace epccl::python

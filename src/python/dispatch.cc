@@ -58,9 +58,7 @@ Routes::Routes(const Comm& comm, const TensorReader& read, nb::handle tuple) {
   const int ranks = comm.info().nranks;
   epcclShape_t& shape = sizes.shape;
   Items items(tuple);
-  ids = read.dense(items.next(), {kAny, kAny});
-  require(ids && (ids.type() == ncclInt64 || ids.type() == ncclInt32));
-  require(ids.shape[1] >= 1 && ids.shape[1] <= EPCCL_MAX_TOPK);
+  ids = readIds(read, items.next());
   sizes.idType = ids.dtype;
   shape.maxTokens = sizes.tokens = ids.shape[0];
   shape.topk = static_cast<int>(ids.shape[1]);

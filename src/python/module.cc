@@ -125,6 +125,12 @@ void bindComm(nb::module_& module) {
       .def("get_mask", getMask)
       .def("all_to_all", allToAll)
       .def("barrier", barrier)
+      .def(
+          "count_ids",
+          [](Comm& comm, nb::handle ids, nb::handle experts) {
+            return noneIfUnfit([&] { return countIds(comm, ids, experts); });
+          },
+          "ids"_a.none(), "experts"_a.none())
       .def("abort", [](const Comm& comm) { check(epcclCommAbort(comm.get())); })
       .def("refuse", &Comm::refuse)
       .def("set_timeout",

@@ -203,6 +203,18 @@ def test_all_to_all(comm: Communicator) -> None:
         comm.check()
 
 
+def test_ids_are_counted_whatever_their_strides() -> None:
+    comm, batch = epccl.communicator(), Batch(tokens=(300, 0, 5, 1), experts=10)
+    for ids in batch.ids, batch.ids.int().T.contiguous().T:
+        per_expert, per_rank, in_rank = epccl.count_ids(comm, ids, experts=10)
+        assert_same(per_expert, (batch.ids + 1).flatten().bincount(minlength=11)[1:].int())
+        assert_same(per_rank, batch.in_rank.sum(0).int())
+        assert_same(in_rank, batch.in_rank)
+    for name, ids, experts in ("ids", None, 10), ("experts", batch.ids, 0):
+        with pytest.raises(epccl.ArgumentError, match=f"^{name} "):
+            epccl.count_ids(comm, ids, experts=experts)
+
+
 def test_a_routing_map_becomes_ids_and_weights() -> None:
     routing_map = torch.tensor([[0, 1, 0, 1], [0, 0, 0, 0], [1, 0, 0, 0], [1, 1, 0, 1]], device=DEVICE).bool()
     probs = torch.arange(1.0, 17, device=DEVICE).view(4, 4).requires_grad_()

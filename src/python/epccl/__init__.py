@@ -16,7 +16,7 @@ from ._groups import Group
 from ._moe import combine, dispatch, redispatch
 from ._native import MAX_TOPK, ArgumentError, DataError, Error, RemoteError
 from ._results import Counters, Dispatched, Plan
-from ._routing import from_routing_map
+from ._routing import count_ids, from_routing_map
 
 __version__ = ".".join(str(_native.VERSION_CODE // unit % 100) for unit in (10000, 100, 1))
 
@@ -35,6 +35,7 @@ __all__ = [
     "all_to_all",
     "combine",
     "communicator",
+    "count_ids",
     "dispatch",
     "from_routing_map",
     "nn",

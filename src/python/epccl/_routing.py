@@ -1,13 +1,14 @@
-"""Changes to a routing before it is dispatched, in PyTorch's operations and without a wait on the host."""
+"""Making, counting and thinning a routing before it is dispatched, without a wait on the host."""
 
 import torch
 from torch import Tensor
 
 from . import _native
 from ._all_to_all import exchange
-from ._checks import SUMMABLE_TYPES, check_count, check_tensor
+from ._checks import SUMMABLE_TYPES, check_count, check_experts, check_ids, check_tensor, dense
 from ._communicator import Communicator
 from ._native import ArgumentError
+from ._ops import accepted
 from ._requests import Routes
 
 
@@ -39,6 +40,23 @@ def from_routing_map(
         weights = probs.gather(-1, ids.clamp(max=experts - 1)).masked_fill(unrouted, 0)
     too_many = (counted[..., -1:] > topk) & (wanted == topk)
     return ids.masked_fill(unrouted, -1).masked_fill(too_many, experts), weights
+
+
+def count_ids(comm: Communicator, ids: Tensor, *, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Counts this rank's [T, K] ids as a dispatch without `placement` would route them. It is local.
+
+    Gives each expert's slots (int32 [E]), each rank's tokens (int32 [R]), and which ranks each token goes to
+    (bool [T, R]). An id out of range counts nowhere.
+    """
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(count_ids)(comm, ids, experts=experts)  # type: ignore[no-any-return]
+    if not isinstance(comm, Communicator):
+        raise ArgumentError(f"comm must be an epccl.Communicator, not {type(comm).__name__}")
+    return comm._native.count_ids(ids, experts) or accepted(
+        comm._native.count_ids(
+            dense(check_ids("ids", ids, comm.device, None)), check_experts("experts", experts)
+        )
+    )
 
 
 def _places_of(ids: Tensor, routes: Routes, comm: Communicator, local: int) -> Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .. import MAX_TOPK, ArgumentError, DataError, Dispatched, combine, dispatch, redispatch
+from .. import MAX_TOPK, ArgumentError, DataError, Dispatched, combine, count_ids, dispatch, redispatch
 from .._checks import (
     FLOAT32,
     INT32,
@@ -14,7 +14,6 @@ from .._checks import (
     check_alignment,
     check_count,
     check_experts,
-    check_ids,
     check_scales,
     check_tensor,
     round_up,
@@ -66,16 +65,6 @@ class Handle:
         return self._rank_offsets[-1]
 
 
-def _ranks_of(ids: Tensor, experts: int, ranks: int) -> Tensor:
-    """Where the library's default placement puts each id. An id out of range gives a rank out of range."""
-    fewer, larger = divmod(experts, ranks)
-    if larger == 0:
-        return ids // fewer
-    if fewer == 0:
-        return ids.masked_fill(ids >= experts, -1)
-    return torch.maximum(ids // (fewer + 1), (ids - larger) // fewer)
-
-
 class NormalMode(BufferBase):
     num_sms: int = 20
 
@@ -84,7 +73,7 @@ class NormalMode(BufferBase):
             raise ArgumentError(f"config must be a Config, not {type(config).__name__}")
         return check_count("config.num_sms", self.num_sms if config is None else config.num_sms)
 
-    @collective()
+    @collective(ids="topk_idx", experts="num_experts")
     def get_dispatch_layout(
         self,
         topk_idx: Tensor,
@@ -95,24 +84,16 @@ class NormalMode(BufferBase):
     ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, EventOverlap]:
         """Counts this rank's tokens by rank, node and expert. Local; `dispatch` does its own routing."""
         comm = self._comm()
-        ids = check_ids("topk_idx", topk_idx, self._device, None)
-        experts = check_experts("num_experts", num_experts)
         with self._transfer(previous_event, async_finish, allocate_on_comm_stream) as transfer:
             transfer.follow()
-            ranks = torch.arange(comm.size, dtype=ids.dtype, device=self._device)
-            in_rank = (_ranks_of(ids, experts, comm.size).unsqueeze(2) == ranks).any(1)
-            per_rank = in_rank.sum(0, dtype=torch.int32)
+            per_expert, per_rank, in_rank = count_ids(comm, topk_idx, experts=num_experts)
             per_node = None
             if comm.nodes > 1:
                 node_ranks = ceil_div(comm.size, comm.nodes)
                 padded = torch.nn.functional.pad(in_rank, (0, comm.nodes * node_ranks - comm.size))
-                per_node = padded.view(ids.shape[0], comm.nodes, node_ranks).any(2).sum(0, dtype=torch.int32)
-            # The first and last bins take ids out of range, on which an indexing kernel would trap.
-            bins = ids.clamp(-1, experts).flatten().add_(1)
-            totals = torch.zeros(experts + 2, dtype=torch.int32, device=self._device)
-            totals.index_add_(0, bins, torch.ones_like(bins, dtype=torch.int32))
-            transfer.keep(ids, in_rank, per_rank, per_node, totals)
-        return per_rank, per_node, totals[1:-1], in_rank, overlap_of(transfer, async_finish)
+                per_node = padded.view(len(in_rank), comm.nodes, node_ranks).any(2).sum(0, dtype=torch.int32)
+            transfer.keep(topk_idx, in_rank, per_rank, per_node, per_expert)
+        return per_rank, per_node, per_expert, in_rank, overlap_of(transfer, async_finish)
 
     @collective(ids="topk_idx", weights="topk_weights", scales="x[1]")
     def dispatch(
