@@ -8,14 +8,8 @@
 namespace epccl::python {
 
 // These two give the fields of a Dispatched, and `dispatch` also the Routing and the fields of its Plan.
-// `counts` is what count() gave, or None.
-nb::object dispatch(nb::handle comm, nb::handle routes, nb::handle payload, nb::handle counts,
-                    bool refuseGrad);
+nb::object dispatch(nb::handle comm, nb::handle routes, nb::handle payload, bool refuseGrad);
 nb::object redispatch(Routing& routing, nb::handle payload, bool refuseGrad);
-
-// Waits for what these routes, with the other ranks', bring to this rank: the capacity, the (token, rank)
-// pairs and each expert's slots.
-nb::object count(nb::handle comm, nb::handle routes, int sms);
 
 // The backward pass of a combine: the rows' gradient and, with `expertRows`, each slot's.
 nb::object spreadGradient(Routing& routing, nb::handle payload, nb::handle expertRows);

@@ -303,8 +303,9 @@ void route(Routing& routing, const epcclDispatchIn_t& in, Transfer& transfer) {
   routing.comm().run([&] { return epcclRoute(routing.handle(), &in, nullptr, stream); });
 }
 
-// A plan's size depends on the answer, so this one is thrown away, and the dispatch routes again.
-nb::object waitForCounts(nb::handle comm, const Routes& routes, int sms, Transfer& transfer) {
+// Waits for what the routes of all ranks bring to this one, and gives each expert's slots. A plan's size
+// depends on the answer, so this one is thrown away, and the dispatch routes again.
+nb::object fitToCounts(Sizes& sizes, nb::handle comm, const Routes& routes, int sms, Transfer& transfer) {
   if (transfer.isCapturing()) {
     throw Error("a dispatch that waits for its counts cannot be captured; fix its capacity");
   }
@@ -317,20 +318,18 @@ nb::object waitForCounts(nb::handle comm, const Routes& routes, int sms, Transfe
   } catch (const DataError&) {  // NOLINT(bugprone-empty-catch)
     // The CPU engine reports a bad id here. Peers wait for the dispatch, which will report it again.
   }
-  int64_t demand = 0;
-  int64_t pairs = 0;
   std::vector<int32_t> counts(routes.sizes.shape.localExperts);
-  routing.comm().run([&] { return epcclPlanWaitCounts(routing.handle(), &demand, &pairs, counts.data()); },
-                     true);
+  routing.comm().run(
+      [&] { return epcclPlanWaitCounts(routing.handle(), &sizes.capacity, &sizes.pairs, counts.data()); },
+      true);
   nb::list list;
   for (const int32_t count : counts) list.append(count);
-  return nb::make_tuple(demand, pairs, list);
+  return list;
 }
 
 }  // namespace
 
-nb::object dispatch(nb::handle comm, nb::handle routesTuple, nb::handle payloadTuple, nb::handle counts,
-                    bool refuseGrad) {
+nb::object dispatch(nb::handle comm, nb::handle routesTuple, nb::handle payloadTuple, bool refuseGrad) {
   const Comm& native = *nb::cast<Comm*>(comm);
   const TensorReader read(native.device(), refuseGrad);
   const Routes routes(native, read, routesTuple);
@@ -338,14 +337,8 @@ nb::object dispatch(nb::handle comm, nb::handle routesTuple, nb::handle payloadT
   Transfer transfer(native.device(), payload.stream);
 
   Sizes sizes = routes.sizes;
-  nb::object hostCounts = nb::none();
-  if (!sizes.fixed) {
-    const nb::object exact =
-        counts.is_none() ? waitForCounts(comm, routes, payload.sms, transfer) : nb::borrow(counts);
-    sizes.capacity = nb::cast<int64_t>(exact[0]);
-    sizes.pairs = nb::cast<int64_t>(exact[1]);
-    hostCounts = exact[2];
-  }
+  const nb::object hostCounts =
+      sizes.fixed ? nb::none() : fitToCounts(sizes, comm, routes, payload.sms, transfer);
   Routing routing(comm, sizes, transfer);
   const nb::tuple tensors = Dispatch(routing, read, transfer, payload, routes.inputs(transfer)).run();
   const epcclShape_t& shape = sizes.shape;
@@ -362,13 +355,6 @@ nb::object redispatch(Routing& routing, nb::handle payloadTuple, bool refuseGrad
   const Payload payload(comm, read, known, payloadTuple);
   Transfer transfer(comm.device(), payload.stream);
   return Dispatch(routing, read, transfer, payload, reusing(known)).run();
-}
-
-nb::object count(nb::handle comm, nb::handle routesTuple, int sms) {
-  const Comm& native = *nb::cast<Comm*>(comm);
-  const Routes routes(native, TensorReader(native.device(), false), routesTuple);
-  Transfer transfer(native.device(), nb::none());
-  return waitForCounts(comm, routes, sms, transfer);
 }
 
 nb::object spreadGradient(Routing& routing, nb::handle payloadTuple, nb::handle expertRows) {

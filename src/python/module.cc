@@ -135,14 +135,9 @@ void bindComm(nb::module_& module) {
       .def("refuse", &Comm::refuse)
       .def("set_timeout",
            [](const Comm& comm, double seconds) { check(epcclCommSetTimeout(comm.get(), seconds)); })
-      .def("count", [](nb::handle comm, nb::handle routes,
-                       int sms) { return noneIfUnfit([&] { return count(comm, routes, sms); }); })
-      .def(
-          "dispatch",
-          [](nb::handle comm, nb::handle routes, nb::handle payload, nb::handle counts, bool refuseGrad) {
-            return noneIfUnfit([&] { return dispatch(comm, routes, payload, counts, refuseGrad); });
-          },
-          "routes"_a, "payload"_a, "counts"_a.none(), "refuse_grad"_a);
+      .def("dispatch", [](nb::handle comm, nb::handle routes, nb::handle payload, bool refuseGrad) {
+        return noneIfUnfit([&] { return dispatch(comm, routes, payload, refuseGrad); });
+      });
 }
 
 void bindRouting(nb::module_& module) {

@@ -11,7 +11,7 @@ from epccl.deep_ep import Buffer, ElasticBuffer
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gpu: needs streams, graphs or NCCL")
-    config.addinivalue_line("markers", "cpu: needs a collective that gloo has only for CPU tensors")
+    config.addinivalue_line("markers", "cpu: the device plays no part, or gloo has a collective only there")
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:

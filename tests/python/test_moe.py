@@ -241,6 +241,8 @@ def test_fake_outputs_match_real_ones() -> None:
                 (t.shape, t.stride(), t.dtype, t.device) for t in (getattr(real, name), getattr(fake, name))
             ]
             assert facts[0] == facts[1], name
+    with mode, pytest.raises(epccl.ArgumentError, match="^max_tokens "):
+        epccl.dispatch(comm, mode.from_tensor(batch.x), batch.ids, experts=12)
 
 
 @pytest.mark.gpu

@@ -79,6 +79,7 @@ def group(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> ob
     return LikeMpi() if request.param == "mpi" else dist.new_group()
 
 
+@pytest.mark.cpu
 def test_all_ranks_hear_why_one_cannot_start_and_can_try_again(
     group: object, monkeypatch: pytest.MonkeyPatch
 ) -> None:
@@ -97,6 +98,7 @@ def test_all_ranks_hear_why_one_cannot_start_and_can_try_again(
     assert_same(buffer.low_latency_combine(rows, batch.ids, batch.weights, handle)[0], batch.times_weights())
 
 
+@pytest.mark.cpu
 def test_creation_obeys_its_time_out_and_can_be_tried_again(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.delenv("EPCCL_RETRY_TIMEOUT")
     group = dist.new_group()

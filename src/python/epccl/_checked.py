@@ -177,15 +177,13 @@ def _dispatch(
     fixed = routes.max_tokens is not None
 
     if _needs_op(payload.x, payload.weights):
-        if not fixed:
-            capacity, pairs, host_counts = accepted(comm._native.count(routes.dense(), payload.sms))
         numbers = (
             *(LAYOUTS.index(routes.layout), comm.size, routes.experts, local, topk, routes.alignment),
             *(int(routes.direct), int(id_type == torch.int64), int(fixed), pairs),
             *((1, 0) if capacity is None else (0, capacity)),
         )
         tensors, token, slot_weights = _run_op(payload, routes.ids, routes.placement, comm._token, numbers)
-        sizes = (
+        sizes: tuple[str, int, int, int, int, int, int, torch.dtype, bool] = (
             routes.layout,
             routes.experts,
             local,
@@ -196,8 +194,10 @@ def _dispatch(
             id_type,
             fixed,
         )
+        if not fixed:
+            host_counts, sizes = _ops.found_by(token)
     else:
-        result = accepted(comm._native.dispatch(routes.dense(), payload.dense(), None, False))
+        result = accepted(comm._native.dispatch(routes.dense(), payload.dense(), False))
         tensors, host_counts, routing, sizes = result
         token, slot_weights = new_token(routing), None
 

@@ -135,7 +135,7 @@ def _dispatch_now(
 ) -> Dispatched:
     try:
         plain = forward_ad._current_level < 0 and not straight_through
-        result = comm._native.dispatch(routes, payload, None, grad) if plain else None
+        result = comm._native.dispatch(routes, payload, grad) if plain else None
         if result is None:
             got = _checked.dispatch(comm, Routes(*routes), Payload(*payload), straight_through)
         else:

@@ -61,9 +61,8 @@ class Comm:
     def all_to_all(
         self, sent: int, sent_bytes: int, send_counts: int, received: int, room: int, recv_counts: int, /
     ) -> None: ...
-    def count(self, routes: _Arguments, sms: int, /) -> tuple[int, int, list[int]] | None: ...
     def dispatch(
-        self, routes: _Arguments, payload: _Arguments, counts: _Arguments | None, refuse_grad: bool, /
+        self, routes: _Arguments, payload: _Arguments, refuse_grad: bool, /
     ) -> (
         tuple[_Tensors, list[int] | None, Routing, tuple[str, int, int, int, int, int, int, Any, bool]] | None
     ): ...

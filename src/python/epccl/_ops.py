@@ -107,6 +107,7 @@ def dispatch_op(
     settings, native = Settings(*numbers), native_of(token)
     tensors: tuple[Tensor | None, ...]
     payload = settings.payload(x, weights, scales, Counters(expert_load, wait_ns, incomplete)).dense()
+    found = None
     if ids is None:
         tensors, routing = accepted(native.redispatch(payload, False)), native
     else:
@@ -123,10 +124,19 @@ def dispatch_op(
             bool(settings.direct),
             None,
         )
-        counts = settings.capacity, settings.pairs, None
         comm: _native.Comm = native
-        tensors, _, routing, _ = accepted(comm.dispatch(routes.dense(), payload, counts, False))
-    return *(_or_empty(tensor, x) for tensor in tensors), new_token(routing)  # type: ignore[return-value]
+        tensors, host_counts, routing, sizes = accepted(comm.dispatch(routes.dense(), payload, False))
+        found = host_counts, sizes
+    token = new_token(routing)
+    token.untyped_storage().epccl_found = found  # type: ignore[attr-defined]
+    return *(_or_empty(tensor, x) for tensor in tensors), token  # type: ignore[return-value]
+
+
+def found_by(token: Tensor) -> tuple[list[int], Any]:
+    """The host's counts and the plan's sizes, of a dispatch op that waited for them."""
+    if not is_original(token):
+        raise _native.ArgumentError("max_tokens must be given with fake tensors, which have no counts")
+    return token.untyped_storage().epccl_found  # type: ignore[attr-defined, no-any-return]
 
 
 @dispatch_op.register_fake
