@@ -153,15 +153,14 @@ def test_a_tensor_that_is_not_plain_memory_is_resolved_or_refused() -> None:
 
 def test_gradients_pass_a_pending_collective_and_a_subclass() -> None:
     comm, batch = epccl.communicator(), Batch()
-    for change in RESOLVED[1:] + [lambda x: collectives._maybe_wrap_tensor(x * 1)]:
+    for change in RESOLVED[1:] + [lambda x: collectives._FromTorchTensor.apply(x * 1)]:
         x = batch.x.float().requires_grad_()
         changed = change(x)
         got = epccl.dispatch(comm, changed, batch.ids, experts=12)
         out = epccl.combine(got.rows, got.plan, weighted=False, bias=changed)
         assert_same(out, (batch.times_slots() + batch.x).float())
-        if changed.requires_grad:
-            out.sum().backward()
-            assert_same(x.grad, ((batch.ids >= 0).sum(1, True) + 1.0).expand_as(x))
+        out.sum().backward()
+        assert_same(x.grad, ((batch.ids >= 0).sum(1, True) + 1.0).expand_as(x))
 
 
 def test_an_output_that_is_not_plain_memory_is_refused() -> None:

@@ -137,6 +137,7 @@ def test_it_compiles_as_one_graph() -> None:
 
 @pytest.mark.gpu
 def test_both_passes_replay_in_a_graph() -> None:
+    torch.use_deterministic_algorithms(False)  # in which the router's backward pass may wait on the host
     model, x = sharded("grouped", max_tokens=9).bfloat16(), torch.randn(9, HIDDEN, device=DEVICE).bfloat16()
 
     def step() -> list[Tensor]:

@@ -94,10 +94,10 @@ def _run_op(
         payload.sms,
     ]
     counters = (None, None, None) if payload.counters is None else payload.counters
-    *results, token = _ops.dispatch_op(
+    outputs = _ops.dispatch_op(
         payload.x, payload.weights, payload.scales, ids, placement, *counters, token, numbers
     )
-    index = FIELDS.index("weights")
+    results, token, index = list(outputs[:-1]), outputs[-1], FIELDS.index("weights")
     slot_weights = None if payload.weights is None else results[index]
     if wanted[index] and results[index].requires_grad:
         results[index] = results[index].clone()  # the caller may change this one
