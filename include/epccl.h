@@ -125,7 +125,7 @@ typedef struct {
   size_t workspaceBytes;
   int64_t node;      /* this rank's, from 0 in the order of the nodes' lowest ranks */
   int64_t linkRings; /* an epcclLinkRings_t */
-  const char* nic; /* the RDMA port or IP interface that it uses, or ""; valid as long as the communicator */
+  const char* nic;   /* its RDMA ports, with commas, or its IP interface, or ""; lives as the communicator */
 } epcclCommInfo_t;
 #define EPCCL_COMM_INFO_INITIALIZER \
   { sizeof(epcclCommInfo_t), 0, 0, 0, epcclDeviceAuto, 0, 0, 0, 0, 0, 0, NULL }

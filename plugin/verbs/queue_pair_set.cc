@@ -67,6 +67,7 @@ void QueuePairSet::createQueues(bool receives, bool withLoop) {
     local_.qpNumbers[index] = pair.number();
     if (receives) pair.postReceives(receiveDepth);
   }
+  local_.ece = pairs_.front().ece();
   if (withLoop) {
     pairs_.emplace_back(port_, completions_.get(), &watched_,
                         QueuePair::Shape{pairs - 1, sendDepth, 1, IBV_ACCESS_REMOTE_READ});
@@ -81,6 +82,7 @@ void QueuePairSet::connect(const Details& peer) {
   for (size_t index = 0; index < qpCount(); ++index) {
     pairs_[index].connect(local_, remote_, remote_.qpNumbers[index], retries_);
   }
+  local_.ece = pairs_.front().ece();
   logInfo("{}: GID {} to GID {} of {}, MTU {}, {} queue pairs", port_.name(), local_.gid.toString(),
           remote_.gid.toString(), peer_.host(), net::verbs::mtuBytes(std::min(local_.mtu, remote_.mtu)),
           qpCount());
@@ -108,7 +110,7 @@ std::span<const ibv_wc> QueuePairSet::poll() {
       vendorError_ = completion.vendor_err;
       break;
     }
-    QueuePair& pair = pairs_[completion.wr_id >> 32U];
+    QueuePair& pair = pairs_[QueuePair::indexOf(completion)];
     if (completion.opcode == IBV_WC_RECV_RDMA_WITH_IMM) {
       pair.postReceives(1);
       polled_[arrivals++] = completion;

@@ -70,11 +70,14 @@ void WriteReceiver::issue() {
   for (; cleared_ != posted_ && queues_.pair(0).hasRoom(); ++cleared_) {
     const size_t row = cleared_ % kMostReceives;
     const size_t offset = row * sizeof(queues_.table().rows[0]);
-    ibv_sge cts{queues_.local().memoryAddress + offset,
-                static_cast<uint32_t>(groups_[row].request.count * sizeof(ClearToSend)), queues_.tableKey()};
-    ibv_send_wr work{.sg_list = &cts, .num_sge = 1, .opcode = IBV_WR_RDMA_WRITE};
-    work.wr.rdma = {queues_.remote().memoryAddress + offset, queues_.remote().memoryKey};
-    queues_.pair(0).post(work, true, false, nullptr);
+    const ibv_sge cts{queues_.local().memoryAddress + offset,
+                      static_cast<uint32_t>(groups_[row].request.count * sizeof(ClearToSend)),
+                      queues_.tableKey()};
+    queues_.pair(0).post({.opcode = IBV_WR_RDMA_WRITE,
+                          .local = cts,
+                          .remoteAddress = queues_.remote().memoryAddress + offset,
+                          .remoteKey = queues_.remote().memoryKey,
+                          .mayInline = true});
   }
   for (; flushesIssued_ != flushesPosted_ && queues_.loop()->hasRoom(); ++flushesIssued_) {
     Flush& next = flushes_[flushesIssued_ % flushes_.size()];
@@ -92,7 +95,7 @@ void WriteReceiver::onPiece(const ibv_wc& completion) {
     queues_.failWith("the peer wrote a message that no receive was waiting for");
   }
   size_t& size = group.request.sizes[imm.member];
-  if (imm.pieces != 0) size += completion.byte_len;
+  if (imm.pieces != 0) size += size_t{imm.pagesAhead} * kPageBytes + completion.byte_len;
   const size_t room = queues_.table().rows[imm.row][imm.member].bytes;
   if (size > room) failOversized(*this, size, room);
   if (++seen == pieces && --group.unfilled == 0) group.request.complete = true;

@@ -21,22 +21,26 @@ uint64_t divideUp(uint64_t a, uint64_t b) { return (a + b - 1) / b; }
 
 WriteSender::WriteSender(std::shared_ptr<Device> device, const Port& port, const SocketAddress& peer,
                          const Options& options)
-    : Sender(std::move(device), peer), queues_(port, peer, options) {}
+    : Sender(std::move(device), peer),
+      queues_(port, peer, options),
+      routesAdaptively_(routesAdaptively(queues_.local())) {}
 
 void WriteSender::join(const Details& receiver) {
   queues_.connect(receiver);
   const ConnectionInfo& remote = queues_.remote();
-  largestPiece_ =
-      std::min(queues_.local().largestPiece, remote.largestPiece) / kPieceAlignment * kPieceAlignment;
+  largestPiece_ = std::min({queues_.local().largestPiece, remote.largestPiece, kLargestPiece}) /
+                  kPieceAlignment * kPieceAlignment;
 
   // A full-size packet on every path finds a bad route or a switch's small MTU now, not in mid-run. Both
   // tables still hold only zeros.
   static_assert(sizeof(ClearToSendTable) >= 4096);
   for (size_t index = 0; index < queues_.qpCount(); ++index) {
-    ibv_sge zeros{queues_.local().memoryAddress, 4096, queues_.tableKey()};
-    ibv_send_wr probe{.sg_list = &zeros, .num_sge = 1, .opcode = IBV_WR_RDMA_WRITE};
-    probe.wr.rdma = {remote.memoryAddress, remote.memoryKey};
-    queues_.pair(index).post(probe, false, true, &probes_);
+    queues_.pair(index).post({.opcode = IBV_WR_RDMA_WRITE,
+                              .local = {queues_.local().memoryAddress, 4096, queues_.tableKey()},
+                              .remoteAddress = remote.memoryAddress,
+                              .remoteKey = remote.memoryKey,
+                              .signal = true,
+                              .unfinished = &probes_});
     ++probes_;
   }
 }
@@ -109,16 +113,24 @@ Request* WriteSender::post(const Buffer& buffer) {
 
 bool WriteSender::postPiece(Message& message) {
   QueuePair& pair = queues_.pair(nextPair_);
-  if (!pair.hasRoom()) return false;
   ibv_sge piece = message.source;
   piece.length = std::min(piece.length, message.pieceBytes);
-  ibv_send_wr work{
-      .sg_list = &piece, .num_sge = piece.length != 0 ? 1 : 0, .opcode = IBV_WR_RDMA_WRITE_WITH_IMM};
-  work.imm_data = std::bit_cast<uint32_t>(message.imm);
-  work.wr.rdma = {message.target, message.targetKey};
-  // Pieces go round the pairs, so the last on each is among the message's last qpCount(). Inline data is
-  // read by the CPU.
-  pair.post(work, message.onHost, message.unposted <= queues_.qpCount(), &message.unfinished);
+  const bool splits = routesAdaptively_ && piece.length > net::verbs::kLargestFixedRouteBytes;
+  if (!pair.hasRoom(splits ? 2 : 1)) return false;
+  ImmData imm = message.imm;
+  imm.pagesAhead = splits ? piece.length / kPageBytes : 0;
+  const uint32_t ahead = imm.pagesAhead * kPageBytes;
+  if (splits)
+    pair.add({IBV_WR_RDMA_WRITE, {piece.addr, ahead, piece.lkey}, message.target, message.targetKey});
+  // Pieces go round the pairs, so the last on each is among the message's last qpCount().
+  pair.post({.opcode = IBV_WR_RDMA_WRITE_WITH_IMM,
+             .local = {piece.addr + ahead, piece.length - ahead, piece.lkey},
+             .remoteAddress = message.target + ahead,
+             .remoteKey = message.targetKey,
+             .immediate = std::bit_cast<uint32_t>(imm),
+             .mayInline = message.onHost,
+             .signal = message.unposted <= queues_.qpCount(),
+             .unfinished = &message.unfinished});
 
   message.source.addr += piece.length;
   message.source.length -= piece.length;

@@ -35,6 +35,7 @@ class WriteSender final : public Sender {
   Message& message(uint64_t sequence) { return messages_[sequence % messages_.size()]; }
 
   QueuePairSet queues_;
+  bool routesAdaptively_;
   uint32_t largestPiece_ = 0;
   uint32_t probes_ = 0;
   size_t nextPair_ = 0;

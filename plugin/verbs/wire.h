@@ -1,5 +1,6 @@
 #pragma once
 
+#include "net/interface/rma.h"
 #include "plugin/interface/connection.h"
 
 // The verbs protocol. The receiver writes a clear-to-send for each buffer into the sender's clear-to-send
@@ -25,12 +26,18 @@ struct alignas(4096) ClearToSendTable {
   std::array<std::array<ClearToSend, kLargestGroup>, kMostReceives> rows;
 };
 
-// A piece's length needs no field: the completion reports it.
+// For adaptive routing, a piece's whole pages may go ahead of it as a plain write. The completion reports the
+// length of the rest.
+constexpr uint32_t kPageBytes = 4096;
+constexpr uint32_t kLargestPiece = 8 << 20;
+
 struct ImmData {
   uint32_t row : 5;
   uint32_t member : 3;
-  uint32_t pieces : 24;  // Of the whole message; zero marks an empty one.
+  uint32_t pieces : 12;  // Of the whole message; zero marks an empty one.
+  uint32_t pagesAhead : 12;
 };
 static_assert(sizeof(ImmData) == 4 && kMostReceives == 32 && kLargestGroup == 8);
+static_assert(kLargestMessage / net::kLargestPut < 1 << 12 && kLargestPiece / kPageBytes < 1 << 12);
 
 }  // namespace epccl::plugin::verbs

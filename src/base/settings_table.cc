@@ -59,6 +59,19 @@ constexpr auto kTable = std::to_array<Setting>({
      "Queue pairs that share a connection's traffic; the sender's value counts.", true},
     {"EPCCL_IB_PCI_RELAXED_ORDERING", "NCCL_IB_PCI_RELAXED_ORDERING", kInteger, "2", "0..2",
      "PCIe relaxed ordering for payloads: 0 is off; 1 and 2 use it where the device has it."},
+    {"EPCCL_IB_ADDR_RANGE", "NCCL_IB_ADDR_RANGE", kText, "", "",
+     "On RoCE, prefer a GID in this subnet, such as 10.1.0.0/16."},
+    {"EPCCL_IB_ADDR_FAMILY", "NCCL_IB_ADDR_FAMILY", kChoice, "af_inet", "af_inet|af_inet6",
+     "On RoCE, prefer a GID of this family."},
+    {"EPCCL_IB_ECE_ENABLE", "NCCL_IB_ECE_ENABLE", kFlag, "on", "",
+     "Let NICs agree on their vendor's features, such as congestion control (ECE)."},
+    {"EPCCL_IB_ADAPTIVE_ROUTING", "NCCL_IB_ADAPTIVE_ROUTING", kInteger, "-1", "-1..1",
+     "Send writes of over 8 KiB so that switches can route them adaptively; -1 does on InfiniBand."},
+    {"EPCCL_IB_BYTES_IN_FLIGHT", nullptr, kBytes, "0", "0..64G",
+     "Unacknowledged bytes of rows that a rank may have on a NIC; 0 is no limit. Not for the plugin."},
+    {"EPCCL_CROSS_NIC", "NCCL_CROSS_NIC", kInteger, "2", "0..2",
+     "Connect NICs of different rails: 0 never, 1 always, 2 if a test at creation succeeds. Not for the "
+     "plugin."},
 });
 
 }  // namespace

@@ -60,14 +60,20 @@ Socket Socket::connect(const SocketAddress& peer, const Deadline& deadline) {
   return socket;
 }
 
-bool Socket::connected() const {
+// When thousands of ranks connect at once, switches and ARP tables drop some first packets. A refusal is
+// final, since an address is only handed out once something listens there.
+bool Socket::connected() {
+  constexpr int kMostAttempts = 6;
   pollfd watched{fd(), POLLOUT, 0};
   if (poll(&watched, 1, 0) <= 0) return false;
   int error = 0;
   socklen_t bytes = sizeof error;
   if (getsockopt(fd(), SOL_SOCKET, SO_ERROR, &error, &bytes) != 0) failErrno("getsockopt");
-  if (error != 0) failToConnect(peer_, error);
-  return true;
+  if (error == 0) return true;
+  if ((error != ETIMEDOUT && error != EHOSTUNREACH) || attempts_++ == kMostAttempts)
+    failToConnect(peer_, error);
+  descriptor_ = startConnect(peer_).descriptor_;
+  return false;
 }
 
 size_t Socket::bytesMoved(ssize_t result) const {

@@ -20,10 +20,10 @@ class Socket {
   // Adopts a connected, non-blocking descriptor.
   Socket(UnsharedDescriptor descriptor, const SocketAddress& peer);
 
-  // Returns at once; ask connected() until it says yes.
+  // Returns at once; ask connected() until it says yes. That may start again, with another fd().
   static Socket startConnect(const SocketAddress& peer);
   static Socket connect(const SocketAddress& peer, const Deadline& deadline);
-  [[nodiscard]] bool connected() const;
+  [[nodiscard]] bool connected();
 
   // Move what they can without waiting, and return how many bytes that was.
   size_t sendSome(const void* data, size_t bytes) const;
@@ -50,6 +50,7 @@ class Socket {
 
   UnsharedDescriptor descriptor_;
   SocketAddress peer_;
+  int attempts_ = 1;
 };
 
 // A listening TCP socket that admits anyone. Listener adds the check of who is calling.

@@ -38,16 +38,14 @@ epcclLinkRings_t Communicator::linkRings() const {
   return network_->ringsOnGpu() ? epcclLinkRingsGpu : epcclLinkRingsHost;
 }
 
-const char* Communicator::nic() const {
-  return network_ ? network_->endpoint().deviceInfo().name.c_str() : "";
-}
+const char* Communicator::nic() const { return network_ ? network_->nicNames().c_str() : ""; }
 
 epcclCommStats_t Communicator::stats() const {
   const RankState state = health::readRankState(*engine_, workspaceAddresses_[rank_]);
   return {.peerRows = state.peerRows,
           .netRows = state.netRows,
-          .wireBytes = network_ ? network_->endpoint().bytesSent() : 0,
-          .wireMessages = network_ ? network_->endpoint().messagesSent() : 0,
+          .wireBytes = network_ ? network_->rails().bytesSent() : 0,
+          .wireMessages = network_ ? network_->rails().messagesSent() : 0,
           .kernel = engine_->latestKernel()};
 }
 

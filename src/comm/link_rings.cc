@@ -9,13 +9,16 @@
 namespace epccl::comm {
 namespace {
 
-std::optional<LinkRings> tryRingsOnGpu(net::Device& device, net::RmaConfig config, Allocator& allocator) try {
+std::optional<LinkRings> tryRingsOnGpu(const net::Devices& devices, const net::RailMap& map,
+                                       net::RmaConfig config, Allocator& allocator) try {
   LinkRings rings{allocator.allocateForNic(config.memory.bytes)};
   if (!rings.memory.block) return std::nullopt;
   config.memory = {rings.memory.block->data(), config.memory.bytes, true, rings.memory.dmaBuf.get()};
   config.flushes = rings.memory.needsFlush;
-  rings.endpoint = device.makeRmaEndpoint(config);  // first, so that the self-test shares its registration
-  net::gdrSelfTest(device, config.memory, std::bind_front(&Allocator::copy, &allocator));
+  // First, so that the self-tests share its registrations.
+  rings.rails = std::make_unique<net::Rails>(devices, map, config);
+  for (const auto& device : rings.rails->devicesInUse())
+    net::gdrSelfTest(*device, config.memory, std::bind_front(&Allocator::copy, &allocator));
   return rings;
 } catch (const Error& error) {
   logWarn(
@@ -35,14 +38,16 @@ uint64_t defaultLinkRingBytes(const Topology& topology, bool onGpu) {
   return kLinkBytes * (onGpu ? std::min(topology.shares(NetPath::kRelay), kMostLinks) : 1);
 }
 
-LinkRings openLinkRings(const topology::Nic& nic, net::RmaConfig config, Allocator& allocator) {
-  if (nic.mayReachGpu()) {
-    if (std::optional<LinkRings> rings = tryRingsOnGpu(nic.device(), config, allocator))
+LinkRings openLinkRings(const topology::Nics& nics, const net::RailMap& map, net::RmaConfig config,
+                        Engine& engine) {
+  Allocator& allocator = engine.allocator();
+  if (engine.cudaDevice() >= 0 && nics.mayReachGpu()) {
+    if (std::optional<LinkRings> rings = tryRingsOnGpu(nics.devices(), map, config, allocator))
       return std::move(*rings);
   }
   LinkRings rings{{allocator.allocateHost(config.memory.bytes)}};
   config.memory.data = rings.memory.block->data();
-  rings.endpoint = nic.device().makeRmaEndpoint(config);
+  rings.rails = std::make_unique<net::Rails>(nics.devices(), map, config);
   return rings;
 }
 

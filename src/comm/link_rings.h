@@ -3,8 +3,8 @@
 
 #include <memory>
 
-#include "engine/allocator.h"
-#include "net/interface/rma_endpoint.h"
+#include "engine/engine.h"
+#include "net/rails.h"
 #include "topology/nic.h"
 
 namespace epccl::comm {
@@ -13,11 +13,12 @@ uint64_t defaultLinkRingBytes(const Topology& topology, bool onGpu);
 
 struct LinkRings {
   NicMemory memory;
-  std::unique_ptr<net::RmaEndpoint> endpoint;  // with which the memory is registered
+  std::unique_ptr<net::Rails> rails;  // with which the memory is registered
 };
 
-// In GPU memory if the NIC passes the GPUDirect self-test, and else in host memory. Of `config.memory`, only
-// the size is given.
-LinkRings openLinkRings(const topology::Nic& nic, net::RmaConfig config, Allocator& allocator);
+// In GPU memory if every NIC in use passes the GPUDirect self-test, and else in host memory. Of
+// `config.memory`, only the size is given.
+LinkRings openLinkRings(const topology::Nics& nics, const net::RailMap& map, net::RmaConfig config,
+                        Engine& engine);
 
 }  // namespace epccl::comm

@@ -6,13 +6,12 @@
 namespace epccl::comm {
 namespace {
 
-constexpr int kOwnDescriptors = 8;  // beside a socket for each peer
+constexpr int kOwnDescriptors = 8;  // for each NIC, beside a socket for each lane
 
-void connectEndpoint(bootstrap::Bootstrap& bootstrap, net::RmaEndpoint& endpoint) {
-  const std::vector<ListenHandle> listenHandles = bootstrap.gather(endpoint.listenHandle());
+void connectRails(bootstrap::Bootstrap& bootstrap, const net::Gather& gather, net::Rails& rails) {
   const Deadline deadline = bootstrap.deadline();
   try {
-    endpoint.connect(listenHandles, [&](const std::string& doing) { bootstrap.checkWhile(deadline, doing); });
+    rails.connect(gather, [&](const std::string& doing) { bootstrap.checkWhile(deadline, doing); });
   } catch (const Error& error) {
     bootstrap.quit(error.what());  // before the connections close, which would tell the peers less
     throw;
@@ -30,31 +29,34 @@ Network::Network(bootstrap::Bootstrap& bootstrap, const topology::Nodes& nodes, 
   for (int peer = 0; peer < map.ranks; ++peer) {
     if (topology_.nodeOf(peer) != topology_.nodeOf(rank)) config.peers.push_back(peer);
   }
-  bootstrap::allowDescriptorsFor(map.ranks,
-                                 static_cast<int>(nodes.machine.size()) * (map.ranks + kOwnDescriptors));
-
   const int cores = topology::coresOfOwn(bootstrap, nodes);
   config.cores = net::coresForRma(cores, engine.cudaDevice() >= 0);
   const bool crowded = cores < 2;  // the caller's thread and the proxy
   const std::vector<std::string> gpus = bootstrap.gatherBytes(engine.pciBusId());
-  topology::Nic nic;
+  topology::Nics nics;
+  bootstrap.together([&] { nics = topology::Nics::choose(rank, nodes, gpus); });
+  nicNames_ = nics.names();
+  bootstrap::allowDescriptorsFor(
+      map.ranks, static_cast<int>(nodes.machine.size() *
+                                  (map.ranks * nics.own().size() + kOwnDescriptors * nics.devices().size())));
+
+  const net::Gather gather = [&](std::string_view part) { return bootstrap.gatherBytes(part); };
+  const auto railMap = net::RailMap::agree(nics.devices(), nics.own(), rank, config.peers, gather);
   bootstrap.together([&] {
-    nic = topology::Nic::choose(rank, nodes, gpus);
     signals_ = engine.allocator().allocateHost(layout.bytes());
     config.memory.bytes = layout.ringBytes();
-    rings_ = openLinkRings(nic, config, engine.allocator());
+    rings_ = openLinkRings(nics, railMap, config, engine);
   });
-
-  connectEndpoint(bootstrap, *rings_.endpoint);
+  connectRails(bootstrap, gather, *rings_.rails);
 
   proxy_ = std::make_unique<proxy::Proxy>(
       proxy::Setup{rank, &topology_, map, firstStep, signals_->data(), engine.cudaDevice() < 0, crowded,
-                   [nic] { nic.bindThreadNear(); }, [&status](const Error& error) { status.end(error); }},
-      *rings_.endpoint);
+                   [nics] { nics.bindThreadNear(); }, [&status](const Error& error) { status.end(error); },
+                   [&status] { return status.timeoutSeconds(); }},
+      *rings_.rails);
   logInfo("rank {}: on node {} of {}, {} connections by {} on {}, {} bytes of link rings in {} memory", rank,
-          topology_.nodeOf(rank), topology_.nodes(), config.peers.size(),
-          nameOf(endpoint().deviceInfo().transport), endpoint().deviceInfo().name, layout.ringBytes(),
-          ringsOnGpu() ? "GPU" : "host");
+          topology_.nodeOf(rank), topology_.nodes(), config.peers.size(), nameOf(nics.nearest().transport),
+          nicNames_, layout.ringBytes(), ringsOnGpu() ? "GPU" : "host");
 }
 
 ProxyChannel Network::proxyChannel() const {

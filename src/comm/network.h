@@ -8,7 +8,7 @@
 
 namespace epccl::comm {
 
-// What a rank has only when the ranks span nodes: a NIC, link rings, connections and a proxy.
+// What a rank has only when the ranks span nodes: NICs, link rings, connections and a proxy.
 class Network {
  public:
   // Collective; a barrier must lie between this and the first call. The arguments but for the bootstrap must
@@ -18,11 +18,13 @@ class Network {
 
   [[nodiscard]] ProxyChannel proxyChannel() const;
   [[nodiscard]] proxy::Proxy& proxy() const { return *proxy_; }
-  [[nodiscard]] const net::RmaEndpoint& endpoint() const { return *rings_.endpoint; }
-  [[nodiscard]] bool ringsOnGpu() const { return endpoint().config().memory.onGpu; }
+  [[nodiscard]] const net::Rails& rails() const { return *rings_.rails; }
+  [[nodiscard]] const std::string& nicNames() const { return nicNames_; }
+  [[nodiscard]] bool ringsOnGpu() const { return rails().config().memory.onGpu; }
 
  private:
   const Topology& topology_;
+  std::string nicNames_;
   std::unique_ptr<Memory> signals_;
   LinkRings rings_;
   std::unique_ptr<proxy::Proxy> proxy_;

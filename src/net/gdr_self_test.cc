@@ -14,7 +14,8 @@ constexpr double kSelfTestSeconds = 10;
 constexpr size_t kHalf = kSelfTestBytes / 2;
 
 struct Echo final : RmaEndpoint::Handler {
-  void onControl(int /*peer*/, std::string_view /*message*/) override { heard = true; }
+  void onPut(int /*peer*/, uint32_t /*tag*/) override { heard = true; }
+  void onControl(int /*peer*/, std::string_view /*message*/) override {}
   void onClosed(int /*peer*/, const std::optional<std::string>& /*closeMessage*/,
                 const std::string& reason) override {
     throw Error(ncclSystemError, reason);
@@ -48,8 +49,8 @@ void gdrSelfTest(Device& device, const Memory& memory,
   other.get();
 
   for (const int end : {0, 1}) {
-    endpoints[end]->put(1 - end, end * kHalf, kHalf, kHalf);
-    endpoints[end]->sendControl(1 - end, {});
+    if (!endpoints[end]->put(1 - end, {end * kHalf, kHalf, kHalf}))
+      fail(ncclInternalError, "an idle endpoint refused a put");
     for (Echo echo; !echo.heard; deadline.check("writing through the NIC")) {
       for (const auto& endpoint : endpoints) endpoint->progress(echo);
     }

@@ -1,7 +1,8 @@
-// What proxies say to each other. Records travel as puts into the peer's inbound ring, and control messages
-// follow them.
+// What proxies say to each other. Records travel as puts into the peer's inbound ring, between control
+// messages. All may arrive in any order.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -19,7 +20,7 @@ struct RingShape {
   uint32_t depth;
 };
 
-// It starts a step between two ranks, ahead of all else. The sender's header and counts for each member of
+// It starts a step between two ranks. The sender's header and counts for each member of
 // the receiver's group follow it, if the receiver is the sender's `via`.
 struct StepStart {
   RingShape shape;
@@ -33,8 +34,7 @@ struct StepStart {
 struct ControlMessage {
   enum Kind : uint32_t {
     kStart = 1,
-    kArrived,  // so many of the sender's items have been put
-    kCredit    // so many of the receiver's items have been read
+    kCredit  // so many more of the receiver's items have been read
   };
 
   Kind kind;
@@ -44,6 +44,21 @@ struct ControlMessage {
   std::string_view boxes;  // 32-bit words
 
   [[nodiscard]] uint32_t boxWord(size_t index) const;
+};
+
+// A put's tag: it holds a run of consecutive items. The receiver knows which steps and items can be under
+// way, and so tells them by their low bits.
+struct RunTag {
+  static constexpr uint32_t kSteps = 1U << 7;
+  static constexpr uint32_t kFirsts = 1U << 13;
+
+  static uint32_t of(uint32_t step, uint32_t first, uint32_t items) {
+    return std::bit_cast<uint32_t>(RunTag{step % kSteps, first % kFirsts, items % (1U << 12)});
+  }
+
+  uint32_t step : 7;
+  uint32_t first : 13;
+  uint32_t items : 12;
 };
 
 // Replaces the content of `bytes`.

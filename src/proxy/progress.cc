@@ -12,6 +12,8 @@ namespace {
 
 constexpr uint32_t kLongestRunBytes = 512 << 10;
 constexpr uint32_t kRunsInARing = 4;
+static_assert(kLongestRunBytes <= net::kLargestPut && kMaxMailboxDepth < RunTag::kFirsts &&
+              kBanks < RunTag::kSteps);
 
 int sendingShare(const Link& link, const RingShape& shape) {
   return shape.fromRelays != 0 ? link.relayShare : link.viaShare;
@@ -28,7 +30,7 @@ uint32_t runItems(const RingShape& shape) {
 }
 
 ProxyProgress::ProxyProgress(int rank, const Topology& topology, const WorkspaceMap& map, std::byte* signals,
-                             uint32_t firstStep, net::RmaEndpoint& endpoint)
+                             uint32_t firstStep, net::Rma& endpoint)
     : rank_(rank),
       topology_(topology),
       layout_{map},
@@ -75,9 +77,8 @@ ProxyProgress::Exchange& ProxyProgress::exchange(int peer, uint32_t step) {
 
 void ProxyProgress::send(int peer, const ControlMessage& message) {
   writeControl(message, controlBytes_);
-  // Behind a full ring of our own records, a credit would come only once the peer had run dry.
-  message.kind == ControlMessage::kCredit ? endpoint_.sendUrgentControl(peer, controlBytes_)
-                                          : endpoint_.sendControl(peer, controlBytes_);
+  endpoint_.sendControl(peer, controlBytes_);
+  ++peers_[peer].queued;
 }
 
 // ---- From the engine
@@ -117,6 +118,7 @@ bool ProxyProgress::beginStep() {
   step.number = nextStep_++;
   step.shape = {static_cast<NetPath>(words[kCallPath]), words[kCallFromRelays], words[kCallRecordBytes],
                 words[kCallDepth]};
+  step.run = runItems(step.shape);
   step.counts = words[kCallCounts];
   const Parties& parties = partiesOf(step.shape);
   step.unstarted = parties.addressed;
@@ -167,7 +169,13 @@ bool ProxyProgress::sendStart(Step& step, int peer) {
     }
     step.sending.push_back(peer);
   }
-  exchange(peer, step.number).out = {.items = *items, .lastBytes = *lastBytes};
+  const uint64_t shareBytes = uint64_t{step.shape.depth} * step.shape.recordBytes;
+  exchange(peer, step.number).out = {
+      .items = *items,
+      .lastBytes = *lastBytes,
+      .from = layout_.outbound(step.number) + shareBytes * sendingShare(link, step.shape),
+      .to = layout_.inbound(step.number) +
+            shareBytes * receivingShare(topology_.link(peer, rank_, path), step.shape)};
   send(peer,
        {.kind = ControlMessage::kStart,
         .step = step.number,
@@ -181,8 +189,8 @@ bool ProxyProgress::sendRuns(const Step& step, int peer) {
   Outbound& out = exchange(peer, step.number).out;
   const uint32_t before = out.sent;
   while (out.sent < out.items) {
-    const uint32_t cell = out.sent % shape.depth;
-    const uint32_t longest = std::min({runItems(shape), shape.depth - cell, out.items - out.sent});
+    const uint32_t cell = out.cell;
+    const uint32_t longest = std::min({step.run, shape.depth - cell, out.items - out.sent});
     uint32_t run = 0;
     while (run < longest && isReady(signals_.load(layout_.map.ready(step.number, peer, cell + run)),
                                     step.number, out.sent + run)) {
@@ -190,14 +198,15 @@ bool ProxyProgress::sendRuns(const Step& step, int peer) {
     }
     if (run == 0) break;
 
+    const uint64_t offset = uint64_t{cell} * shape.recordBytes;
+    const uint32_t bytes =
+        (run - 1) * shape.recordBytes + (out.sent + run == out.items ? out.lastBytes : shape.recordBytes);
+    if (!endpoint_.put(peer,
+                       {out.from + offset, out.to + offset, bytes, RunTag::of(step.number, out.sent, run)}))
+      break;
+    ++peers_[peer].queued;
     out.sent += run;
-    const auto cellIn = [&](int share) { return (uint64_t{shape.depth} * share + cell) * shape.recordBytes; };
-    endpoint_.put(
-        peer,
-        layout_.outbound(step.number) + cellIn(sendingShare(topology_.link(rank_, peer, shape.path), shape)),
-        layout_.inbound(step.number) + cellIn(receivingShare(topology_.link(peer, rank_, shape.path), shape)),
-        size_t{run - 1} * shape.recordBytes + (out.sent == out.items ? out.lastBytes : shape.recordBytes));
-    send(peer, {.kind = ControlMessage::kArrived, .step = step.number, .count = out.sent});
+    out.cell = cell + run < shape.depth ? cell + run : 0;
   }
   return out.sent != before;
 }
@@ -213,8 +222,9 @@ bool ProxyProgress::sendCredit(const PendingCredit& pending) {
     ++in.read;
   }
   if (in.read == needed || in.read - in.credited >= in.run) {
+    send(pending.peer,
+         {.kind = ControlMessage::kCredit, .step = pending.step, .count = in.read - in.credited});
     in.credited = in.read;
-    send(pending.peer, {.kind = ControlMessage::kCredit, .step = pending.step, .count = in.credited});
   }
   return in.read != before;
 }
@@ -238,24 +248,55 @@ bool ProxyProgress::finishSteps() {
 
 // ---- From the peers
 
-void ProxyProgress::deliver(int peer, const ControlMessage& message) {
-  // The two latest steps may be unfinished here, and a peer that has finished them may begin two more.
-  if (message.step - (nextStep_ - EPCCL_SPLIT_DEPTH) >= kBanks) {
-    fail(ncclRemoteError, "it sent a control message of step {} to a rank whose next step is {}",
-         message.step, nextStep_.load());
-  }
-  if (message.kind == ControlMessage::kStart) return takeStart(peer, message);
+// The two latest steps may be unfinished here, and a peer that has finished them may begin two more.
+void ProxyProgress::checkStep(uint32_t step) const {
+  if (step - (nextStep_ - EPCCL_SPLIT_DEPTH) >= kBanks)
+    fail(ncclRemoteError, "it sent a message of step {} to a rank whose next step is {}", step,
+         nextStep_.load());
+}
 
-  auto& [step, out, in] = exchange(peer, message.step);
-  const bool isCredit = message.kind == ControlMessage::kCredit;
-  uint32_t& count = isCredit ? out.credited : in.arrived;
-  const uint64_t most = isCredit ? out.sent : std::min<uint64_t>(in.items, uint64_t{in.credited} + in.depth);
-  if (message.count <= count || message.count > most) {
-    fail(ncclRemoteError, "it {} {} items in step {}, after {} and with at most {} possible",
-         isCredit ? "credited" : "announced", message.count, step, count, most);
+// Credits add up, so their order does not matter, and a call that has all it needs has had every one.
+void ProxyProgress::deliver(int peer, const ControlMessage& message) {
+  checkStep(message.step);
+  if (message.kind == ControlMessage::kStart) return takeStart(peer, message);
+  Outbound& out = exchange(peer, message.step).out;
+  if (message.count == 0 || message.count > out.sent - out.credited) {
+    fail(ncclRemoteError, "it credited {} items in step {}, of {} that were due", message.count, message.step,
+         out.sent - out.credited);
   }
-  count = message.count;
-  signals_.post(isCredit ? layout_.credited(step, peer) : layout_.arrived(step, peer), step, count);
+  out.credited += message.count;
+  signals_.post(layout_.credited(message.step, peer), message.step, out.credited);
+}
+
+void ProxyProgress::deliverRun(int peer, uint32_t tag) {
+  const auto run = std::bit_cast<RunTag>(tag);
+  const uint32_t oldest = nextStep_ - EPCCL_SPLIT_DEPTH;
+  const uint32_t step = oldest + (run.step - oldest) % RunTag::kSteps;
+  checkStep(step);
+  Exchange& found = exchange(peer, step);
+  const uint32_t gap = (run.first - found.in.arrived) % RunTag::kFirsts;
+  if (run.items != 0 && gap == 0 && found.in.started) return takeRuns(peer, found, run.items);
+  const uint32_t depth = found.in.started ? found.in.depth : kMaxMailboxDepth;
+  if (run.items == 0 || gap + run.items > depth ||
+      !found.early.emplace(found.in.arrived + gap, uint32_t{run.items}).second) {
+    fail(ncclRemoteError, "it put {} items in step {} where none were due", uint32_t{run.items}, step);
+  }
+}
+
+// The next `items` have arrived. The engine is told only of those before which none is missing.
+void ProxyProgress::takeRuns(int peer, Exchange& found, uint32_t items) {
+  Inbound& in = found.in;
+  uint64_t arrived = uint64_t{in.arrived} + items;
+  for (; !found.early.empty() && found.early.begin()->first == arrived;
+       found.early.erase(found.early.begin()))
+    arrived += found.early.begin()->second;
+  const uint64_t most = std::min<uint64_t>(in.items, uint64_t{in.credited} + in.depth);
+  if (arrived > most || (!found.early.empty() && found.early.begin()->first < arrived)) {
+    fail(ncclRemoteError, "it put items in step {} twice, or more than the {} possible", found.step, most);
+  }
+  if (arrived == in.arrived) return;
+  in.arrived = static_cast<uint32_t>(arrived);
+  signals_.post(layout_.arrived(found.step, peer), found.step, in.arrived);
 }
 
 // The sender's shape counts, not ours: ranks that disagree must still get the headers that tell them so.
@@ -264,7 +305,8 @@ void ProxyProgress::takeStart(int peer, const ControlMessage& message) {
   const Link link = topology_.link(rank_, peer, shape.path);
   const auto members = static_cast<int>(topology_.groupOf(rank_, shape.path).size());
   const bool maySend = shape.fromRelays != 0 ? link.via == peer : link.relay == rank_;
-  Inbound& in = exchange(peer, message.step).in;
+  Exchange& found = exchange(peer, message.step);
+  Inbound& in = found.in;
   if (in.started || static_cast<int>(boxes) != (link.relay == rank_ ? members : 0) ||
       counts > layout_.map.countsStride ||
       (items != 0 && !(maySend && fitsBank(shape, receivingShare(link, shape))))) {
@@ -289,6 +331,7 @@ void ProxyProgress::takeStart(int peer, const ControlMessage& message) {
       signals_.post(layout_.header(message.step, box, field), message.step, message.boxWord(first + field));
     }
   }
+  takeRuns(peer, found, 0);
 }
 
 void ProxyProgress::drop(int peer) {

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <array>
+#include <atomic>
+#include <map>
 #include <vector>
 
-#include "net/interface/rma_endpoint.h"
+#include "net/interface/rma.h"
 #include "proxy/control_message.h"
 #include "proxy/signals.h"
 
@@ -19,19 +21,22 @@ class ProxyProgress {
  public:
   // The arguments must outlive it.
   ProxyProgress(int rank, const Topology& topology, const WorkspaceMap& map, std::byte* signals,
-                uint32_t firstStep, net::RmaEndpoint& endpoint);
+                uint32_t firstStep, net::Rma& endpoint);
 
   // Queues what the engine has posted, and says whether that was anything.
   bool collect();
   // Tells the engine of the steps whose traffic has left.
   bool finishSteps();
-  // Throws if the control message does not fit what this rank knows.
+  // These throw if what has come does not fit what this rank knows.
   void deliver(int peer, const ControlMessage& message);
+  void deliverRun(int peer, uint32_t tag);
 
   // Nothing more comes from the peer or goes to it.
   void drop(int peer);
   [[nodiscard]] bool isDropped(int peer) const { return peers_[peer].dropped; }
   [[nodiscard]] bool isEvicted(int peer) const { return valueOf(signals_.load(layout_.evict(peer))) == 1; }
+  // Changes whenever something is queued for the peer.
+  [[nodiscard]] uint32_t queuedFor(int peer) const { return peers_[peer].queued; }
   // A step that this rank has begun and that needed more from the dropped peer than came.
   [[nodiscard]] std::optional<uint32_t> missedStep(int peer) const;
 
@@ -44,6 +49,9 @@ class ProxyProgress {
     uint32_t lastBytes;
     uint32_t sent;
     uint32_t credited;
+    uint32_t cell;  // of the next item
+    uint64_t from;  // where the link's ring begins, here and at the peer
+    uint64_t to;
   };
   struct Inbound {
     bool started;
@@ -58,10 +66,12 @@ class ProxyProgress {
     uint32_t step;
     Outbound out;
     Inbound in;
+    std::map<uint32_t, uint32_t> early;  // the lengths of runs that came before their turn, by first item
   };
   struct Peer {
     std::array<Exchange, kBanks> exchanges{};
     bool dropped = false;
+    uint32_t queued = 0;
     std::atomic<int64_t> missedStep = -1;
   };
 
@@ -74,6 +84,7 @@ class ProxyProgress {
     bool running = false;
     uint32_t number = 0;
     RingShape shape{};
+    uint32_t run = 0;  // runItems()
     uint32_t counts = 0;
     std::vector<int> unstarted;  // peers that have yet to be sent their step start
     std::vector<int> sending;    // peers with items yet to be sent
@@ -96,6 +107,8 @@ class ProxyProgress {
   bool sendCredit(const PendingCredit& pending);
   void send(int peer, const ControlMessage& message);
 
+  void checkStep(uint32_t step) const;
+  void takeRuns(int peer, Exchange& found, uint32_t items);
   void takeStart(int peer, const ControlMessage& message);
   void recordMissedStep(int peer, uint32_t step);
 
@@ -103,7 +116,7 @@ class ProxyProgress {
   const Topology& topology_;
   ProxyMap layout_;
   ProxySignals signals_;
-  net::RmaEndpoint& endpoint_;
+  net::Rma& endpoint_;
   std::array<std::array<Parties, 2>, kNetPaths> parties_;
 
   std::atomic<uint32_t> nextStep_;

@@ -16,6 +16,7 @@ constexpr auto kRecent = 250ms;
 constexpr auto kNap = 20us;
 constexpr auto kDoze = 1ms;
 constexpr auto kLongestSleep = 100ms;
+constexpr auto kStallCheck = 10ms;
 constexpr auto kLeaveTimeout = 500ms;
 
 // The first byte of a close message.
@@ -24,10 +25,11 @@ constexpr char kEviction = 'E';
 
 }  // namespace
 
-Proxy::Proxy(Setup setup, net::RmaEndpoint& endpoint)
+Proxy::Proxy(Setup setup, net::Rma& endpoint)
     : setup_(std::move(setup)),
       endpoint_(endpoint),
       progress_(setup_.rank, *setup_.topology, setup_.map, setup_.signals, setup_.firstStep, endpoint),
+      headways_(setup_.map.ranks, {0, Clock::now()}),
       bell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
   if (!bell_) failErrno("cannot open an event descriptor (the limit is `ulimit -n`)");
   thread_ = std::thread(&Proxy::run, this);
@@ -90,6 +92,7 @@ bool Proxy::round() {
   bool moved = progress_.collect();
   moved |= endpoint_.progress(*this);
   moved |= progress_.finishSteps();
+  if (setup_.map.masking && !moved) evictStalledPeers();
   return moved;
 }
 
@@ -113,16 +116,36 @@ void Proxy::sleep(Clock::duration longest) {
 }
 
 void Proxy::passEvictionsOn() {
-  for (const int peer : endpoint_.config().peers) {
-    if (progress_.isDropped(peer) || !progress_.isEvicted(peer)) continue;
-    endpoint_.close(peer, std::string(1, kEviction));
-    recordDisconnect({peer, std::nullopt, "it was masked"});
+  for (const int peer : endpoint_.peers()) {
+    if (!progress_.isDropped(peer) && progress_.isEvicted(peer)) evict(peer, "it was masked");
   }
 }
 
+// A peer may send its whole part and then vanish before it has taken ours. The engine then waits only for the
+// proxy, and would never evict it.
+void Proxy::evictStalledPeers() {
+  const Clock::time_point now = Clock::now();
+  if (now - lastStallCheck_ < kStallCheck) return;
+  lastStallCheck_ = now;
+  const std::chrono::duration<double> timeout(setup_.timeoutSeconds());
+  for (const int peer : endpoint_.peers()) {
+    if (progress_.isDropped(peer)) continue;
+    Headway& headway = headways_[peer];
+    if (headway.queued != progress_.queuedFor(peer) || endpoint_.drainedFor(peer)) {
+      headway = {progress_.queuedFor(peer), now};
+    } else if (now - headway.since > timeout) {
+      evict(peer, "it took none of our rows within the time-out");
+    }
+  }
+}
+
+void Proxy::evict(int peer, const char* reason) {
+  endpoint_.close(peer, std::string(1, kEviction));
+  recordDisconnect({peer, std::nullopt, reason});
+}
+
 void Proxy::closeAll() {
-  for (const int peer : endpoint_.config().peers)
-    endpoint_.close(peer, leaveMessage_ ? kLeft + *leaveMessage_ : "");
+  for (const int peer : endpoint_.peers()) endpoint_.close(peer, leaveMessage_ ? kLeft + *leaveMessage_ : "");
   for (const Clock::time_point began = Clock::now();
        endpoint_.closing() && Clock::now() - began < kLeaveTimeout;) {
     if (!endpoint_.progress(*this)) std::this_thread::sleep_for(kDoze);

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <thread>
 
+#include "base/descriptor.h"
 #include "base/error.h"
 #include "proxy/progress.h"
 
@@ -21,6 +22,7 @@ struct Setup {
   // These run on the proxy's thread.
   std::function<void()> onStart;
   std::function<void(const Error&)> onFailure;  // this rank cannot go on
+  std::function<double()> timeoutSeconds;       // needed with masking
 };
 
 // The end of the connection to a peer.
@@ -30,11 +32,11 @@ struct Disconnect {
   std::string reason;                       // without that: how the connection ended
 };
 
-class Proxy final : private net::RmaEndpoint::Handler {
+class Proxy final : private net::Rma::Handler {
  public:
   // `endpoint` is connected, and its memory is the link rings. It and what `setup` points to must outlive the
   // proxy.
-  Proxy(Setup setup, net::RmaEndpoint& endpoint);
+  Proxy(Setup setup, net::Rma& endpoint);
   ~Proxy();
 
   // All of these are for any thread.
@@ -53,6 +55,10 @@ class Proxy final : private net::RmaEndpoint::Handler {
 
  private:
   using Clock = std::chrono::steady_clock;
+  struct Headway {  // towards one peer
+    uint32_t queued;
+    Clock::time_point since;
+  };
 
   void run();
   void serve();
@@ -60,16 +66,21 @@ class Proxy final : private net::RmaEndpoint::Handler {
   void idle(Clock::duration quiet);
   void sleep(Clock::duration longest);
   void passEvictionsOn();
+  void evictStalledPeers();
+  void evict(int peer, const char* reason);
   void closeAll();
   void recordDisconnect(Disconnect disconnect);
 
+  void onPut(int peer, uint32_t tag) override { progress_.deliverRun(peer, tag); }
   void onControl(int peer, std::string_view message) override;
   void onClosed(int peer, const std::optional<std::string>& closeMessage, const std::string& reason) override;
 
   Setup setup_;
-  net::RmaEndpoint& endpoint_;
+  net::Rma& endpoint_;
   ProxyProgress progress_;
   Clock::time_point lastWork_;
+  Clock::time_point lastStallCheck_;
+  std::vector<Headway> headways_;  // by rank
 
   Descriptor bell_;
   alignas(64) std::atomic<bool> asleep_ = false;

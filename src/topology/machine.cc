@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <numeric>
+#include <utility>
 
 #include "base/error.h"
 #include "base/log.h"
@@ -29,7 +30,18 @@ std::vector<hwloc_obj_t> pathToRoot(hwloc_obj_t object) {
   return path;
 }
 
-Remoteness remoteness(hwloc_obj_t a, hwloc_obj_t b) {
+// Memory without cores of its own, such as a Grace superchip's GPUs', is a NUMA node too.
+bool liesInOneNumaDomain(hwloc_topology_t topology, const hwloc_obj& object) {
+  for (hwloc_obj_t node = nullptr;
+       (node = hwloc_get_next_obj_by_type(topology, HWLOC_OBJ_NUMANODE, node)) != nullptr;) {
+    if (hwloc_bitmap_intersects(node->cpuset, object.cpuset) != 0 &&
+        hwloc_bitmap_isincluded(object.cpuset, node->cpuset) == 0)
+      return false;
+  }
+  return true;
+}
+
+Remoteness remoteness(hwloc_topology_t topology, hwloc_obj_t a, hwloc_obj_t b) {
   if (a == nullptr || b == nullptr) return {Distance::kUnknown, 0};
   const std::vector<hwloc_obj_t> up = pathToRoot(a);
   const std::vector<hwloc_obj_t> other = pathToRoot(b);
@@ -37,7 +49,7 @@ Remoteness remoteness(hwloc_obj_t a, hwloc_obj_t b) {
   const hwloc_obj* common = *ancestor;
   const auto climb = static_cast<size_t>(ancestor - up.begin());
   if (hwloc_obj_type_is_io(common->type) == 0) {
-    return {hwloc_bitmap_weight(common->nodeset) <= 1 ? Distance::kNumaNode : Distance::kMachine, climb};
+    return {liesInOneNumaDomain(topology, *common) ? Distance::kNumaNode : Distance::kMachine, climb};
   }
   const bool hostBridge =
       common->type == HWLOC_OBJ_BRIDGE && common->attr->bridge.upstream_type == HWLOC_OBJ_BRIDGE_HOST;
@@ -52,7 +64,7 @@ struct Nearest {
 Nearest nearestNics(hwloc_topology_t topology, const std::string& gpu, std::span<const std::string> nics) {
   std::vector<Remoteness> all;
   for (const std::string& nic : nics)
-    all.push_back(remoteness(findDevice(topology, gpu), findDevice(topology, nic)));
+    all.push_back(remoteness(topology, findDevice(topology, gpu), findDevice(topology, nic)));
   const Remoteness best = *std::min_element(all.begin(), all.end());
   Nearest nearest{best.first, {}};
   for (size_t nic = 0; nic < all.size(); ++nic) {
@@ -113,6 +125,16 @@ std::vector<Pairing> Machine::pair(std::span<const std::string> gpus,
                                          [&](size_t a, size_t b) { return load[a] < load[b]; });
     ++load[nic];
     pairings[gpu] = {nic, distance};
+  }
+  for (bool dealt = true; std::exchange(dealt, false);) {
+    for (const size_t gpu : order) {
+      const auto spare =
+          std::ranges::find(nearest[gpu].nics, size_t{0}, [&](size_t nic) { return load[nic]; });
+      if (spare == nearest[gpu].nics.end()) continue;
+      ++load[*spare];
+      pairings[gpu].spares.push_back(*spare);
+      dealt = true;
+    }
   }
   return pairings;
 }

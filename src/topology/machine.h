@@ -16,6 +16,7 @@ const char* nameOf(Distance distance);
 struct Pairing {
   size_t nic;  // An index into the list that was given.
   Distance distance;
+  std::vector<size_t> spares;  // Further NICs that are as near, and that no other GPU is given.
 };
 
 // The machine as hwloc sees it. Devices are named by PCI bus id, such as "0000:3b:00.0"; one that is empty or

@@ -5,19 +5,57 @@
 #include "base/log.h"
 #include "base/settings.h"
 #include "net/interface/sysfs.h"
+#include "net/rail_map.h"
+#include "topology/cpu_quota.h"
 
 namespace epccl::topology {
 namespace {
 
-std::string busIdOf(const net::Device& device) { return std::string(net::busIdOf(device.info().pciPath)); }
+std::string busIdOf(const net::DeviceInfo& device) { return std::string(net::busIdOf(device.pciPath)); }
+
+// The fastest first. A storage or front-end port is often as near as the compute NIC.
+std::vector<size_t> worthUsing(std::span<const net::DeviceInfo> devices) {
+  int64_t infiniBandLead = 0;
+  for (const net::DeviceInfo& device : devices)
+    infiniBandLead += (device.isInfiniBand ? 1 : -1) * int64_t{device.megabitsPerSecond};
+  const bool takesInfiniBand =
+      infiniBandLead >= 0 && std::ranges::any_of(devices, &net::DeviceInfo::isInfiniBand);
+  std::vector<size_t> found;
+  for (size_t index = 0; index < devices.size(); ++index) {
+    if (devices[index].isInfiniBand == takesInfiniBand) found.push_back(index);
+  }
+  const auto speedOf = [&](size_t index) { return int64_t{devices[index].megabitsPerSecond}; };
+  std::ranges::stable_sort(found, std::greater(), speedOf);
+  const int64_t fastest = found.empty() ? 0 : speedOf(found.front());
+  std::erase_if(found, [&](size_t index) { return 2 * speedOf(index) < fastest; });
+  return found;
+}
 
 }  // namespace
 
-Nic Nic::choose(int rank, const Nodes& nodes, std::span<const std::string> gpuOfRank) {
-  const net::Devices devices = net::openDevices();
-  Nic nic;
-  nic.device_ = devices.front();
-  if (devices.size() == 1 && gpuOfRank[rank].empty()) return nic;
+std::vector<Pairing> pairNics(const Machine& machine, std::span<const std::string> gpus,
+                              std::span<const net::DeviceInfo> devices) {
+  const std::vector<size_t> candidates = worthUsing(devices);
+  std::vector<std::string> busIds;
+  for (const size_t index : candidates) busIds.push_back(busIdOf(devices[index]));
+  std::vector<Pairing> pairings = machine.pair(gpus, busIds);
+  for (Pairing& pairing : pairings) {
+    pairing.nic = candidates[pairing.nic];
+    const net::DeviceInfo& first = devices[pairing.nic];
+    for (size_t& spare : pairing.spares) spare = candidates[spare];
+    std::erase_if(pairing.spares, [&](size_t spare) {
+      return first.transport != net::Transport::kVerbs ||
+             devices[spare].megabitsPerSecond != first.megabitsPerSecond;
+    });
+    pairing.spares.resize(std::min(pairing.spares.size(), net::kMostNics - 1));
+  }
+  return pairings;
+}
+
+Nics Nics::choose(int rank, const Nodes& nodes, std::span<const std::string> gpuOfRank) {
+  Nics nics;
+  nics.devices_ = net::openDevices();
+  if (nics.devices_.size() == 1 && gpuOfRank[rank].empty()) return nics;
 
   // Where a machine holds several nodes, the ranks of a rail come one after another, so that ties give them
   // different NICs.
@@ -25,35 +63,52 @@ Nic Nic::choose(int rank, const Nodes& nodes, std::span<const std::string> gpuOf
   std::ranges::stable_sort(order, {},
                            [&](int peer) { return nodes.topology.memberIndex(peer, NetPath::kRelay); });
   std::vector<std::string> gpus;
-  std::vector<std::string> nics;
+  std::vector<net::DeviceInfo> devices;
   for (const int peer : order) gpus.push_back(gpuOfRank[peer]);
-  for (const auto& device : devices) nics.push_back(busIdOf(*device));
-  nic.machine_ = Machine::discover();
-  const Pairing pairing = nic.machine_->pair(gpus, nics)[std::ranges::find(order, rank) - order.begin()];
-  nic.device_ = devices[pairing.nic];
-  nic.distance_ = pairing.distance;
-  logInfo("rank {}: chose {} of {} NICs ({})", rank, nic.device_->info().name, devices.size(),
-          nameOf(nic.distance_));
-  return nic;
+  for (const auto& device : nics.devices_) devices.push_back(device->info());
+  nics.machine_ = Machine::discover();
+  const Pairing pairing =
+      pairNics(*nics.machine_, gpus, devices)[std::ranges::find(order, rank) - order.begin()];
+  nics.own_.front() = pairing.nic;
+  for (const size_t spare : pairing.spares) nics.own_.push_back(spare);
+  nics.distance_ = pairing.distance;
+  logInfo("rank {}: chose {} of {} NICs ({})", rank, nics.names(), devices.size(), nameOf(nics.distance_));
+  return nics;
 }
 
-bool Nic::mayReachGpu() const {
+std::string Nics::names() const {
+  std::string names;
+  for (const size_t index : own_) names.append(names.empty() ? "" : ",").append(devices_[index]->info().name);
+  return names;
+}
+
+bool Nics::mayReachGpu() const {
   const std::string wanted = settings::choice("EPCCL_GPUDIRECT");
-  const net::DeviceInfo& info = device_->info();
-  return (info.gpuByPeerMemory || info.gpuByDmaBuf) &&
-         (wanted == "on" || (wanted == "auto" && distance_ != Distance::kMachine));
+  const net::DeviceInfo& info = nearest();
+  if (wanted == "off" || info.transport != net::Transport::kVerbs) return false;
+  const bool hasDriver = info.gpuByPeerMemory || info.gpuByDmaBuf;
+  if (hasDriver && (wanted == "on" || distance_ != Distance::kMachine)) return true;
+  logWarnOnce(
+      fmt::format("rows will pass through host memory (EPCCL_GPUDIRECT=off silences this), because {}",
+                  hasDriver ? "a GPU has no NIC on its NUMA node; see epccl-info"
+                            : "the NIC cannot reach GPU memory: load nvidia-peermem, or use DMA-BUF"));
+  return false;
 }
 
-void Nic::bindThreadNear() const {
-  if (machine_) machine_->bindThreadNear(busIdOf(*device_));
+void Nics::bindThreadNear() const {
+  if (machine_) machine_->bindThreadNear(busIdOf(nearest()));
 }
 
 int coresOfOwn(bootstrap::Bootstrap& bootstrap, const Nodes& nodes) {
+  const auto sharersOf = [&](uint64_t resource) {
+    const std::vector<uint64_t> all = bootstrap.gather(resource);
+    return std::ranges::count(nodes.machine, resource, [&](int peer) { return all[peer]; });
+  };
   const std::vector<int> cpus = allowedCpus();
-  const std::vector<int> firstCpus = bootstrap.gather(cpus.front());
-  const auto sharers =
-      std::ranges::count(nodes.machine, cpus.front(), [&](int peer) { return firstCpus[peer]; });
-  return static_cast<int>(std::ssize(cpus) / sharers);
+  const auto cores = static_cast<int>(std::ssize(cpus) / sharersOf(cpus.front()));
+  const std::optional<CpuQuota> quota = cpuQuota();
+  const auto quotaSharers = static_cast<double>(sharersOf(quota ? quota->group : 0));
+  return quota ? std::min(cores, static_cast<int>(quota->cores / quotaSharers)) : cores;
 }
 
 }  // namespace epccl::topology

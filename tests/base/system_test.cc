@@ -9,6 +9,19 @@
 #include "base/random.h"
 #include "base/shared_library.h"
 
+namespace {
+thread_local int lostConnections = 0;  // so many more attempts seem to find no route
+}
+
+// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming): the linker's names
+extern "C" int __real_getsockopt(int fd, int level, int option, void* value, socklen_t* bytes);
+extern "C" int __wrap_getsockopt(int fd, int level, int option, void* value, socklen_t* bytes) {
+  if (option != SO_ERROR || lostConnections == 0) return __real_getsockopt(fd, level, option, value, bytes);
+  *static_cast<int*>(value) = --lostConnections % 2 == 0 ? EHOSTUNREACH : ETIMEDOUT;
+  return 0;
+}
+// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
+
 namespace epccl {
 namespace {
 
@@ -198,6 +211,15 @@ TEST(Dialer, SaysWhoRefused) {
   EXPECT_THAT(errorFrom(ncclRemoteError, [&] { dial({address}, soon()); }),
               AllOf(HasSubstr(address.toString()), HasSubstr("refused")));
   errorFrom(ncclInvalidArgument, [] { Dialer dialer({}); });
+}
+
+TEST(Socket, TriesAgainAFewTimesWhereAHostDoesNotAnswer) {
+  const ListeningSocket listener(SocketAddress::loopback());
+  lostConnections = 5;
+  EXPECT_TRUE(Socket::connect(listener.address(), Deadline::after(60)).connected());
+  lostConnections = 6;
+  EXPECT_THAT(errorFrom(ncclRemoteError, [&] { Socket::connect(listener.address(), Deadline::after(60)); }),
+              testing::HasSubstr("No route to host"));
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 
 #include "cpu/memory.h"
 #include "cpu/ranks.h"
+#include "net/interface/rma_endpoint.h"
 #include "net/tcp/device.h"
 #include "proxy/proxy.h"
 

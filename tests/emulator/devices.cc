@@ -77,8 +77,14 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
   if (!exists(device)) return cudaErrorInvalidDevice;
-  *value = kSms;
-  return attribute == cudaDevAttrMultiProcessorCount ? cudaSuccess : cudaErrorNotSupported;
+  if (attribute == cudaDevAttrMultiProcessorCount) {
+    *value = kSms;
+  } else if (attribute == cudaDevAttrGPUDirectRDMAWritesOrdering) {
+    *value = cudaGPUDirectRDMAWritesOrderingNone;
+  } else {
+    return cudaErrorNotSupported;
+  }
+  return cudaSuccess;
 }
 
 cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function, unsigned /*version*/,

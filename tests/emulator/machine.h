@@ -44,7 +44,7 @@ std::optional<Allocation> findAllocation(const void* address);
 std::byte* mapGuarded(size_t bytes, int protection);
 void unmapGuarded(void* pages, size_t bytes);
 
-// ---- PeerCursors ----
+// ---- Streams ----
 
 cudaError_t enqueue(cudaStream_t stream, std::function<void()> work);
 void awaitAllStreams();

@@ -30,6 +30,7 @@ Seeds controlSeeds() {
 constexpr uint64_t kTargetOffset = 4096;
 void hearProxy(std::string_view bytes) {
   struct Listening final : net::RmaEndpoint::Handler {
+    void onPut(int /*peer*/, uint32_t /*tag*/) override {}
     void onControl(int /*peer*/, std::string_view message) override { proxy::parseControl(message); }
     void onClosed(int /*peer*/, const std::optional<std::string>& closeMessage,
                   const std::string& /*reason*/) override {
@@ -56,12 +57,12 @@ Seeds proxySeeds() {
   };
   const std::string hello = toBytes(std::array<uint32_t, 2>{0, 1}) + toBytes(kTargetOffset) +
                             toBytes(2 * kTargetOffset) + toBytes(net::Details{}) + "R";
-  return {hello + framed(Frame::kPut, "rows") + framed(Frame::kControl, controlSeeds()[1]) +
-          framed(Frame::kClose, "bye")};
+  return {hello + framed(Frame::kPut, "rows") + framed(Frame::kTag, "") +
+          framed(Frame::kControl, controlSeeds()[1]) + framed(Frame::kClose, "bye")};
 }
 
-// Control messages, each after a byte for its sender and one for its length, to rank 0 of nodes of two, two
-// and one. They may write only the proxy's own signals.
+// Control messages and the tags of puts, each after a byte for its sender and one for its length, to rank 0
+// of nodes of two, two and one. They may write only the proxy's own signals.
 constexpr uint32_t kNextStep = UINT32_MAX;
 void deliverControl(std::string_view bytes) {
   static const Topology topology({0, 0, 1, 1, 2});
@@ -74,7 +75,9 @@ void deliverControl(std::string_view bytes) {
   const std::vector<std::byte> before = signals;
   while (!bytes.empty()) {
     const auto [sender, length] = bootstrap::take<std::array<uint8_t, 2>>(bytes);
-    progress.deliver(2 + sender % 3, proxy::parseControl(bootstrap::takeBytes(bytes, length)));
+    std::string_view message = bootstrap::takeBytes(bytes, length);
+    length == sizeof(uint32_t) ? progress.deliverRun(2 + sender % 3, bootstrap::take<uint32_t>(message))
+                               : progress.deliver(2 + sender % 3, proxy::parseControl(message));
     const auto isUntouched = [&](size_t from, size_t to) {
       return std::memcmp(&signals[from], &before[from], to - from) == 0;
     };
@@ -90,16 +93,17 @@ Seeds deliverySeeds() {
     proxy::writeControl(message, bytes);
     return std::string{sender, static_cast<char>(bytes.size())} + bytes;
   };
+  const auto run = [](char sender, uint32_t tag) { return std::string{sender, sizeof tag} + toBytes(tag); };
   const std::string box((kHeaderFields + 3) * sizeof(uint32_t), 1);
   return {
       from(1, {proxy::ControlMessage::kStart, kNextStep, 0, {{NetPath::kDirect, 0, 256, 4}, 9, 1, 3}, box}) +
-          from(1, {proxy::ControlMessage::kArrived, kNextStep, 4}),
+          run(1, proxy::RunTag::of(kNextStep, 3, 1)) + run(1, proxy::RunTag::of(kNextStep, 0, 3)),
       from(0, {proxy::ControlMessage::kStart,
                kNextStep + 1,
                0,
                {{NetPath::kRelay, 1, 256, 4}, 2, 2, 3},
                box + box}) +
-          from(0, {proxy::ControlMessage::kArrived, kNextStep + 1, 2})};
+          run(0, proxy::RunTag::of(kNextStep + 1, 0, 2))};
 }
 
 void parseDisconnectReason(std::string_view bytes) {

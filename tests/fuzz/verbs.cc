@@ -187,6 +187,7 @@ struct FragmentEvent {
 // An endpoint's control messages may hold only what was sent, and no more than the limit.
 void hearFragments(std::string_view bytes) {
   struct Counting final : net::RmaEndpoint::Handler {
+    void onPut(int /*peer*/, uint32_t /*tag*/) override {}
     void onControl(int /*peer*/, std::string_view message) override {
       EXPECT(message.size() <= std::min(unheard, net::kLargestControlMessage) &&
              message.find_first_not_of('x') == message.npos);
@@ -200,29 +201,38 @@ void hearFragments(std::string_view bytes) {
   constexpr uint32_t kDepth = 4;
   const auto& port = nic().port;
   Watched watched;
-  const Owned<ibv_cq> completions = port.adapter->createCompletionQueue(2 * kQps * kDepth, watched);
-  PeerConnection::Shared shared{port,   connectionInfoAt(port), 0, false, Retries::fromSettings(),
-                                kDepth, completions.get()};
+  const Owned<ibv_cq> completions = port.adapter->createCompletionQueue(2 * (kQps + 1) * kDepth, watched);
+  PeerConnection::Shared shared{port,
+                                connectionInfoAt(port),
+                                0,
+                                false,
+                                Retries::fromSettings(),
+                                {kDepth, kDepth, kDepth},
+                                completions.get()};
   shared.info.qpCount = kQps;
   PeerConnection connection(shared, 0, watched);
   connection.connect(connection.local(), SocketAddress::loopback());
   for (const FragmentEvent& event : eventsIn<FragmentEvent>(bytes)) {
     const ibv_send_wr work{.opcode = kKinds[event.kind % kKinds.size()]};
     const std::string payload(event.bytes % (PeerConnection::kFragmentBytes + 1), 'x');
-    if (!fake_verbs::inject(connection.local().qpNumbers[event.qp % kQps], work, payload)) continue;
+    const ConnectionInfo& local = connection.local();
+    if (!fake_verbs::inject(event.qp < kQps ? local.qpNumbers[event.qp] : local.controlQpNumber, work,
+                            payload))
+      continue;
     handler.unheard += payload.size();
     ibv_wc completion{};
     EXPECT(ibv_poll_cq(completions.get(), 1, &completion) == 1);
-    connection.complete(completion);
-    connection.deliver(0, handler);
+    connection.complete(completion, handler);
   }
 }
 
 // The second is the longest control message.
 Seeds fragmentSeeds() {
-  Seeds seeds{toBytes(FragmentEvent{1, 0, 12}) + toBytes(FragmentEvent{0, 1, 512}), ""};
+  Seeds seeds{
+      toBytes(FragmentEvent{2, 0, 12}) + toBytes(FragmentEvent{1, 2, 0}) + toBytes(FragmentEvent{2, 1, 512}),
+      ""};
   for (size_t left = net::kLargestControlMessage / PeerConnection::kFragmentBytes; left > 0; --left) {
-    seeds[1] += toBytes(FragmentEvent{static_cast<uint8_t>(left), left > 1, PeerConnection::kFragmentBytes});
+    seeds[1] += toBytes(FragmentEvent{2, left > 1, PeerConnection::kFragmentBytes});
   }
   return seeds;
 }
@@ -235,7 +245,7 @@ void readCloseMessage(std::string_view bytes) {
 
 constexpr std::array kVerbsParsers{
     Parser{"queue pairs", readConnectionInfo,
-           [] { return Seeds{toBytes(ConnectionInfo{.largestPiece = 4096, .mtu = 3, .qpCount = 2})}; }},
+           [] { return Seeds{toBytes(ConnectionInfo{.largestPiece = 1 << 30, .mtu = 3, .qpCount = 2})}; }},
     Parser{"clear-to-send entries", hearClearToSend, clearToSendSeeds},
     Parser{"immediate data", hearImmData, immDataSeeds, flawedImmData},
     Parser{"fragments", hearFragments, fragmentSeeds},

@@ -18,12 +18,30 @@ epccl_add_include_roots(fake_verbs PRIVATE)
 set_target_properties(fake_verbs PROPERTIES OUTPUT_NAME ibverbs SOVERSION 1 CXX_VISIBILITY_PRESET default
                                             LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/fake-verbs")
 
-# The stand-in copies with the CPU, so the only GPU that it can reach is the emulated one.
+epccl_add_test(verbs_test LABEL host SOURCES verbs_test.cc LINK epccl_two_sided epccl_protocol fake_verbs
+               ENVIRONMENT EPCCL_SOCKET_IFNAME=lo EPCCL_TRANSPORT=verbs)
+
+# The API's cases on the stand-in at its worst (on_fabric.cc). On a GPU the link rings lie in its memory.
+add_executable(api_test_on_fabric on_fabric.cc $<TARGET_OBJECTS:api_test>)
+get_target_property(libraries api_test LINK_LIBRARIES)
+target_link_libraries(api_test_on_fabric PRIVATE fake_verbs ${libraries})
+set_target_properties(api_test_on_fabric PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests")
+set(cases Smoke.RankMajor Smoke.Masked Smoke.AllToAllv Routing.Idle Split.CallsBeyond)
+set(on_fabric EPCCL_TEST_SMALL=1 EPCCL_TEST_KEEP=1 EPCCL_LINK_RING_BYTES=1 EPCCL_IB_QPS_PER_CONNECTION=2)
+epccl_test_on_nodes(host fabric api_test_on_fabric ENGINE Cpu NODES 2x2 CASES ${cases} Property.DefaultSettings
+                    ENVIRONMENT ${on_fabric} EPCCL_IB_BYTES_IN_FLIGHT=20K)
+epccl_test_on_nodes(gpu fabric api_test_on_fabric ENGINE Gpu NODES 2x2 CASES ${cases} Property.DefaultSettings
+                    ENVIRONMENT ${on_fabric} EPCCL_TEST_TIMEOUT=20)
+
 epccl_add_test(fabric_test LABEL host FILTER "-Gpu/*" SOURCES fabric_test.cc LINK epccl_test_support epccl_api fake_verbs)
 if(COMMAND epccl_add_emulated)
   epccl_add_emulated(fabric_test_emulated fabric_test)
   set(emulated EPCCL_TEST_REQUIRE_GPU=1 EPCCL_TEST_SMALL=1 EPCCL_TEST_TIMEOUT=50)
   epccl_register_tests(fabric_test_emulated LABEL host FILTER "Gpu/*" ENVIRONMENT ${emulated})
+  epccl_add_emulated(api_test_on_fabric_emulated api_test_on_fabric)
+  target_sources(api_test_on_fabric_emulated PRIVATE $<TARGET_OBJECTS:api_test>)
+  epccl_test_on_nodes(host emulated.fabric api_test_on_fabric_emulated ENGINE Gpu NODES 2x2 CASES ${cases}
+                      ENVIRONMENT ${on_fabric} ${emulated})
   epccl_test_on_nodes(host emulated.failures api_test_emulated ENGINE Gpu NODES 2x2
                       CASES Waiting.Abort Waiting.APeersAbort Death. Masking.Survivors
                       ENVIRONMENT ${emulated} EPCCL_LINK_RING_BYTES=256K)

@@ -33,6 +33,23 @@ TEST(Gid, PrefersRoutableRoceV2AndThenIpv4) {
   EXPECT_THAT(errorFrom(ncclSystemError, [] { chosen({}); }), HasSubstr("nic has no GID"));
 }
 
+TEST(Gid, PrefersThisContainersAddressAndFollowsNcclsRangeAndFamily) {
+  const std::vector table{gid(1, "::ffff:192.0.2.1"), gid(3, "::ffff:198.51.100.200"), gid(5, "2001:db8::1"),
+                          gid(7, "2001:db8:1::1")};
+  EXPECT_EQ(chosen({table[0], gid(9, "::ffff:127.0.0.1")}), 9);
+  const ScopedVariable range("NCCL_IB_ADDR_RANGE", nullptr);
+  for (const auto& [text, index] :
+       {std::pair{"198.51.100.128/25", 3}, {"198.51.100.0/25", 1}, {"2001:db8:1::/48", 7}, {"nonsense", 1}}) {
+    range.set(text);
+    EXPECT_EQ(chosen(table), index) << text;
+  }
+  const ScopedVariable family("NCCL_IB_ADDR_FAMILY", "AF_INET6");
+  EXPECT_EQ(chosen(table), 5);
+  const ScopedVariable ours("EPCCL_IB_ADDR_RANGE", "10.0.0.0/33");
+  EXPECT_THAT(errorFrom(ncclInvalidArgument, [&] { chosen(table); }),
+              HasSubstr("EPCCL_IB_ADDR_RANGE=10.0.0.0/33"));
+}
+
 TEST(Gid, FollowsTheIndexOnRoceOnly) {
   const ScopedVariable index("NCCL_IB_GID_INDEX", "3");
   EXPECT_EQ(chosen({gid(1, "::ffff:10.0.0.1"), gid(3, "fe80::1")}), 3);

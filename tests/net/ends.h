@@ -18,6 +18,7 @@ inline void onThreads(int count, const std::function<void(int)>& body) {
 }
 
 struct End final : RmaEndpoint::Handler {
+  void onPut(int peer, uint32_t tag) override { land(peer, tag); }
   void onControl(int peer, std::string_view message) override { hear(peer, message); }
   void onClosed(int peer, const std::optional<std::string>& closeMessage,
                 const std::string& reason) override {
@@ -29,6 +30,7 @@ struct End final : RmaEndpoint::Handler {
   std::function<void(int, std::string_view)> hear = [](int, std::string_view) {
     ADD_FAILURE() << "a control message came";
   };
+  std::function<void(int, uint32_t)> land = [](int, uint32_t) { ADD_FAILURE() << "a put came"; };
   std::map<int, std::string> closed;
 };
 

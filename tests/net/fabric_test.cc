@@ -8,6 +8,8 @@
 #include "net/devices.h"
 #include "net/fake_verbs.h"
 #include "net/verbs/device.h"
+#include "support/all_to_all.h"
+#include "support/masking.h"
 #include "support/step.h"
 #include "support/world.h"
 
@@ -119,6 +121,83 @@ TEST_P(Nics, ASilentLinkIsJudgedByTheCommunicatorsTimeOutAlone) {
   });
 }
 
+void everyPath(Rank& rank) {
+  stepAcross(rank);
+  rank.nodes.direct = true;
+  stepAcross(rank);
+  AllToAll exchange(rank, [](int from, int to) { return 30'000 * from + to; });
+  exchange.run();
+  rank.wait();
+  exchange.check();
+}
+
+TEST_P(Nics, RailsThatCannotReachEachOtherCarryEveryPath) {
+  Fabric fabric = Fabric::of(4);
+  for (int nic = 0; nic < 4; ++nic) fabric.nics[nic].rail = nic;
+  World world = worldOn(fabric);
+  world.nodes = "2x2";
+  for (const std::string crossNic : {"0", "2"}) {
+    world.environment["NCCL_CROSS_NIC"] = crossNic;
+    const std::string log = logOf([&] { run(world, everyPath); });
+    EXPECT_EQ(testing::Value(log, HasSubstr("the rails do not reach each other")), crossNic == "2") << log;
+  }
+  run(world, [](Rank& rank) {
+    rank.quietly([&] {
+      if (rank.id == 0) setenv("NCCL_CROSS_NIC", "1", 1);
+    });
+    REQUIRE_ERROR(createAgain(rank), ncclRemoteError, "cannot reach rank");
+  });
+}
+
+// Rank 0 has NICs 0 and 2, and rank 1 has 1 and 3.
+World twoRanksOn(const Fabric& fabric) {
+  World world = worldOn(fabric);
+  world.ranks = 2;
+  world.nodes = "2x1";
+  return world;
+}
+
+TEST_P(Nics, ARankSpreadsItsRowsOverItsNicsHoweverTheirDelaysDiffer) {
+  Fabric fabric = Fabric::of(4);
+  fabric.delays = {{{0, 1}, 2ms}, {{3, 2}, 2ms}};
+  run(twoRanksOn(fabric), [](Rank& rank) {
+    epcclCommInfo_t info = EPCCL_COMM_INFO_INITIALIZER;
+    REQUIRE_OK(epcclCommGetInfo(rank.comm, &info));
+    REQUIRE(std::string_view(info.nic) == (rank.id == 0 ? "fake0,fake2" : "fake1,fake3"));
+    Step(rank, randomRouting({2, 6, 2}, {600}), {.hidden = 2560}, {.hidden = 2560}).runAndCheck();
+  });
+  const std::map<int, size_t> bytes = fake_verbs::takeCounts().bytesOfNic;
+  for (int nic = 0; nic < 4; ++nic) EXPECT_GT(4 * bytes.at(nic), bytes.at(nic ^ 2)) << nic;
+}
+
+TEST_P(Nics, TheLossOfOneOfAPeersLanesEndsTheCall) {
+  run(twoRanksOn(Fabric::of(4)), [](Rank& rank) {
+    REQUIRE_OK(epcclCommSetTimeout(rank.comm, kNever));
+    changeOnce(rank, [](Fabric& fabric) { fabric.nics[3].rail = 1; });
+    Step step(rank, randomRouting({2, 6, 2}, {600}), {.hidden = 2560});
+    rank.expectReport(ncclRemoteError, {join({"rank ", 1 - rank.id})}, [&] { step.dispatch.run(step.plan); });
+  });
+}
+
+// Rank 1 has sent its whole part, so no engine waits for it.
+TEST_P(Nics, WithMaskingAPeerThatStopsAcknowledgingIsEvictedAndTheSurvivorGoesOn) {
+  Fabric fabric = Fabric::of(2);
+  fabric.ackDelays[{0, 1}] = 0ms;
+  World world = worldOn(fabric);
+  world.masking = true;
+  run(world, [](Rank& rank) {
+    const RoutingPtr routing = randomRouting({2, 6, 2}, {6});
+    Step step(rank, routing);
+    REQUIRE_OK(epcclCommSetTimeout(rank.comm, 1));
+    changeOnce(rank, [](Fabric& now) { now.ackDelays[{0, 1}] = 1h; });
+    step.dispatch.run(step.plan);
+    if (rank.id == 1) return;
+    rank.wait();
+    step.dispatch.check();
+    Step(rank, without(*routing, 1)).runAndCheck();
+  });
+}
+
 // As on AWS, where EFA is a verbs device of another kind.
 TEST_P(Nics, HardwareThatCannotBeUsedGetsOneWarningUnlessTcpIsAskedFor) {
   Fabric fabric = Fabric::of(2);
@@ -176,7 +255,7 @@ TEST_P(GpuDirect, RingsLieOnTheGpuOnlyWhereTheNicReachesIt) {
         stepAcross(rank);
       });
     });
-    EXPECT_EQ(testing::Value(log, HasSubstr("load nvidia-peermem")), !peerMemory && dmaBufError == 0) << log;
+    EXPECT_EQ(testing::Value(log, HasSubstr("load nvidia-peermem")), !peerMemory) << log;
   }
 }
 

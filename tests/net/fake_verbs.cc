@@ -1,15 +1,18 @@
 #include "net/fake_verbs.h"
 
 #include <arpa/inet.h>
+#include <endian.h>
 #include <fcntl.h>
 #include <sys/eventfd.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
 #include <deque>
+#include <filesystem>
+#include <fstream>
 #include <mutex>
+#include <random>
 #include <thread>
 #include <utility>
 
@@ -18,6 +21,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 using Lock = std::lock_guard<std::mutex>;
+
+constexpr std::chrono::milliseconds kAtOnce{0};
 
 struct Device : ibv_device {
   int nic;
@@ -39,26 +44,43 @@ struct Work {
   ibv_send_wr request;
   ibv_sge local;
   std::string inlined;
-  Clock::time_point posted;
+  Clock::time_point posted;  // with its jitter
 };
 struct Pair : ibv_qp {
   ibv_qp_attr path;
+  ibv_qp_cap limits;
+  uint32_t ece;
   std::deque<Work> sends;
+  std::deque<std::pair<Clock::time_point, ibv_wc>> acks;
   std::deque<std::pair<uint64_t, ibv_sge>> receives;
 };
 
-// A NIC's sysfs folder, whose `device` leads to a PCI function.
+// Holds each NIC's sysfs folder, whose `device` leads to a PCI function.
 struct Sysfs {
   Sysfs() {
-    if (mkdtemp(folder.data()) == nullptr || mkdir((folder + "/ffff:00:00.0").c_str(), 0700) != 0 ||
-        symlink("ffff:00:00.0", (folder + "/device").c_str()) != 0) {
-      std::abort();
-    }
+    if (mkdtemp(folder.data()) == nullptr) std::abort();
   }
-  ~Sysfs() {
-    for (const char* entry : {"/device", "/ffff:00:00.0", ""}) std::remove((folder + entry).c_str());
+  ~Sysfs() { std::filesystem::remove_all(folder); }
+
+  std::string describe(const std::string& name, const Nic& nic) const {
+    const std::filesystem::path own = folder + "/" + name;
+    std::filesystem::remove_all(own);
+    std::filesystem::create_directories(own / "ports/1");
+    std::ofstream(own / "ports/1/rate") << nic.gigabits << " Gb/sec\n";
+    if (nic.pciPath.empty()) return own;
+    std::filesystem::create_directories(folder + "/" + nic.pciPath);
+    std::filesystem::create_symlink(folder + "/" + nic.pciPath, own / "device");
+    return own;
   }
+
   std::string folder = "/tmp/fake-verbs-XXXXXX";
+};
+
+struct HiddenWrite {
+  int nic;
+  uint32_t key;
+  void* place;
+  std::string bytes;
 };
 
 std::mutex mutex;  // of all below
@@ -69,6 +91,9 @@ std::map<uint32_t, Region*> regions;
 std::map<uint32_t, Pair*> pairs;
 uint32_t latestNumber = 0;
 std::string registrations;
+Counts counts;
+std::vector<HiddenWrite> hidden;
+std::mt19937 dice(1);
 std::jthread wire;  // delivers what was delayed
 
 int nicOf(const ibv_context* context) { return static_cast<const Context*>(context)->nic; }
@@ -76,12 +101,25 @@ int nicOf(const ibv_context* context) { return static_cast<const Context*>(conte
 int readGid(int nic, uint32_t index, ibv_gid_entry& entry) {
   const auto found = fabric.nics[nic].gids.find(index);
   if (found == fabric.nics[nic].gids.end()) return ENODATA;
-  entry = {.gid_index = index, .port_num = 1, .gid_type = IBV_GID_TYPE_ROCE_V2};
+  entry = {.gid_index = index,
+           .port_num = 1,
+           .gid_type = fabric.nics[nic].infiniBand ? IBV_GID_TYPE_IB : IBV_GID_TYPE_ROCE_V2};
   return inet_pton(AF_INET6, found->second.c_str(), entry.gid.raw) == 1 ? 0 : EINVAL;
 }
 
-// The fabric is routed, so a link-local address leads nowhere.
+Clock::time_point nowWithJitter() { return Clock::now() + fabric.jitter * (dice() % 101) / 100; }
+
+// A NIC's LID is its number from 1. From another subnet it takes the floating LID in the NIC's GID.
+bool hasInfiniBandRoute(const ibv_ah_attr& path, int nic) {
+  const uint8_t* gid = path.grh.dgid.raw;
+  return path.is_global != 0 ? path.dlid != 0 && path.dlid == (gid[4] << 8 | gid[5]) : path.dlid == nic + 1;
+}
+
+// RoCE is routed, so a link-local address leads nowhere.
 bool hasRoute(const Pair& from, const Pair& to) {
+  const Nic& nic = fabric.nics[nicOf(to.context)];
+  if (nic.rail != fabric.nics[nicOf(from.context)].rail) return false;
+  if (nic.infiniBand) return hasInfiniBandRoute(from.path.ah_attr, nicOf(to.context));
   const ibv_global_route& route = from.path.ah_attr.grh;
   ibv_gid_entry entry{};
   if (readGid(nicOf(from.context), route.sgid_index, entry) != 0 || route.dgid.raw[0] == 0xfe) return false;
@@ -121,7 +159,17 @@ ibv_wc_status arrive(Pair& to, const ibv_send_wr& work, void* bytes, uint32_t le
                                   : IBV_ACCESS_REMOTE_WRITE;
   if (length > place.length || !permits(to, place, access)) return IBV_WC_REM_ACCESS_ERR;
   void* there = reinterpret_cast<void*>(place.addr);
-  if (length != 0) std::memmove(reads ? bytes : there, reads ? there : bytes, length);
+  const int nic = nicOf(to.context);
+  std::erase_if(hidden, [&](const HiddenWrite& write) {
+    if (reads && write.nic == nic) fabric.copy(write.place, write.bytes.data(), write.bytes.size());
+    return reads && write.nic == nic;
+  });
+  if (length != 0 && !reads && !sends && fabric.needsFlush && fabric.needsFlush(there)) {
+    HiddenWrite& write = hidden.emplace_back(HiddenWrite{nic, place.lkey, there, std::string(length, '\0')});
+    fabric.copy(write.bytes.data(), bytes, length);
+  } else if (length != 0) {
+    fabric.copy(reads ? bytes : there, reads ? there : bytes, length);
+  }
   if (!consumes) return IBV_WC_SUCCESS;
   ibv_wc completion{.wr_id = to.receives.front().first,
                     .opcode = sends ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM,
@@ -139,8 +187,10 @@ ibv_wc_status transmit(Pair& from, Work& work) {
   if (found == pairs.end() || !hasRoute(from, *found->second)) return IBV_WC_RETRY_EXC_ERR;
   Pair& to = *found->second;
   const auto delay = fabric.delays.find({nicOf(from.context), nicOf(to.context)});
-  if (delay != fabric.delays.end() && Clock::now() < work.posted + delay->second)
-    return IBV_WC_RNR_RETRY_EXC_ERR;
+  Clock::time_point due = work.posted + (delay != fabric.delays.end() ? delay->second : kAtOnce);
+  if (work.request.opcode == IBV_WR_RDMA_READ) due += fabric.readDelay.value_or(kAtOnce);
+  if (work.request.opcode <= IBV_WR_RDMA_WRITE_WITH_IMM) due += fabric.writeDelay.value_or(kAtOnce);
+  if (Clock::now() < due) return IBV_WC_RNR_RETRY_EXC_ERR;
   const size_t packet = std::min<size_t>(work.local.length, 128U << from.path.path_mtu);
   if (packet > fabric.largestPacket || packet > 128U << fabric.nics[nicOf(to.context)].mtu)
     return IBV_WC_RETRY_EXC_ERR;
@@ -149,25 +199,46 @@ ibv_wc_status transmit(Pair& from, Work& work) {
   return arrive(to, work.request, reinterpret_cast<void*>(work.local.addr), work.local.length);
 }
 
+Clock::duration ackDelayOf(const Pair& pair) {
+  const auto peer = pairs.find(pair.path.dest_qp_num);
+  if (peer == pairs.end()) return kAtOnce;
+  const auto delay = fabric.ackDelays.find({nicOf(pair.context), nicOf(peer->second->context)});
+  return delay != fabric.ackDelays.end() ? delay->second : kAtOnce;
+}
+
 void advance(Pair& pair) {
   for (; !pair.sends.empty(); pair.sends.pop_front()) {
     Work& work = pair.sends.front();
     const ibv_wc_status status = pair.state == IBV_QPS_ERR ? IBV_WC_WR_FLUSH_ERR : transmit(pair, work);
-    if (status == IBV_WC_RNR_RETRY_EXC_ERR) return;
+    if (status == IBV_WC_RNR_RETRY_EXC_ERR) break;
     if (status != IBV_WC_SUCCESS) pair.state = IBV_QPS_ERR;
     if (status != IBV_WC_SUCCESS || (work.request.send_flags & IBV_SEND_SIGNALED) != 0) {
-      complete(pair.send_cq, {.wr_id = work.request.wr_id, .status = status, .opcode = IBV_WC_SEND});
+      pair.acks.emplace_back(nowWithJitter(),
+                             ibv_wc{.wr_id = work.request.wr_id, .status = status, .opcode = IBV_WC_SEND});
     }
   }
+  for (; !pair.acks.empty() && Clock::now() >= pair.acks.front().first + ackDelayOf(pair);
+       pair.acks.pop_front())
+    complete(pair.send_cq, pair.acks.front().second);
 }
 
 int postSend(ibv_qp* qp, ibv_send_wr* request, ibv_send_wr** /*refused*/) {
   const Lock lock(mutex);
   auto& pair = *static_cast<Pair*>(qp);
-  Work work{*request, request->num_sge != 0 ? *request->sg_list : ibv_sge{}, {}, Clock::now()};
-  if ((request->send_flags & IBV_SEND_INLINE) != 0)
-    work.inlined.assign(reinterpret_cast<char*>(work.local.addr), work.local.length);
-  pair.sends.push_back(std::move(work));
+  for (++counts.doorbells; request != nullptr; request = request->next) {
+    Work work{*request, request->num_sge != 0 ? *request->sg_list : ibv_sge{}, {}, nowWithJitter()};
+    if (pair.sends.size() == pair.limits.max_send_wr) return ENOMEM;
+    if ((request->send_flags & IBV_SEND_INLINE) != 0) {
+      if (work.local.length > pair.limits.max_inline_data) return EINVAL;
+      work.inlined.assign(reinterpret_cast<char*>(work.local.addr), work.local.length);
+    }
+    ++counts.requests;
+    counts.signalled += (request->send_flags & IBV_SEND_SIGNALED) != 0;
+    counts.bytesOfNic[nicOf(pair.context)] += work.local.length;
+    if (request->opcode == IBV_WR_RDMA_WRITE_WITH_IMM)
+      counts.largestWithImmediate = std::max<size_t>(counts.largestWithImmediate, work.local.length);
+    pair.sends.push_back(std::move(work));
+  }
   advance(pair);
   return 0;
 }
@@ -175,7 +246,10 @@ int postSend(ibv_qp* qp, ibv_send_wr* request, ibv_send_wr** /*refused*/) {
 int postReceive(ibv_qp* qp, ibv_recv_wr* request, ibv_recv_wr** /*refused*/) {
   const Lock lock(mutex);
   auto& pair = *static_cast<Pair*>(qp);
-  pair.receives.emplace_back(request->wr_id, request->num_sge != 0 ? *request->sg_list : ibv_sge{});
+  for (; request != nullptr; request = request->next) {
+    if (pair.receives.size() == pair.limits.max_recv_wr) return ENOMEM;
+    pair.receives.emplace_back(request->wr_id, request->num_sge != 0 ? *request->sg_list : ibv_sge{});
+  }
   if (const auto peer = pairs.find(pair.path.dest_qp_num); peer != pairs.end()) advance(*peer->second);
   return 0;
 }
@@ -228,14 +302,18 @@ void install(const Fabric& wanted) {
   const Lock lock(mutex);
   fabric = wanted;
   registrations.clear();
+  counts = {};
   devices.assign(fabric.nics.size(), {});
   for (int nic = 0; Device & device : devices) {
     device.nic = nic++;
     device.transport_type = fabric.nics[device.nic].transport;
     std::snprintf(device.name, sizeof device.name, "fake%d", device.nic);
-    sysfs.folder.copy(device.ibdev_path, sizeof device.ibdev_path - 1);
+    sysfs.describe(device.name, fabric.nics[device.nic])
+        .copy(device.ibdev_path, sizeof device.ibdev_path - 1);
   }
-  if (fabric.delays.empty()) return;
+  if (fabric.delays.empty() && fabric.ackDelays.empty() && !fabric.writeDelay && !fabric.readDelay &&
+      fabric.jitter == kAtOnce)
+    return;
   wire = std::jthread([](const std::stop_token& stop) {
     for (; !stop.stop_requested(); usleep(200)) {
       const Lock moving(mutex);
@@ -251,6 +329,11 @@ void change(const std::function<void(Fabric&)>& edit) {
   for (const Context* context : contexts) {
     if (before.nics[context->nic].gids != fabric.nics[context->nic].gids) eventfd_write(context->async_fd, 1);
   }
+}
+
+Counts takeCounts() {
+  const Lock lock(mutex);
+  return std::exchange(counts, {});
 }
 
 std::string takeRegistrations() {
@@ -302,18 +385,27 @@ int ibv_close_device(ibv_context* context) {
   return destroy(static_cast<Context*>(context));
 }
 
-int ibv_query_device(ibv_context* /*context*/, ibv_device_attr* limits) {
-  *limits = {.max_qp_wr = 64, .max_cqe = 1 << 16, .phys_port_cnt = 1};
+int ibv_query_device(ibv_context* context, ibv_device_attr* limits) {
+  const Lock lock(mutex);
+  *limits = {.sys_image_guid = htobe64(fabric.nics[nicOf(context)].systemGuid),
+             .max_qp_wr = 64,
+             .max_cqe = 1 << 16,
+             .phys_port_cnt = 1};
   return 0;
 }
 // The header declares it with an opaque type that no caller passes.
 int queryPort(ibv_context* context, uint8_t port, ibv_port_attr* state) asm("ibv_query_port");
 int queryPort(ibv_context* context, uint8_t /*port*/, ibv_port_attr* state) {
   const Lock lock(mutex);
+  const Nic& nic = fabric.nics[nicOf(context)];
   *state = {.state = IBV_PORT_ACTIVE,
-            .active_mtu = fabric.nics[nicOf(context)].mtu,
+            .active_mtu = nic.mtu,
             .gid_tbl_len = 16,
-            .max_msg_sz = 1 << 30};
+            .max_msg_sz = 1 << 30,
+            .lid = static_cast<uint16_t>(nicOf(context) + 1),
+            .active_width = 2,  // four lanes, of 25, 50 or at most 100 Gb/s
+            .active_speed = static_cast<uint8_t>(std::min(nic.gigabits, 400) / 100 * 32),
+            .link_layer = nic.infiniBand ? IBV_LINK_LAYER_INFINIBAND : IBV_LINK_LAYER_ETHERNET};
   return 0;
 }
 
@@ -354,6 +446,7 @@ ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* pd, uint64_t /*offset*/, size_t bytes, uint64_
 int ibv_dereg_mr(ibv_mr* region) {
   const Lock lock(mutex);
   regions.erase(region->lkey);
+  std::erase_if(hidden, [&](const HiddenWrite& write) { return write.key == region->lkey; });
   return destroy(static_cast<Region*>(region));
 }
 
@@ -381,16 +474,39 @@ int ibv_destroy_cq(ibv_cq* queue) { return destroy(static_cast<Queue*>(queue)); 
 ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* wanted) {
   const Lock lock(mutex);
   const uint32_t number = ++latestNumber;
+  wanted->cap.max_inline_data =
+      std::min(wanted->cap.max_inline_data, fabric.nics[nicOf(pd->context)].mostInline);
   return pairs[number] = new Pair{{.context = pd->context,
                                    .pd = pd,
                                    .send_cq = wanted->send_cq,
                                    .recv_cq = wanted->recv_cq,
-                                   .qp_num = number}};
+                                   .qp_num = number},
+                                  {},
+                                  wanted->cap};
 }
-int ibv_modify_qp(ibv_qp* pair, ibv_qp_attr* attributes, int /*mask*/) {
+int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attributes, int /*mask*/) {
   const Lock lock(mutex);
-  pair->state = attributes->qp_state;
-  if (pair->state == IBV_QPS_RTR) static_cast<Pair*>(pair)->path = *attributes;
+  auto& pair = *static_cast<Pair*>(qp);
+  if (attributes->qp_state == IBV_QPS_RTR) {
+    if (int& timeouts = fabric.nics[nicOf(pair.context)].routeTimeouts; timeouts > 0 && timeouts-- > 0)
+      return ETIMEDOUT;
+    pair.path = *attributes;
+    counts.eceOfRoutedPairs.push_back(pair.ece);
+  }
+  pair.state = attributes->qp_state;
+  return 0;
+}
+int ibv_query_ece(ibv_qp* qp, ibv_ece* ece) {
+  const Lock lock(mutex);
+  *ece = fabric.nics[nicOf(qp->context)].ece;
+  if (qp->state >= IBV_QPS_RTR) ece->options = static_cast<Pair*>(qp)->ece;
+  return ece->vendor_id != 0 ? 0 : EOPNOTSUPP;
+}
+int ibv_set_ece(ibv_qp* qp, ibv_ece* ece) {
+  const Lock lock(mutex);
+  const ibv_ece& own = fabric.nics[nicOf(qp->context)].ece;
+  if (qp->state >= IBV_QPS_RTR || ece->vendor_id != own.vendor_id) return EINVAL;
+  static_cast<Pair*>(qp)->ece = ece->options & own.options;
   return 0;
 }
 int ibv_destroy_qp(ibv_qp* pair) {

@@ -5,8 +5,10 @@
 #include <infiniband/verbs.h>
 
 #include <chrono>
+#include <cstring>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -16,11 +18,19 @@ namespace epccl::fake_verbs {
 inline constexpr const char* kUnreadable = "";
 
 struct Nic {
-  std::map<uint32_t, std::string> gids;  // RoCE v2 addresses by index, spelled as IPv6, or kUnreadable
+  std::map<uint32_t, std::string> gids;  // by index, spelled as IPv6, or kUnreadable
   ibv_mtu mtu = IBV_MTU_4096;
   int dmaBufError = EOPNOTSUPP;  // 0: it takes them
   size_t largestRegion = SIZE_MAX;
   ibv_transport_type transport = IBV_TRANSPORT_IB;
+  bool infiniBand = false;  // or else RoCE v2
+  int gigabits = 400;
+  std::string pciPath = "ffff:00:00.0";  // empty for a virtual device
+  uint64_t systemGuid = 0;
+  int rail = 0;  // packets reach only NICs of the same
+  ibv_ece ece{};
+  int routeTimeouts = 0;  // so many of its attempts to route a queue pair time out
+  uint32_t mostInline = 512;
 };
 
 struct Fabric {
@@ -31,9 +41,28 @@ struct Fabric {
   bool peerMemory = false;                                          // whether the module seems to be loaded
   size_t largestPacket = 4096;                                      // that the switch passes
   std::map<std::pair<int, int>, std::chrono::milliseconds> delays;  // from one NIC to another
+  std::map<std::pair<int, int>, std::chrono::milliseconds>
+      ackDelays;  // likewise, for what has been delivered
+  std::optional<std::chrono::milliseconds> writeDelay;
+  std::optional<std::chrono::milliseconds> readDelay;
+  std::chrono::microseconds jitter{};  // the most that a request and its acknowledgement each take, at random
+  // Where writes stay hidden until the next RDMA read on their NIC.
+  std::function<bool(const void*)> needsFlush;
+  std::function<void(void* to, const void* from, size_t bytes)> copy = std::memmove;
 };
 
-// While no NIC is open.
+// Of what has been posted since the last call.
+struct Counts {
+  size_t requests = 0;
+  size_t doorbells = 0;
+  size_t signalled = 0;
+  size_t largestWithImmediate = 0;
+  std::map<int, size_t> bytesOfNic;
+  std::vector<uint32_t> eceOfRoutedPairs;
+};
+Counts takeCounts();
+
+// While no NIC is open. A delay that is to be changed later must be given here, if only as 0.
 void install(const Fabric& fabric);
 // At any time. A change of a NIC's addresses is announced.
 void change(const std::function<void(Fabric&)>& edit);

@@ -1,8 +1,12 @@
 #include "topology/machine.h"
 
+#include <filesystem>
+#include <fstream>
 #include <thread>
 
 #include "base/helpers.h"
+#include "topology/cpu_quota.h"
+#include "topology/nic.h"
 
 namespace epccl::topology {
 namespace {
@@ -118,6 +122,78 @@ TEST(Machine, TakesTurnsOnAVirtualMachineWithoutPciDetail) {
   EXPECT_THAT(result.distances, Each(Distance::kUnknown));
   EXPECT_THAT(guest.cpusNear(id(11), {1}), ElementsAre(1));
   errorFrom(ncclInvalidArgument, [&] { pairOn(guest, ids({1}), {}); });
+}
+
+TEST(Machine, GpuMemoryAsANumaNodeDoesNotSeparateAGpuFromItsNic) {
+  const std::string socket =
+      object("Package", 0, 3, 3,
+             object("NUMANode", 0, 3, 1) + object("NUMANode", 1, 3, 2) + object("PU", 0, 1, 3) +
+                 object("PU", 1, 2, 3) + hostBridge(devices({1})) + hostBridge(devices({11})));
+  const Machine grace =
+      Machine::fromXml("<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<topology version=\"2.0\">" +
+                       object("Machine", 0, 3, 3, socket) + "</topology>");
+  EXPECT_THAT(pairOn(grace, ids({1}), ids({11})).distances, ElementsAre(Distance::kNumaNode));
+}
+
+net::DeviceInfo nic(int bus, int gigabits, bool isInfiniBand = true,
+                    net::Transport transport = net::Transport::kVerbs) {
+  return {.transport = transport,
+          .pciPath = "/" + id(bus),
+          .isInfiniBand = isInfiniBand,
+          .megabitsPerSecond = gigabits * 1000};
+}
+
+// Each GPU's buses, as in "11+12 13".
+std::string busesFor(const std::vector<int>& gpus, const std::vector<net::DeviceInfo>& nics) {
+  std::string text;
+  for (Pairing pairing : pairNics(eightAndEight(), ids(gpus), nics)) {
+    pairing.spares.insert(pairing.spares.begin(), pairing.nic);
+    for (const char* separator = text.empty() ? "" : " "; const size_t index : pairing.spares)
+      text += std::exchange(separator, "+") +
+              std::to_string(std::stoi(nics[index].pciPath.substr(6), nullptr, 16));
+  }
+  return text;
+}
+
+TEST(Nics, AreChosenByLinkLayerAndSpeedAsWellAsDistance) {
+  EXPECT_EQ(busesFor({1}, {nic(11, 400, false), nic(13, 400), nic(15, 400)}), "13");
+  EXPECT_EQ(busesFor({1}, {nic(11, 200), nic(13, 400, false)}), "13");
+  EXPECT_EQ(busesFor({1}, {nic(11, 100), nic(13, 400)}), "13");
+  EXPECT_EQ(busesFor({1}, {nic(11, 200), nic(12, 400)}), "12");
+  EXPECT_EQ(busesFor({1, 3}, {nic(11, 200), nic(13, 400)}), "11 13");
+}
+
+TEST(Nics, ThatTieAreAllUsedButNoneTwice) {
+  const std::vector four{nic(11, 200), nic(12, 200), nic(13, 200), nic(14, 200)};
+  EXPECT_EQ(busesFor({1, 3}, four), "11+12 13+14");
+  EXPECT_EQ(busesFor({1, 2, 3}, four), "11 12 13+14");
+  EXPECT_EQ(
+      busesFor({1}, {nic(11, 100, false, net::Transport::kTcp), nic(12, 100, false, net::Transport::kTcp)}),
+      "11");
+}
+
+TEST(CpuQuota, IsTheTightestAboveTheProcessInEitherVersionOfCgroups) {
+  const std::filesystem::path root = fmt::format("{}cgroups-{}", testing::TempDir(), getpid());
+  const auto write = [&](const char* path, const char* text) {
+    std::filesystem::create_directories((root / path).parent_path());
+    std::ofstream(root / path) << text << "\n";
+  };
+  const auto cores = [&] { return cpuQuota(root).value_or(CpuQuota{-1}).cores; };
+  write("proc/self/cgroup", "0::/pod/container");
+  write("sys/fs/cgroup/pod/container/cpu.max", "max 100000");
+  EXPECT_EQ(cores(), -1);
+  write("sys/fs/cgroup/pod/container/cpu.max", "400000 100000");
+  EXPECT_EQ(cores(), 4);
+  write("sys/fs/cgroup/pod/cpu.max", "150000 100000");
+  EXPECT_EQ(cores(), 1.5);
+
+  write("proc/self/cgroup", "5:cpuset:/pod\n4:cpu,cpuacct:/outside/the/mount");
+  write("sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000");
+  write("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1");
+  EXPECT_EQ(cores(), -1);
+  write("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "200000");
+  EXPECT_EQ(cores(), 2);
+  std::filesystem::remove_all(root);
 }
 
 TEST(Machine, KeepsThreadsNearTheNicButInsideTheAllowedSet) {

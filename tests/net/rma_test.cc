@@ -4,49 +4,70 @@
 
 #include <cstring>
 #include <numeric>
+#include <set>
 
 #include "net/ends.h"
 #include "net/gdr_self_test.h"
 #include "net/tcp/rma_endpoint.h"
+#include "net/unruly.h"
 
 namespace epccl::net {
 namespace {
 
 using testing::HasSubstr;
 
-TEST(RmaEndpoint, EachControlMessageArrivesWholeAndBehindItsPut) {
+TEST(RmaEndpoint, EachPutAndControlMessageArrivesWholeAndOnce) {
   constexpr size_t kPlace = 600 << 10;
-  const std::vector<size_t> puts{0, 1, 100, 4080, 4096, 70000, 3, 400000, 17, 17};
-  const std::vector<size_t> messages{0, 12, 511, 512, 513, 4080, 4081, kLargestControlMessage, 1, 12};
-  for (const char* pairs : {"1", "3"}) {
+  const std::vector<uint32_t> puts{0, 1, 100, 4080, 4096, 70000, 3, 400000, 17, 17};
+  const std::vector<size_t> messages{0, 12, 511, 512, 513, 4080, 4081, kLargestControlMessage, 1, 13};
+  const auto startOf = [&](size_t index) {
+    return std::accumulate(puts.begin(), puts.begin() + index, size_t{0});
+  };
+  for (const auto& [pairs, isUnruly] : {std::pair{"1", false}, {"3", false}, {"3", true}}) {
     const ScopedVariable queuePairs("EPCCL_IB_QPS_PER_CONNECTION", pairs);
     Ends ends(Topology({0, 1, 2}), 6 * kPlace);
-    std::array<std::array<size_t, 3>, 3> heard{};
-    size_t total = 0;
+    std::deque<Unruly> layers;
+    std::vector<Rma*> rmas;
+    std::set<std::tuple<int, int, bool, size_t>> arrived;
     for (int rank = 0; rank < 3; ++rank) {
-      std::ranges::copy(pattern(kPlace, rank), ends[rank].memory.begin());
-      ends[rank].hear = [&, rank](int peer, std::string_view message) {
-        const size_t index = heard[rank][peer]++;
-        const size_t start = std::accumulate(puts.begin(), puts.begin() + index, size_t{0});
-        EXPECT_EQ(std::memcmp(&ends[rank].memory[(3 + peer) * kPlace + start], &ends[peer].memory[start],
-                              puts[index]),
+      End& end = ends[rank];
+      rmas.push_back(isUnruly ? static_cast<Rma*>(&layers.emplace_back(*end.endpoint, rank))
+                              : end.endpoint.get());
+      std::ranges::copy(pattern(kPlace, rank), end.memory.begin());
+      end.land = [&, rank](int peer, uint32_t tag) {
+        const uint32_t index = ~tag;
+        EXPECT_EQ(std::memcmp(&ends[rank].memory[(3 + peer) * kPlace + startOf(index)],
+                              &ends[peer].memory[startOf(index)], puts.at(index)),
                   0);
-        EXPECT_TRUE(message == std::string_view(&ends[peer].memory[index], messages[index]));
-        ++total;
+        EXPECT_TRUE(arrived.emplace(rank, peer, true, index).second);
       };
-      for (size_t index = 0, start = 0; index < puts.size(); start += puts[index++]) {
-        for (const int peer : ends[rank].endpoint->config().peers) {
-          ends[rank].endpoint->put(peer, start, (3 + rank) * kPlace + start, puts[index]);
-          ends[rank].endpoint->sendControl(peer, {&ends[rank].memory[index], messages[index]});
+      end.hear = [&, rank](int peer, std::string_view message) {
+        EXPECT_TRUE(message == std::string_view(ends[peer].memory.data(), message.size()));
+        EXPECT_THAT(messages, testing::Contains(message.size()));
+        EXPECT_TRUE(arrived.emplace(rank, peer, false, message.size()).second);
+      };
+    }
+    for (int rank = 0; rank < 3; ++rank) {
+      Rma& rma = *rmas[rank];
+      for (uint32_t index = 0; index < puts.size(); ++index) {
+        for (const int peer : rma.peers()) {
+          while (!rma.put(peer, {startOf(index), (3 + rank) * kPlace + startOf(index), puts[index], ~index}))
+            rma.progress(ends[rank]);
+          rma.sendControl(peer, {ends[rank].memory.data(), messages[index]});
         }
       }
-      EXPECT_FALSE(ends[rank].endpoint->drained());
-      EXPECT_EQ(ends[rank].endpoint->messagesSent(), 2 * (2 * puts.size() - 1));
+      EXPECT_FALSE(rma.drained() || rma.drainedFor(rma.peers().back()));
     }
-    ends.runUntil([&] { return total == 6 * puts.size() && ends[0].endpoint->drained(); });
+    until([&] {
+      for (int rank = 0; rank < 3; ++rank) rmas[rank]->progress(ends[rank]);
+      return arrived.size() == 12 * puts.size() && rmas[0]->drained();
+    });
+    EXPECT_TRUE(rmas[0]->drainedFor(1));
+    EXPECT_EQ(ends[0].endpoint->messagesSent(), 4 * puts.size());
     for (const End& end : ends) EXPECT_THAT(end.closed, testing::IsEmpty());
-    errorFrom(ncclInternalError, [&] { ends[0].endpoint->put(1, 0, 3 * kPlace - 1, 1); });
-    errorFrom(ncclInternalError, [&] { ends[0].endpoint->put(1, 0, 6 * kPlace - 1, 2); });
+    errorFrom(ncclInternalError, [&] { ends[0].endpoint->put(1, {0, 3 * kPlace - 1, 1}); });
+    errorFrom(ncclInternalError, [&] { ends[0].endpoint->put(1, {0, 6 * kPlace - 1, 2}); });
+    errorFrom(ncclInternalError, [&] { ends[0].endpoint->put(1, {0, 3 * kPlace, kLargestPut + 1}); });
   }
 }
 
@@ -59,7 +80,7 @@ TEST(RmaEndpoint, AnEndedConnectionSaysWhyAndSparesTheOthers) {
   };
   ends[0].endpoint->close(1, "goodbye");
   ends[1].memory[0] = 'x';
-  ends[1].endpoint->put(0, 0, 8192, 1);
+  ends[1].endpoint->put(0, {0, 8192, 1});
   ends[2].endpoint->sendControl(1, "the last before dying");
   ends.runUntil([&] { return ends[2].endpoint->drained(); });
   ends[2].endpoint.reset();
@@ -89,26 +110,26 @@ TEST(RmaEndpoint, TheSelfTestFailsIfTheMemoryDoesNotHoldWhatWasWritten) {
   EXPECT_THAT(errorFrom(ncclSystemError, [&] { selfTest(false); }), HasSubstr("was wrong"));
 }
 
-TEST(TcpEndpoint, UrgentMessagesOvertakeOthersButNotEachOtherNorAFrameThatHasBegun) {
-  constexpr size_t kPut = 16 << 20;  // more than the sockets hold
-  Ends ends(Topology({0, 1}), 2 * kPut);
-  std::ranges::copy(pattern(kPut, 1), ends[0].memory.begin());
-  std::vector<std::string> heard;
-  ends[1].hear = [&](int, std::string_view message) { heard.emplace_back(message); };
+TEST(TcpEndpoint, ControlMessagesOvertakeQueuedPuts) {
+  constexpr uint32_t kPuts = 32;  // more than the sockets hold
+  Ends ends(Topology({0, 1}), 2 * kLargestPut);
+  std::ranges::copy(pattern(kLargestPut, 1), ends[0].memory.begin());
+  uint32_t landed = 0;
+  std::vector<uint32_t> landedBefore;
+  ends[1].land = [&](int, uint32_t) { ++landed; };
+  ends[1].hear = [&](int, std::string_view) { landedBefore.push_back(landed); };
   RmaEndpoint& endpoint = *ends[0].endpoint;
-  endpoint.put(1, 0, kPut, kPut);
-  endpoint.sendControl(1, "put");
-  endpoint.sendUrgentControl(1, "first");
+  for (uint32_t put = 0; put < kPuts; ++put) ASSERT_TRUE(endpoint.put(1, {0, kLargestPut, kLargestPut}));
+  endpoint.sendControl(1, "first");
   endpoint.progress(ends[0]);
-  endpoint.sendUrgentControl(1, "second");
-  endpoint.sendUrgentControl(1, "third");
-  ends.runUntil([&] { return heard.size() == 4; });
-  EXPECT_THAT(heard, testing::ElementsAre("first", "second", "third", "put"));
-  EXPECT_EQ(std::memcmp(&ends[1].memory[kPut], ends[0].memory.data(), kPut), 0);
+  endpoint.sendControl(1, "second");
+  ends.runUntil([&] { return landed == kPuts; });
+  EXPECT_THAT(landedBefore, testing::ElementsAre(0, testing::Lt(kPuts - 1)));
+  EXPECT_EQ(std::memcmp(&ends[1].memory[kLargestPut], ends[0].memory.data(), kLargestPut), 0);
 }
 
-// Each round waits for the one before, so a control message that woke nobody would stop them all.
-TEST(TcpEndpoint, SeveralThreadsKeepTheOrderAndLetTheEndpointSleep) {
+// Each round waits for the one before, so a put that woke nobody would stop them all.
+TEST(TcpEndpoint, SeveralThreadsLetTheEndpointSleep) {
   constexpr int kRanks = 4;
   constexpr int kRounds = 60;
   constexpr size_t kPlace = 100 << 10;
@@ -119,17 +140,17 @@ TEST(TcpEndpoint, SeveralThreadsKeepTheOrderAndLetTheEndpointSleep) {
     const auto placeOf = [&](int source, int round) { return (2 * source + round % 2) * kPlace; };
     const size_t target = end.endpoint->config().targetOffset;
     std::array<int, kRanks> heard{};
-    end.hear = [&, caller = std::this_thread::get_id()](int peer, std::string_view message) {
+    end.land = [&, caller = std::this_thread::get_id()](int peer, uint32_t tag) {
       EXPECT_EQ(std::this_thread::get_id(), caller);
-      EXPECT_EQ(message, std::to_string(heard[peer]));
+      EXPECT_EQ(static_cast<int>(tag), heard[peer]);
       const char* place = &end.memory[target + placeOf(peer, heard[peer])];
       EXPECT_EQ(std::count(place, place + kPlace, kRanks * heard[peer]++ % 100 + peer), kPlace);
     };
     for (int round = 0; round < kRounds; ++round) {
       std::memset(end.memory.data(), kRanks * round % 100 + rank, kPlace);
       for (const int peer : end.endpoint->config().peers) {
-        end.endpoint->put(peer, 0, target + placeOf(rank, round), kPlace);
-        end.endpoint->sendControl(peer, std::to_string(round));
+        ASSERT_TRUE(end.endpoint->put(
+            peer, {0, target + placeOf(rank, round), kPlace, static_cast<uint32_t>(round)}));
       }
       heard[rank] = round + 1;
       while (std::ranges::min(heard) <= round || !end.endpoint->drained()) {
@@ -148,12 +169,9 @@ TEST(TcpEndpoint, NoThreadWritesForAPeerOnceItsConnectionIsClosed) {
   const ScopedVariable threads("EPCCL_SOCKET_THREADS", "2");
   Ends ends(Topology({0, 1, 1}), 2 * kTarget);
   int heard = 0;
-  ends[0].hear = [&](int, std::string_view) { ++heard; };
+  ends[0].land = [&](int, uint32_t) { ++heard; };
   std::memset(ends[1].memory.data(), 'x', kTarget);
-  for (int put = 0; put < 200; ++put) {
-    ends[1].endpoint->put(0, 0, kTarget, kTarget);
-    ends[1].endpoint->sendControl(0, "");
-  }
+  for (int put = 0; put < 200; ++put) ASSERT_TRUE(ends[1].endpoint->put(0, {0, kTarget, kTarget}));
   ends.runUntil([&] { return heard >= 3; });
   ends[0].endpoint->close(1, "enough");
   std::ranges::fill(ends[0].memory, 0);
@@ -170,7 +188,8 @@ TEST(TcpEndpoint, AMalformedFrameEndsTheConnectionAndWritesNothing) {
   using tcp::Frame;
   for (const Frame frame :
        {Frame{Frame::kPut, 8, 8191}, Frame{Frame::kPut, 8, 16380}, Frame{Frame::kPut, 8, UINT64_MAX - 3},
-        Frame{Frame::kControl, kLargestControlMessage + 1, 0}, Frame{Frame::Kind{}, 8, 8192}}) {
+        Frame{Frame::kControl, kLargestControlMessage + 1, 0}, Frame{Frame::kTag, 8, 0},
+        Frame{Frame::Kind{}, 8, 8192}}) {
     Ends ends(Topology({0, 1}), 16384, false);
     const struct {
       int32_t rank = 0;

@@ -147,7 +147,7 @@ Load loadOf(const Topology& topology, const Tiling& tiling, int experts, int tok
   const double items = tokens * (1 - missed) * tiling.tiles;
   const double run = proxy::runItems({tiling.path, 0, tiling.recordBytes, tiling.linkDepth});
   const double puts = std::max(items / run, std::min(items, 1.0));
-  const double messages = puts + std::ceil(std::max(0.0, items - tiling.linkDepth) / run);
+  const double messages = std::ceil(std::max(0.0, items - tiling.linkDepth) / run);
 
   std::string start;
   std::string message;

@@ -2,10 +2,12 @@
 #include "proxy/proxy.h"
 
 #include <barrier>
+#include <deque>
 #include <future>
 #include <random>
 
 #include "net/ends.h"
+#include "net/unruly.h"
 #include "protocol/tiling.h"
 
 namespace epccl::proxy {
@@ -17,7 +19,7 @@ using testing::HasSubstr;
 
 // Ranks whose engines are played by the test.
 struct Cluster {
-  Cluster(std::vector<int> nodes, uint32_t firstStep, bool withProxies = true)
+  Cluster(std::vector<int> nodes, uint32_t firstStep, bool withProxies = true, bool isUnruly = false)
       : topology(std::move(nodes)),
         layout{WorkspaceMap::make({.ranks = topology.ranks(), .topology = &topology, .masking = true})},
         ends(topology, layout.ringBytes()),
@@ -36,8 +38,10 @@ struct Cluster {
                 true,
                 rank % 2 == 0,
                 {},
-                [this, rank](const Error& error) { failures[rank].set_value(error.what()); }},
-          *ends[rank].endpoint));
+                [this, rank](const Error& error) { failures[rank].set_value(error.what()); },
+                [] { return 600.0; }},
+          isUnruly ? layers.emplace_back(*ends[rank].endpoint, rank)
+                   : static_cast<net::Rma&>(*ends[rank].endpoint)));
     }
   }
 
@@ -130,6 +134,7 @@ struct Cluster {
   Topology topology;
   ProxyMap layout;
   Ends ends;
+  std::deque<net::Unruly> layers;
   std::vector<std::promise<std::string>> failures;
   std::vector<std::unique_ptr<std::byte[]>> memories;
   std::vector<ProxySignals> boxes;
@@ -139,9 +144,9 @@ struct Cluster {
 constexpr RingShape kDirect{NetPath::kDirect, 0, 256, 8};
 
 // Two steps are in flight, and the later ends first. Each rank exits when its last step is over.
-TEST(Proxy, CarriesEveryKindOfStepBetweenAnyNodes) {
+void carryEveryKindOfStep(bool isUnruly) {
   for (const std::vector<int>& nodes : {std::vector{0, 1}, {0, 0, 1, 1}, {0, 1, 0, 0, 2, 1}}) {
-    Cluster cluster(nodes, UINT32_MAX - 4);
+    Cluster cluster(nodes, UINT32_MAX - 4, true, isUnruly);
     std::barrier headersOfAll(std::ssize(nodes));  // which keep an engine from running ahead
     onThreads(cluster.topology.ranks(), [&](int rank) {
       std::mt19937 random(1);
@@ -164,6 +169,9 @@ TEST(Proxy, CarriesEveryKindOfStepBetweenAnyNodes) {
     });
   }
 }
+
+TEST(Proxy, CarriesEveryKindOfStepBetweenAnyNodes) { carryEveryKindOfStep(false); }
+TEST(Proxy, CarriesEveryKindOfStepOverANetworkThatReordersDelaysAndRefuses) { carryEveryKindOfStep(true); }
 
 TEST(Proxy, APeerThatHasLeftIsMissedOnlyByALaterStep) {
   Cluster cluster({0, 1, 2}, 1);
@@ -210,9 +218,7 @@ TEST(Proxy, RefusesControlMessagesThatDoNotFit) {
       {start(10, {{NetPath::kDirect, 0, 256, 0}, 20, 1, 0})},
       {start(10, {{NetPath::kDirect, 0, kMaxRecordBytes, 2}, 20, 1, 0})},
       {start(10, {{NetPath::kDirect, 0, 1, 8192}, 20, 1, 0})},
-      {{ControlMessage::kArrived, 10, 1}},
-      {good, {ControlMessage::kArrived, 10, 9}},
-      {good, {ControlMessage::kArrived, 10, 8}, {ControlMessage::kArrived, 10, 8}},
+      {good, {ControlMessage::kCredit, 10, 0}},
       {good, {ControlMessage::kCredit, 10, 1}},
       {{ControlMessage::Kind{}, 10, 1}},
   };
@@ -227,6 +233,61 @@ TEST(Proxy, RefusesControlMessagesThatDoNotFit) {
     }
     errorFrom(ncclRemoteError, [&] { progress.deliver(2, parseControl(bytes)); });
     errorFrom(ncclRemoteError, [&] { parseControl(std::string_view(bytes).substr(0, bytes.size() - 1)); });
+  }
+}
+
+// Rank 0 takes runs of step 10 from rank 1, whose ring is 8 deep.
+struct Receiver {
+  void start() {
+    const std::string box(4 * kHeaderFields, '\0');
+    progress.deliver(
+        1, {.kind = ControlMessage::kStart, .step = 10, .start = {kDirect, 20, 1, 0}, .boxes = box});
+  }
+  void put(uint32_t first, uint32_t items, uint32_t step = 10) {
+    progress.deliverRun(1, RunTag::of(step, first, items));
+  }
+  uint32_t arrived() const { return cluster.boxes[0].valueAt(cluster.layout.arrived(10, 1), 10).value_or(0); }
+
+  Cluster cluster{{0, 1}, 10, false};
+  ProxyProgress progress{0,  cluster.topology,         cluster.layout.map, cluster.memories[0].get(),
+                         10, *cluster.ends[0].endpoint};
+};
+
+TEST(Proxy, TellsTheEngineOnlyOfItemsBeforeWhichNoneIsMissing) {
+  Receiver receiver;
+  receiver.put(3, 2);
+  receiver.put(0, 1);
+  EXPECT_EQ(receiver.arrived(), 0U);
+  receiver.start();
+  EXPECT_EQ(receiver.arrived(), 1U);
+  receiver.put(6, 2);
+  receiver.put(1, 2);
+  EXPECT_EQ(receiver.arrived(), 5U);
+  receiver.put(5, 1);
+  EXPECT_EQ(receiver.arrived(), 8U);
+}
+
+TEST(Proxy, RefusesRunsThatDoNotFit) {
+  using Run = std::array<uint32_t, 3>;  // first, items, step
+  const std::vector<std::vector<Run>> cases{{{0, 1, 7}},
+                                            {{0, 1, 12}},
+                                            {{0, 0, 10}},
+                                            {{0, 9, 10}},
+                                            {{7, 2, 10}, {0, 7, 10}},
+                                            {{0, 2, 10}, {0, 2, 10}},
+                                            {{2, 2, 10}, {2, 1, 10}},
+                                            {{1, 2, 10}, {0, 2, 10}},
+                                            {{0, 8, 10}, {8, 1, 10}}};
+  for (const std::vector<Run>& runs : cases) {
+    for (const bool startsFirst : {true, false}) {
+      SCOPED_TRACE(&runs - cases.data());
+      Receiver receiver;
+      errorFrom(ncclRemoteError, [&] {
+        if (startsFirst) receiver.start();
+        for (const auto& [first, items, step] : runs) receiver.put(first, items, step);
+        if (!startsFirst) receiver.start();
+      });
+    }
   }
 }
 

@@ -55,7 +55,7 @@ std::vector<Gpu> findGpus() {
                     attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED) != 0,
                     attribute(CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) != 0,
                     attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) <
-                        CU_GPU_DIRECT_RDMA_WRITES_ORDERING_ALL_DEVICES});
+                        CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER});
     for (int other = 0; other < count; ++other) {
       CUdevice peer = 0;
       int reaches = 1;

@@ -10,7 +10,7 @@
 #include "net/devices.h"
 #include "net/interface/sysfs.h"
 #include "net/verbs/device.h"
-#include "topology/machine.h"
+#include "topology/nic.h"
 
 namespace epccl::info {
 namespace {
@@ -118,17 +118,20 @@ class Report {
   void printPairing() {
     if (gpus_.empty()) return;
     std::vector<std::string> gpuIds;
-    std::vector<std::string> nicIds;
+    std::vector<net::DeviceInfo> nics;
     for (const Gpu& gpu : gpus_) gpuIds.push_back(gpu.busId);
-    for (const auto& device : devices_) nicIds.emplace_back(net::busIdOf(device->info().pciPath));
-    const std::vector<topology::Pairing> pairings = topology::Machine::discover().pair(gpuIds, nicIds);
+    for (const auto& device : devices_) nics.push_back(device->info());
+    const std::vector<topology::Pairing> pairings =
+        topology::pairNics(topology::Machine::discover(), gpuIds, nics);
 
     fmt::print("Pairing\n");
     for (size_t index = 0; index < gpus_.size(); ++index) {
       const Gpu& gpu = gpus_[index];
       const net::DeviceInfo& nic = devices_[pairings[index].nic]->info();
       const bool direct = gpu.gpuDirect && (nic.gpuByPeerMemory || (nic.gpuByDmaBuf && gpu.dmaBuf));
-      fmt::print("  GPU {}  {}  {}  {}\n", index, nic.name, nameOf(pairings[index].distance),
+      std::string names = nic.name;
+      for (const size_t spare : pairings[index].spares) names.append(",").append(nics[spare].name);
+      fmt::print("  GPU {}  {}  {}  {}\n", index, names, nameOf(pairings[index].distance),
                  direct ? "GPUDirect RDMA" : "through host memory");
       if (usesVerbs() && gpu.gpuDirect && !direct) {
         fixes_.push_back(

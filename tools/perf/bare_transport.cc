@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "base/error.h"
+#include "base/text.h"
 #include "net/devices.h"
 #include "topology/machine.h"
 
@@ -25,22 +26,34 @@ BareTransport::BareTransport(Rank& rank, const Options& options)
   const size_t place = std::hash<std::string>()(hostName() + std::to_string(cpus.front()));
   const auto cores = static_cast<int>(std::ssize(cpus) / std::ranges::count(rank.gather(place), place));
   config.cores = net::coresForRma(cores, rank.onGpu());
-  for (const auto& device : net::openDevices()) {
-    if (device->info().name == rank.info().nic) endpoint_ = device->makeRmaEndpoint(config);
+  const net::Devices devices = net::openDevices();
+  std::vector<size_t> own;
+  for (const std::string_view name : split(rank.info().nic, ',')) {
+    own.push_back(std::ranges::find(devices, name, [](const auto& device) { return device->info().name; }) -
+                  devices.begin());
+    if (own.back() == devices.size()) fail(ncclSystemError, "{} is no longer usable", name);
   }
-  if (!endpoint_) fail(ncclSystemError, "{} is no longer usable", rank.info().nic);
-  endpoint_->connect(rank.gather(endpoint_->listenHandle()),
-                     [deadline = Deadline::after(options.patienceSeconds())](const std::string& doing) {
-                       deadline.check(doing);
-                     });
+  const net::Gather gather = [&](std::string_view part) {
+    std::array<char, net::kLargestPart> padded{};
+    part.copy(padded.data(), padded.size());
+    std::vector<std::string> parts;
+    for (const auto& theirs : rank.gather(padded)) parts.emplace_back(theirs.data(), part.size());
+    return parts;
+  };
+  rails_ = std::make_unique<net::Rails>(
+      devices, net::RailMap::agree(devices, own, rank.index(), config.peers, gather), config);
+  rails_->connect(gather, [deadline = Deadline::after(options.patienceSeconds())](const std::string& doing) {
+    deadline.check(doing);
+  });
   rank.barrier();
 }
 
 // As in a call, each rank ends only once it has all that is meant for it, and all that it sends has left.
-void BareTransport::exchange(std::span<const int64_t> bytesToPeer, std::span<const int> sources) {
-  struct Counter final : net::RmaEndpoint::Handler {
+void BareTransport::exchange(const Traffic& traffic) {
+  struct Counter final : net::Rma::Handler {
     explicit Counter(std::vector<int64_t>& counts) : heard(counts) {}
-    void onControl(int peer, std::string_view /*message*/) override { ++heard[peer]; }
+    void onPut(int peer, uint32_t bytes) override { heard[peer] += bytes; }
+    void onControl(int /*peer*/, std::string_view /*message*/) override {}
     void onClosed(int peer, const std::optional<std::string>& /*closeMessage*/,
                   const std::string& reason) override {
       fail(ncclRemoteError, "the bare connection to rank {} ended: {}", peer, reason);
@@ -48,30 +61,28 @@ void BareTransport::exchange(std::span<const int64_t> bytesToPeer, std::span<con
     std::vector<int64_t>& heard;
   } counter(heard_);
 
-  int64_t place = 0;
-  for (const int peer : endpoint_->config().peers) {
-    for (int64_t left = bytesToPeer[peer]; left > 0;
-         left -= kPutBytes, place = (place + kPutBytes) % kRingBytes) {
-      endpoint_->put(peer, place, kRingBytes + place, std::min(left, kPutBytes));
-    }
-    if (bytesToPeer[peer] > 0) endpoint_->sendControl(peer, {});
-  }
   const Deadline deadline = Deadline::after(options_.patienceSeconds());
-  while (!endpoint_->drained() || std::ranges::any_of(sources, [&](int peer) { return heard_[peer] == 0; })) {
-    if (endpoint_->progress(counter)) continue;
+  const auto advance = [&] {
+    if (rails_->progress(counter)) return;
     deadline.check("timing the bare transport");
     std::this_thread::yield();
+  };
+  size_t place = 0;
+  for (const int peer : rails_->peers()) {
+    for (int64_t left = traffic.to[peer]; left > 0;
+         left -= kPutBytes, place = (place + kPutBytes) % kRingBytes) {
+      const auto bytes = static_cast<uint32_t>(std::min(left, kPutBytes));
+      while (!rails_->put(peer, {place, kRingBytes + place, bytes, bytes})) advance();
+    }
   }
-  for (const int peer : sources) --heard_[peer];
+  const auto isMissing = [&](int peer) { return heard_[peer] < traffic.from[peer]; };
+  while (!rails_->drained() || std::ranges::any_of(rails_->peers(), isMissing)) advance();
+  for (const int peer : rails_->peers()) heard_[peer] -= traffic.from[peer];
 }
 
 double BareTransport::time(const Traffic& traffic) {
-  std::vector<int> sources;
-  for (const int peer : endpoint_->config().peers) {
-    if (traffic.from[peer] > 0) sources.push_back(peer);
-  }
   const auto repeat = [&](int times) {
-    for (int i = 0; i < times; ++i) exchange(traffic.to, sources);
+    for (int i = 0; i < times; ++i) exchange(traffic);
   };
   rank_.barrier();
   repeat(std::max(options_.warmups, 1));

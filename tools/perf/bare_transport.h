@@ -2,13 +2,13 @@
 
 #include <span>
 
-#include "net/interface/rma_endpoint.h"
+#include "net/rails.h"
 #include "perf/workload.h"
 
 namespace epccl::perf {
 
 // The library's transport with nothing on top: connections between the same ranks on the same NICs, which
-// move bytes between host buffers. Nothing is staged, counted, credited or unpacked.
+// move bytes between host buffers. Nothing is staged, credited or unpacked.
 class BareTransport {
  public:
   BareTransport(Rank& rank, const Options& options);  // collective
@@ -17,13 +17,13 @@ class BareTransport {
   double time(const Traffic& traffic);
 
  private:
-  void exchange(std::span<const int64_t> bytesToPeer, std::span<const int> sources);
+  void exchange(const Traffic& traffic);
 
   Rank& rank_;
   const Options& options_;
   std::vector<std::byte> memory_;
-  std::unique_ptr<net::RmaEndpoint> endpoint_;
-  // For each peer: exchanges whose bytes have all come, and that have yet to end here.
+  std::unique_ptr<net::Rails> rails_;
+  // For each peer: bytes that have come, and that no finished exchange accounts for.
   std::vector<int64_t> heard_;
 };
 

@@ -202,7 +202,7 @@ NicMemory DeviceAllocator::allocateForNic(size_t bytes) {
   Descriptor dmaBuf = block->exportDmaBuf();
 #ifdef __x86_64__
   const bool ordered = attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) >=
-                       CU_GPU_DIRECT_RDMA_WRITES_ORDERING_ALL_DEVICES;
+                       CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER;  // no other GPU reads link rings
 #else
   const bool ordered = false;  // on Grace, rows may come over PCIe and flags over C2C, which nothing orders
 #endif

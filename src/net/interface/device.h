@@ -18,8 +18,9 @@ struct DeviceInfo {
   Transport transport = Transport::kTcp;
   std::string name;     // Unique in this process.
   std::string pciPath;  // In sysfs, ending in the bus id; empty for a virtual device.
-  uint64_t guid = 0;
-  int port = 0;
+  uint64_t guid = 0;    // Of the whole card.
+  int port = 0;         // Devices with the same GUID differ in it.
+  bool isInfiniBand = false;
   int megabitsPerSecond = 0;
   bool gpuByPeerMemory = false;
   bool gpuByDmaBuf = false;

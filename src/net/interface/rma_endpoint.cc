@@ -16,12 +16,6 @@ void awaitEvent(int fd, short events, const RmaEndpoint::CancelCheck& cancelChec
   while (!Deadline::after(kSliceSeconds).waitFor(fd, events)) cancelCheck(doing);
 }
 
-std::string_view checkedControl(std::string_view message) {
-  if (message.size() > kLargestControlMessage)
-    fail(ncclInternalError, "a control message of {} bytes is too long", message.size());
-  return message;
-}
-
 // The sockets are idle, so they have room.
 template <class T>
 void say(const Socket& socket, const T& value) {
@@ -85,12 +79,13 @@ void RmaEndpoint::connect(std::span<const ListenHandle> listenHandles, const Can
 
   for (const int peer : higher) {
     const ListenHandle& listenHandle = listenHandles[peer];
-    const Socket& socket = sockets[peer] = Socket::startConnect(listenHandle.address);
+    Socket& socket = sockets[peer] = Socket::startConnect(listenHandle.address);
     while (!socket.connected()) {
       awaitEvent(socket.fd(), POLLOUT, cancelCheck,
                  fmt::format("connecting to rank {} at {}", peer, listenHandle.address.toString()));
     }
     say(socket, listenHandle.token);
+    prepare(peer);
     say(socket, helloFor(peer));
   }
   for (size_t awaited = lower.size(); awaited > 0;) {
@@ -106,15 +101,15 @@ void RmaEndpoint::connect(std::span<const ListenHandle> listenHandles, const Can
       fail(ncclRemoteError, "{} called as rank {}, which was not expected", socket->peer().host(),
            hello.rank);
     }
-    const Hello answer = helloFor(hello.rank);
-    join(hello.rank, socket->peer(), hello.details);
-    say(*socket, answer);
+    prepare(hello.rank);
+    join(hello.rank, socket->peer(), hello.details, cancelCheck);
+    say(*socket, helloFor(hello.rank));
     sockets[hello.rank] = std::move(*socket);
     --awaited;
   }
   listener_.reset();
   for (const int peer : higher) {
-    join(peer, sockets[peer].peer(), hear(sockets[peer], cancelCheck).details);
+    join(peer, sockets[peer].peer(), hear(sockets[peer], cancelCheck).details, cancelCheck);
     say(sockets[peer], kReady);
   }
   for (const int peer : lower) listen<char>(sockets[peer], cancelCheck);
@@ -127,30 +122,19 @@ void RmaEndpoint::connect(std::span<const ListenHandle> listenHandles, const Can
   testPaths(cancelCheck);
 }
 
-bool RmaEndpoint::isInTarget(uint64_t offset, uint64_t bytes) const {
-  return offset >= config_.targetOffset && offset <= config_.memory.bytes &&
-         bytes <= config_.memory.bytes - offset;
-}
-
-void RmaEndpoint::count(size_t bytes) {
-  bytesSent_.store(bytesSent() + bytes, std::memory_order_relaxed);
-  messagesSent_.store(messagesSent() + 1, std::memory_order_relaxed);
-}
-
-void RmaEndpoint::put(int peer, size_t from, size_t to, size_t bytes) {
-  if (bytes > kLargestPut || !isInTarget(to, bytes) || from > config_.memory.bytes - bytes) {
-    fail(ncclInternalError, "a put of {} bytes from offset {} to offset {} is out of bounds", bytes, from,
-         to);
+bool RmaEndpoint::put(int peer, const Put& put) {
+  if (put.bytes > kLargestPut || !isInTarget(put.to, put.bytes) ||
+      put.from > config_.memory.bytes - put.bytes) {
+    fail(ncclInternalError, "a put of {} bytes from offset {} to offset {} is out of bounds", put.bytes,
+         put.from, put.to);
   }
-  if (bytes != 0) queuePut(peer, from, to, bytes);
+  return queuePut(peer, put);
 }
 
 void RmaEndpoint::sendControl(int peer, std::string_view message) {
-  queueControl(peer, checkedControl(message));
-}
-
-void RmaEndpoint::sendUrgentControl(int peer, std::string_view message) {
-  queueUrgentControl(peer, checkedControl(message));
+  if (message.size() > kLargestControlMessage)
+    fail(ncclInternalError, "a control message of {} bytes is too long", message.size());
+  queueControl(peer, message);
 }
 
 }  // namespace epccl::net

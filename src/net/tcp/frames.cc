@@ -11,7 +11,7 @@ namespace {
 // Moved to or from one peer before the others get their turn.
 constexpr size_t kTurnBytes = 256 << 10;
 constexpr size_t kStageBytes = 4096;
-// Read along with the end of a put: enough for the control message that follows it and the next frame.
+// Read along with the end of a put: enough for its tag and the next frame.
 constexpr size_t kLookAheadBytes = 128;
 
 }  // namespace
@@ -19,8 +19,8 @@ constexpr size_t kLookAheadBytes = 128;
 void FrameWriter::queue(Outgoing next) {
   queuedBytes_ += next.bytes();
   auto place = queue_.end();
-  if (next.isUrgent)
-    place = std::find_if_not(queue_.begin() + (sent_ != 0 ? 1 : 0), place, std::mem_fn(&Outgoing::isUrgent));
+  if (next.isControl())
+    place = std::find_if_not(queue_.begin() + (sent_ != 0 ? 1 : 0), place, std::mem_fn(&Outgoing::isControl));
   queue_.insert(place, std::move(next));
 }
 
@@ -56,7 +56,7 @@ FrameWriter::Turn FrameWriter::write(const Socket& socket) {
 
 FrameReader::FrameReader(const RmaEndpoint& endpoint) : endpoint_(endpoint), stage_(kStageBytes, '\0') {}
 
-size_t FrameReader::read(const Socket& socket, const TakeControl& takeControl) {
+size_t FrameReader::read(const Socket& socket, const Take& take) {
   for (size_t turn = 0;;) {
     const size_t room = missing_ != 0 ? kLookAheadBytes : stage_.size() - staged_;
     const size_t wanted = missing_ + room;
@@ -67,7 +67,7 @@ size_t FrameReader::read(const Socket& socket, const TakeControl& takeControl) {
     missing_ -= placed;
     staged_ += got - placed;
     turn += got;
-    takeFrames(socket, takeControl);
+    takeFrames(socket, take);
     if (closeMessage_ || got < wanted || turn >= kTurnBytes) return turn;
   }
 }
@@ -75,19 +75,21 @@ size_t FrameReader::read(const Socket& socket, const TakeControl& takeControl) {
 void FrameReader::discard(const Socket& socket) { (void)socket.receiveSome(stage_.data(), stage_.size()); }
 
 // Empties the stage of all but an unfinished frame.
-void FrameReader::takeFrames(const Socket& socket, const TakeControl& takeControl) {
+void FrameReader::takeFrames(const Socket& socket, const Take& take) {
   std::string_view rest(stage_.data(), staged_);
   size_t needed = 0;
   for (Frame frame{}; !closeMessage_ && rest.size() >= sizeof frame;) {
     std::memcpy(&frame, rest.data(), sizeof frame);
+    const bool isPut = frame.kind == Frame::kPut;
     const bool isText = frame.kind == Frame::kControl || frame.kind == Frame::kClose;
-    if (isText ? frame.bytes > kLargestControlMessage
-               : frame.kind != Frame::kPut || !endpoint_.isInTarget(frame.offset, frame.bytes)) {
+    if (isPut    ? !endpoint_.isInTarget(frame.value, frame.bytes)
+        : isText ? frame.bytes > kLargestControlMessage
+                 : frame.kind != Frame::kTag || frame.bytes != 0) {
       fail(ncclRemoteError, "{} sent a malformed frame", socket.peer().toString());
     }
     const std::string_view body = rest.substr(sizeof frame, frame.bytes);
-    if (!isText) {
-      char* place = static_cast<char*>(endpoint_.config().memory.data) + frame.offset;
+    if (isPut) {
+      char* place = static_cast<char*>(endpoint_.config().memory.data) + frame.value;
       target_ = place + body.copy(place, body.size());
       missing_ = frame.bytes - body.size();
     } else if (body.size() < frame.bytes) {
@@ -96,7 +98,7 @@ void FrameReader::takeFrames(const Socket& socket, const TakeControl& takeContro
     } else if (frame.kind == Frame::kClose) {
       closeMessage_ = body;
     } else {
-      takeControl(body);
+      take(frame, body);
     }
     rest.remove_prefix(sizeof frame + body.size());
   }

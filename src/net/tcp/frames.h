@@ -9,14 +9,14 @@ namespace epccl::net::tcp {
 
 struct Outgoing {
   [[nodiscard]] size_t bytes() const { return sizeof frame + frame.bytes; }
+  [[nodiscard]] bool isControl() const { return frame.kind == Frame::kControl; }
 
   Frame frame;
   const char* data;  // Of a put.
   std::string text;
-  bool isUrgent = false;
 };
 
-// All that is queued leaves in a single system call, up to a turn's worth.
+// All that is queued leaves in a single system call, up to a turn's worth. Control messages go first.
 class FrameWriter {
  public:
   struct Turn {
@@ -26,7 +26,7 @@ class FrameWriter {
 
   void queue(Outgoing next);
   Turn write(const Socket& socket);
-  // A frame that has begun must end. If it is a put, the control message that would vouch for it is dropped.
+  // A frame that has begun must end. If it is a put, its tag is dropped.
   void dropUnbegun();
   // Of the frames that have not wholly left.
   [[nodiscard]] size_t queuedBytes() const { return queuedBytes_; }
@@ -40,19 +40,19 @@ class FrameWriter {
 // A put is read straight into its place.
 class FrameReader {
  public:
-  using TakeControl = std::function<void(std::string_view)>;
+  using Take = std::function<void(const Frame&, std::string_view text)>;  // A tag or a control message.
 
   explicit FrameReader(const RmaEndpoint& endpoint);
 
   // Both read a turn's worth at most, and throw once the connection has ended. This gives the bytes read, and
   // stops at a close message.
-  size_t read(const Socket& socket, const TakeControl& takeControl);
+  size_t read(const Socket& socket, const Take& take);
   void discard(const Socket& socket);
 
   [[nodiscard]] const std::optional<std::string>& closeMessage() const { return closeMessage_; }
 
  private:
-  void takeFrames(const Socket& socket, const TakeControl& takeControl);
+  void takeFrames(const Socket& socket, const Take& take);
 
   const RmaEndpoint& endpoint_;
   std::string stage_;  // Bytes whose place was not known when they were read.

@@ -2,8 +2,8 @@
 //
 // TCP costs a copy and much of the kernel's work in each direction, and the kernel serves a socket for one
 // thread at a time. So given cores to spare, a pool of workers takes turns at the sockets along with the
-// endpoint's own. Whichever reads a control message leaves it for the endpoint's thread, which alone calls
-// the handler.
+// endpoint's own. Whichever reads a tag or a control message leaves it for the endpoint's thread, which alone
+// calls the handler.
 #include "net/tcp/rma_endpoint.h"
 
 #include <sys/epoll.h>
@@ -46,7 +46,7 @@ class TcpEndpoint final : public RmaEndpoint {
   }
 
   bool progress(Handler& handler) override {
-    // Only now, so that a put and its control message leave together.
+    // Only now, so that a put and its tag leave together.
     for (const int peer : addressed_) markDue(peer);
     addressed_.clear();
     if (std::exchange(freshBytes_, 0) >= kWorkerBytes) workers_.engage();
@@ -63,6 +63,11 @@ class TcpEndpoint final : public RmaEndpoint {
 
   // What was dropped with a connection does not count as gone until the handler knows.
   bool drained() const override { return unsent_ == 0 && received_.isEmpty(); }
+  bool drainedFor(int peer) const override {
+    PeerSocket& state = *sockets_[peer];
+    const std::lock_guard lock(state.turn);
+    return !state.isOpen || (state.fresh.isEmpty() && state.writer.queuedBytes() == 0);
+  }
   bool closing() const override { return unsentClosing_ != 0; }
 
   int prepareToSleep() override {
@@ -102,11 +107,12 @@ class TcpEndpoint final : public RmaEndpoint {
     bool isClosing = false;
   };
 
-  // A control message, or with a reason the end of a connection.
+  // A control message, a tag, or with a reason the end of a connection.
   struct Received {
     int peer;
     std::optional<std::string> text;
     std::optional<std::string> reason;
+    uint32_t tag = 0;
   };
 
   static Outgoing textFrame(Frame::Kind kind, std::string_view text) {
@@ -120,25 +126,23 @@ class TcpEndpoint final : public RmaEndpoint {
     if (!watch(EPOLL_CTL_ADD, peer, EPOLLIN)) failErrno("epoll_ctl");
   }
 
-  void queuePut(int peer, size_t from, size_t to, size_t bytes) override {
-    queue(peer, {{Frame::kPut, static_cast<uint32_t>(bytes), to},
-                 static_cast<const char*>(config().memory.data) + from,
-                 {}});
+  // The link rings bound what is queued, so nothing is refused.
+  bool queuePut(int peer, const Put& put) override {
+    if (!sockets_[peer]->isOpen) return true;
+    queue(peer,
+          {{Frame::kPut, put.bytes, put.to}, static_cast<const char*>(config().memory.data) + put.from, {}});
+    queue(peer, {{Frame::kTag, 0, put.tag}, nullptr, {}});
+    count(2 * sizeof(Frame) + put.bytes);
+    return true;
   }
   void queueControl(int peer, std::string_view message) override {
+    if (!sockets_[peer]->isOpen) return;
     queue(peer, textFrame(Frame::kControl, message));
-  }
-
-  void queueUrgentControl(int peer, std::string_view message) override {
-    Outgoing next = textFrame(Frame::kControl, message);
-    next.isUrgent = true;
-    queue(peer, std::move(next));
+    count(sizeof(Frame) + message.size());
   }
 
   void queue(int peer, Outgoing next) {
     PeerSocket& state = *sockets_[peer];
-    if (!state.isOpen) return;
-    count(next.bytes());
     freshBytes_ += next.bytes();
     unsent_ += next.bytes();
     state.fresh.add(std::move(next));
@@ -153,7 +157,8 @@ class TcpEndpoint final : public RmaEndpoint {
       return handler.onClosed(received.peer, received.text, *received.reason);
     }
     try {
-      handler.onControl(received.peer, *received.text);
+      received.text ? handler.onControl(received.peer, *received.text)
+                    : handler.onPut(received.peer, received.tag);
     } catch (const Error& error) {
       {
         const std::lock_guard lock(state.turn);
@@ -261,8 +266,10 @@ class TcpEndpoint final : public RmaEndpoint {
         state.reader.discard(state.socket);
         return 0;
       }
-      const size_t bytes = state.reader.read(state.socket, [&](std::string_view message) {
-        received_.add({peer, std::string(message), std::nullopt});
+      const size_t bytes = state.reader.read(state.socket, [&](const Frame& frame, std::string_view text) {
+        received_.add(frame.kind == Frame::kTag
+                          ? Received{.peer = peer, .tag = static_cast<uint32_t>(frame.value)}
+                          : Received{peer, std::string(text)});
       });
       if (!state.reader.closeMessage()) return bytes;
     } catch (const Error& error) {

@@ -52,7 +52,8 @@ bool probeDmaBuf(ibv_pd* domain) {
 
 Adapter::Adapter(ibv_device* device)
     : name_(device->name),
-      pciPath_(pciPathOf(std::string(device->ibdev_path) + "/device")),
+      sysfsPath_(device->ibdev_path),
+      pciPath_(pciPathOf(sysfsPath_ + "/device")),
       context_(ibv().openDevice(device)) {
   if (!context_) failErrno("cannot open {} (a container needs /dev/infiniband)", name_);
   errno = ibv().queryDevice(context(), &limits_);

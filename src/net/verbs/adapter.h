@@ -20,6 +20,7 @@ class Adapter : public std::enable_shared_from_this<Adapter> {
 
   [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] const std::string& pciPath() const { return pciPath_; }
+  [[nodiscard]] const std::string& sysfsPath() const { return sysfsPath_; }
   [[nodiscard]] ibv_context* context() const { return context_.get(); }
   [[nodiscard]] ibv_pd* domain() const { return domain_.get(); }
   [[nodiscard]] const ibv_device_attr& limits() const { return limits_; }
@@ -47,6 +48,7 @@ class Adapter : public std::enable_shared_from_this<Adapter> {
 
  private:
   std::string name_;
+  std::string sysfsPath_;
   std::string pciPath_;
   Owned<ibv_context> context_;
   Owned<ibv_pd> domain_;

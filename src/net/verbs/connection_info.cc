@@ -6,12 +6,12 @@
 #include "base/error.h"
 #include "base/random.h"
 #include "base/settings.h"
+#include "net/interface/rma.h"
 
 namespace epccl::net::verbs {
 namespace {
 
 constexpr uint32_t kPacketNumbers = 1U << 24U;
-constexpr uint32_t kLargestMtu = 4096;
 
 uint8_t settingOr(std::string_view name, int fallback) {
   const int64_t value = settings::integer(name);
@@ -54,6 +54,11 @@ void chooseService(ConnectionInfo& info, int trafficClass) {
   info.qpCount = static_cast<uint8_t>(settings::integer("EPCCL_IB_QPS_PER_CONNECTION"));
 }
 
+bool routesAdaptively(const ConnectionInfo& info) {
+  const int64_t wanted = settings::integer("EPCCL_IB_ADAPTIVE_ROUTING");
+  return wanted >= 0 ? wanted != 0 : info.gid.kind == Gid::Kind::kInfiniBand;
+}
+
 Details detailsOf(const ConnectionInfo& info) {
   Details details{};
   std::memcpy(details.data(), &info, sizeof info);
@@ -64,7 +69,7 @@ ConnectionInfo connectionInfoIn(const Details& details, const SocketAddress& pee
   ConnectionInfo info{};
   std::memcpy(static_cast<void*>(&info), details.data(), sizeof info);
   if (info.qpCount == 0 || info.qpCount > kMostQueuePairs || info.mtu < IBV_MTU_256 ||
-      info.mtu > IBV_MTU_4096 || info.largestPiece < kLargestMtu) {
+      info.mtu > IBV_MTU_4096 || info.largestPiece < kLargestPut) {
     fail(ncclRemoteError, "{} sent a malformed description of its queue pairs", peer.host());
   }
   return info;

@@ -7,6 +7,17 @@ namespace epccl::net::verbs {
 
 constexpr size_t kMostQueuePairs = 128;
 
+// Switches keep a write with immediate data to one route. So where routing is adaptive, more than this goes
+// as a plain write, and the immediate data follows.
+constexpr uint32_t kLargestFixedRouteBytes = 8192;
+
+// Enhanced connection establishment, by which two NICs of one vendor agree on features such as congestion
+// control and selective repeat.
+struct Ece {
+  uint32_t vendor;  // Zero for none.
+  uint32_t options;
+};
+
 // What each end tells the other.
 struct ConnectionInfo {
   uint64_t memoryAddress;  // Of the memory that the other end may write.
@@ -19,7 +30,8 @@ struct ConnectionInfo {
   uint8_t trafficClass;
   uint8_t serviceLevel;
   uint8_t qpCount;
-  uint32_t unused;
+  uint32_t controlQpNumber;  // Only between RMA endpoints.
+  Ece ece;
   std::array<uint32_t, kMostQueuePairs> qpNumbers;
 };
 static_assert(sizeof(ConnectionInfo) <= sizeof(Details) &&
@@ -30,6 +42,7 @@ ConnectionInfo connectionInfoAt(const Port& port);
 // Sets the class of service and the number of queue pairs. The settings override `trafficClass`, which is -1
 // for no wish.
 void chooseService(ConnectionInfo& info, int trafficClass);
+bool routesAdaptively(const ConnectionInfo& info);
 
 Details detailsOf(const ConnectionInfo& info);
 ConnectionInfo connectionInfoIn(const Details& details, const SocketAddress& peer);

@@ -9,13 +9,19 @@
 #include "base/error.h"
 #include "base/name_filter.h"
 #include "base/settings.h"
+#include "net/interface/sysfs.h"
 #include "net/verbs/rma_endpoint.h"
 
 namespace epccl::net::verbs {
 namespace {
 
-// Width and speed are each one bit of a mask.
-int megabitsOf(const ibv_port_attr& state) {
+// The kernel's "800 Gb/sec (4X XDR)" knows speeds that the port's attributes have no room for. In those,
+// width and speed are each one bit of a mask.
+int megabitsOf(const Port& port, const ibv_port_attr& state) {
+  const std::string rate =
+      firstLineOf(fmt::format("{}/ports/{}/rate", port.adapter->sysfsPath(), port.number));
+  if (const long gigabits = std::strtol(rate.c_str(), nullptr, 10); gigabits > 400)
+    return static_cast<int>(gigabits * 1000);
   constexpr std::array kLanes{1, 4, 8, 12, 2};
   constexpr std::array kLaneMegabits{2500, 5000, 10000, 10000, 14000, 25000, 50000, 100000};
   const auto width = static_cast<size_t>(std::countr_zero(state.active_width));
@@ -75,9 +81,11 @@ Survey surveyPorts() {
       survey.skipped.emplace_back(error.what());
     }
   }
-  // The same order on every node, since equal indices are taken to share a rail.
+  // The same order on every node, since equal indices are taken to share a rail. It is also NCCL's, whose
+  // own transports are given the plugin's numbers.
   const auto key = [](const Port& port) {
-    return std::tuple(port.adapter->pciPath(), port.adapter->name(), port.number);
+    const std::string& path = port.adapter->pciPath();
+    return std::tuple(path.empty(), busIdOf(path), port.adapter->name(), port.number);
   };
   std::sort(survey.usable.begin(), survey.usable.end(),
             [&](const Port& a, const Port& b) { return key(a) < key(b); });
@@ -86,19 +94,21 @@ Survey surveyPorts() {
 
 DeviceInfo infoOf(const Port& port) {
   const Adapter& adapter = *port.adapter;
+  const ibv_port_attr state = adapter.queryPort(port.number);
   return {.transport = Transport::kVerbs,
           .name = port.name(),
           .pciPath = adapter.pciPath(),
-          .guid = be64toh(adapter.limits().node_guid),
+          .guid = be64toh(adapter.limits().sys_image_guid),
           .port = port.number,
-          .megabitsPerSecond = megabitsOf(adapter.queryPort(port.number)),
+          .isInfiniBand = state.link_layer == IBV_LINK_LAYER_INFINIBAND,
+          .megabitsPerSecond = megabitsOf(port, state),
           // A software device copies with the CPU, whatever module is loaded.
           .gpuByPeerMemory = !adapter.pciPath().empty() && peerMemoryLoaded(),
           .gpuByDmaBuf = adapter.takesDmaBuf()};
 }
 
-VerbsDevice::VerbsDevice(const Port& port, const SocketAddress& listenAddress)
-    : Device(infoOf(port), listenAddress), port_(port) {}
+VerbsDevice::VerbsDevice(const Port& port, DeviceInfo info, const SocketAddress& listenAddress)
+    : Device(std::move(info), listenAddress), port_(port) {}
 
 std::unique_ptr<RmaEndpoint> VerbsDevice::makeRmaEndpoint(const RmaConfig& config) {
   return verbs::makeRmaEndpoint(shared_from_this(), port_, config);
@@ -108,7 +118,13 @@ std::vector<std::shared_ptr<Device>> openDevices(const std::vector<Port>& ports)
   const SocketAddress listenAddress = socketInterfaces().front().address;
   std::vector<std::shared_ptr<Device>> devices;
   devices.reserve(ports.size());
-  for (const Port& port : ports) devices.push_back(std::make_shared<VerbsDevice>(port, listenAddress));
+  for (const Port& port : ports) {
+    // Each function of a card calls its port 1, and NCCL takes equal GUIDs and ports for one cable.
+    DeviceInfo info = infoOf(port);
+    info.port = 1 + static_cast<int>(std::ranges::count(
+                        devices, info.guid, [](const auto& earlier) { return earlier->info().guid; }));
+    devices.push_back(std::make_shared<VerbsDevice>(port, std::move(info), listenAddress));
+  }
   return devices;
 }
 

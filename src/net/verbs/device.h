@@ -17,7 +17,7 @@ DeviceInfo infoOf(const Port& port);
 
 class VerbsDevice final : public Device {
  public:
-  VerbsDevice(const Port& port, const SocketAddress& listenAddress);
+  VerbsDevice(const Port& port, DeviceInfo info, const SocketAddress& listenAddress);
 
   [[nodiscard]] const Port& port() const { return port_; }
   std::unique_ptr<RmaEndpoint> makeRmaEndpoint(const RmaConfig& config) override;

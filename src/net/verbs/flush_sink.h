@@ -12,12 +12,14 @@ class FlushSink {
       : page_(std::make_unique<Page>()),
         region_(adapter.pin({page_.get(), sizeof(Page)}, IBV_ACCESS_LOCAL_WRITE)) {}
 
-  // `loop` is connected to itself; `unfinished` is as in QueuePair::post().
+  // `loop` is connected to itself; `unfinished` is as in QueuePair::Request.
   void postRead(QueuePair& loop, uint64_t address, uint32_t remoteKey, uint32_t* unfinished) const {
-    ibv_sge sink{reinterpret_cast<uintptr_t>(page_.get()), 1, region_->lkey};
-    ibv_send_wr work{.sg_list = &sink, .num_sge = 1, .opcode = IBV_WR_RDMA_READ};
-    work.wr.rdma = {address, remoteKey};
-    loop.post(work, false, true, unfinished);
+    loop.post({.opcode = IBV_WR_RDMA_READ,
+               .local = {reinterpret_cast<uintptr_t>(page_.get()), 1, region_->lkey},
+               .remoteAddress = address,
+               .remoteKey = remoteKey,
+               .signal = true,
+               .unfinished = unfinished});
   }
 
  private:

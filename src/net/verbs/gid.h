@@ -13,6 +13,9 @@ struct Gid {
 
   [[nodiscard]] bool isIpv4() const;
   [[nodiscard]] bool isLinkLocal() const;
+  // On InfiniBand, where a GID that leads through a router holds the LID to send to; else that is 0.
+  [[nodiscard]] uint16_t subnet() const;
+  [[nodiscard]] uint16_t floatingLid() const;
   [[nodiscard]] std::string toString() const;  // "1 (10.0.0.1, RoCE v2)"
   bool operator==(const Gid&) const = default;
 
@@ -21,8 +24,10 @@ struct Gid {
   Kind kind = Kind::kInfiniBand;
 };
 
-// The entry that EPCCL_IB_GID_INDEX names. Without that: RoCE v2 before v1, routable before link-local, IPv4
-// before IPv6, then the lowest index. `port` is for errors.
+// On RoCE, the entry that EPCCL_IB_GID_INDEX names. Without that: within EPCCL_IB_ADDR_RANGE, RoCE v2 before
+// v1, routable before link-local, of this network namespace before another's, of EPCCL_IB_ADDR_FAMILY, then
+// the lowest index. On InfiniBand, the first that leads through routers, or else the first. `port` is for
+// errors.
 Gid chooseGid(std::span<const Gid> table, const std::string& port);
 
 }  // namespace epccl::net::verbs

@@ -37,6 +37,8 @@ Library bindAll() {
   file->bind(library.destroyCq, "ibv_destroy_cq");
   file->bind(library.createQp, "ibv_create_qp");
   file->bind(library.modifyQp, "ibv_modify_qp");
+  file->bindOptional(library.queryEce, "ibv_query_ece");
+  file->bindOptional(library.setEce, "ibv_set_ece");
   file->bind(library.destroyQp, "ibv_destroy_qp");
   file->bind(library.statusText, "ibv_wc_status_str");
   file->bind(library.eventText, "ibv_event_type_str");

@@ -35,6 +35,8 @@ struct Library {
   decltype(&ibv_destroy_cq) destroyCq;
   decltype(&ibv_create_qp) createQp;
   decltype(&ibv_modify_qp) modifyQp;
+  decltype(&ibv_query_ece) queryEce;  // Both are null before rdma-core 31.
+  decltype(&ibv_set_ece) setEce;
   decltype(&ibv_destroy_qp) destroyQp;
   decltype(&ibv_wc_status_str) statusText;
   decltype(&ibv_event_type_str) eventText;

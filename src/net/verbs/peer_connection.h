@@ -2,90 +2,98 @@
 
 #include <deque>
 
-#include "net/interface/rma_endpoint.h"
+#include "net/interface/rma.h"
 #include "net/verbs/queue_pair.h"
 #include "net/verbs/watcher.h"
 
 namespace epccl::net::verbs {
 
-// The queue pairs between two RMA endpoints. A put is an RDMA write, and a control message is one or more
-// sends. Sends go round the pairs and are taken in that order, and a write uses the pair of the next send. So
-// no control message overtakes a put.
+// The queue pairs between two RMA endpoints. A put is an RDMA write with its tag as immediate data, and puts
+// go round the data pairs. A control message is one or more sends on a pair of its own, so that it never
+// queues behind rows.
 class PeerConnection {
  public:
   static constexpr uint32_t kFragmentBytes = 512;
 
+  struct Depths {
+    uint32_t writes;     // That a data pair may have in flight,
+    uint32_t arrivals;   // and that it takes before the endpoint has looked.
+    uint32_t fragments;  // Both, of the control pair.
+  };
   struct Shared {
     Port port;
     ConnectionInfo info;  // Its memory is the endpoint's memory.
     uint32_t localKey;
     bool onGpu;
     Retries retries;
-    uint32_t depth;  // Of each queue.
+    Depths depths;
     ibv_cq* completions;
+    bool routesAdaptively = false;
+    QueuePair::Load inFlight{};  // Over all connections.
   };
 
   static constexpr int peerOf(const ibv_wc& completion) {
-    return static_cast<int>(indexOf(completion) / kMostQueuePairs);
+    return static_cast<int>(QueuePair::indexOf(completion) / kIndicesAPeer);
   }
 
   // `watched` is the pairs' context, and must outlive them.
-  PeerConnection(const Shared& shared, int peer, Watched& watched);
+  PeerConnection(Shared& shared, int peer, Watched& watched);
+  PeerConnection(const PeerConnection&) = delete;
+  PeerConnection& operator=(const PeerConnection&) = delete;
+  ~PeerConnection();
 
   [[nodiscard]] const ConnectionInfo& local() const { return local_; }
-  void connect(const ConnectionInfo& remote, const SocketAddress& address);
+  void connect(const ConnectionInfo& remote, const SocketAddress& address,
+               const QueuePair::WhileRetrying& whileRetrying = {});
   // A full-size packet on every path finds a bad route or a switch's small MTU now, not in mid-run.
   void probe(size_t offset);
 
-  void put(size_t from, size_t to, size_t bytes);
-  void sendControl(std::string_view message);
-  // Hands the device what it has room for, and says whether that was anything.
+  // False if the next pair has no room.
+  bool put(const Put& put);
+  void sendControl(std::string_view message) { messages_.emplace_back(message); }
+  // Hands the device what it has room for, with one doorbell a pair, and says whether that was anything.
   bool issue();
-  [[nodiscard]] bool isIdle() const { return backlog_.empty() && unfinished_ == 0; }
+  [[nodiscard]] bool hasBacklog() const { return !messages_.empty(); }
+  [[nodiscard]] bool isIdle() const { return !hasBacklog() && inFlight_.requests == 0; }
 
   // Takes a successful completion.
-  void complete(const ibv_wc& completion);
-  // Hands over the control messages that are whole.
-  void deliver(int peer, RmaEndpoint::Handler& handler);
+  void complete(const ibv_wc& completion, Rma::Handler& handler);
 
  private:
-  struct Work {
-    size_t from;
-    size_t to;
-    size_t bytes;  // Of a put; zero for a control message.
-    std::string message;
-  };
-  struct Arrival {
-    uint32_t bytes;
-    bool endsMessage;
-  };
-  struct Qp {
+  static constexpr uint32_t kControlIndex = kMostQueuePairs;
+  static constexpr uint32_t kIndicesAPeer = 2 * kMostQueuePairs;
+
+  struct DataPair {
     QueuePair pair;
-    std::deque<Arrival> arrivals;
+    uint32_t usedReceives = 0;
   };
   struct alignas(4096) Page {  // Fork protection works on pages.
     std::array<char, 4096> bytes;
   };
 
-  static constexpr uint32_t indexOf(const ibv_wc& completion) {
-    return static_cast<uint32_t>(completion.wr_id >> 32U);
-  }
   [[nodiscard]] ibv_sge fragment(bool receives, uint64_t number) const;
-  void postWrite(QueuePair& pair, size_t from, size_t to, uint32_t bytes, bool signal);
-  bool issueOne(Work& work, QueuePair& pair);
+  void add(QueuePair& pair, const QueuePair::Request& request);
+  [[nodiscard]] QueuePair::Request writeOf(const Put& put, ibv_wr_opcode opcode) const;
+  void addFragments();
+  void takeFragment(const ibv_wc& completion, Rma::Handler& handler);
 
-  const Shared& shared_;
-  ConnectionInfo local_;
-  ConnectionInfo remote_{};
-  std::vector<Page> pages_;
-  Owned<ibv_mr> pagesRegion_;
-  std::vector<Qp> qps_;
+  Shared& shared_;
+  std::vector<DataPair> data_;
+  size_t nextPair_ = 0;
+  uint64_t remoteAddress_ = 0;
+  uint32_t remoteKey_ = 0;
+  QueuePair::Load inFlight_{};
 
-  std::deque<Work> backlog_;
-  uint32_t unfinished_ = 0;
+  std::deque<std::string> messages_;
+  size_t sentOfFirst_ = 0;
   uint64_t fragmentsSent_ = 0;
   uint64_t fragmentsTaken_ = 0;
   std::string arriving_;
+  std::vector<Page> pages_;
+  Owned<ibv_mr> pagesRegion_;
+  QueuePair control_;  // After the pages, which it may write to until it is gone.
+
+  ConnectionInfo local_;
 };
 
 }  // namespace epccl::net::verbs

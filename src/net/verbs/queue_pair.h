@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "net/verbs/adapter.h"
 #include "net/verbs/connection_info.h"
 
@@ -27,38 +29,81 @@ class QueuePair {
     unsigned remoteAccess;
   };
 
+  struct Request {
+    ibv_wr_opcode opcode;
+    ibv_sge local;
+    uint64_t remoteAddress = 0;
+    uint32_t remoteKey = 0;
+    uint32_t immediate = 0;
+    bool mayInline = false;          // The CPU may read `local`.
+    bool signal = false;             // Otherwise it gets a completion only to free the queue.
+    uint32_t* unfinished = nullptr;  // Decremented when the request is known to be done.
+  };
+
+  struct Load {
+    void operator+=(const Load& more) { *this = {requests + more.requests, bytes + more.bytes}; }
+    void operator-=(const Load& less) { *this = {requests - less.requests, bytes - less.bytes}; }
+
+    uint64_t requests;
+    uint64_t bytes;
+  };
+
+  // It throws to end the wait.
+  using WhileRetrying = std::function<void(const std::string& doing)>;
+
+  static constexpr uint32_t indexOf(const ibv_wc& completion) {
+    return static_cast<uint32_t>(completion.wr_id >> 32U);
+  }
+
   QueuePair(const Port& port, ibv_cq* completions, void* context, const Shape& shape);
 
   [[nodiscard]] uint32_t number() const { return pair_->qp_num; }
+  // What it offers, or once connected what was agreed.
+  [[nodiscard]] Ece ece() const;
   void connect(const ConnectionInfo& local, const ConnectionInfo& remote, uint32_t remoteNumber,
-               const Retries& retries);
+               const Retries& retries, const WhileRetrying& whileRetrying = {});
 
-  [[nodiscard]] bool hasRoom() const { return posted_ - retired_ < owners_.size(); }
+  [[nodiscard]] bool hasRoom(uint32_t requests = 1) const { return posted_ + requests - retired_ <= depth_; }
   // Whether the device owes a completion.
   [[nodiscard]] bool awaitsCompletion() const { return retired_ < signalled_; }
 
-  // Posts inline if it fits and `mayInline`. Asks for a completion only if `signal`, or to free the queue.
-  // `unfinished`, if given, is decremented when the work is known to be done.
-  void post(ibv_send_wr& work, bool mayInline, bool signal, uint32_t* unfinished);
-  // Takes a send completion, which also covers all earlier work.
-  void retire(uint64_t workId);
+  // Requests gather in a chain, which takes one doorbell. postChain() says whether there were any.
+  void add(const Request& request);
+  bool postChain(bool signalLast = false) { return !chain_.empty() && ringDoorbell(signalLast); }
+  void post(const Request& request) {
+    add(request);
+    postChain();
+  }
+  // Takes a send completion, which also covers all earlier requests, and gives their sum.
+  Load retire(uint64_t workId);
 
   // Provides for `count` more immediates.
   void postReceives(uint32_t count);
-  // Provides for one more send, or with null for one more immediate.
-  void postReceive(ibv_sge* buffer);
+  // Provides for one more send.
+  void postReceive(ibv_sge buffer);
 
  private:
-  void modify(ibv_qp_attr& attributes, int mask, const char* what);
+  struct Place {  // In the send queue.
+    uint32_t* unfinished;
+    uint32_t bytes;
+  };
+
+  void modify(ibv_qp_attr& attributes, int mask, const std::string& what,
+              const WhileRetrying& whileRetrying = {});
+  bool ringDoorbell(bool signalLast);
+  void postReceiveChain(ibv_recv_wr* first);
+  Place& placeOf(uint64_t request) { return places_[request & (places_.size() - 1)]; }
 
   Port port_;
-  uint64_t idBase_;
   Owned<ibv_qp> pair_;
+  uint64_t idBase_;
+  uint32_t depth_;
   uint32_t inlineBytes_ = 0;
-  std::vector<uint32_t*> owners_;  // One for each place in the send queue.
-  uint64_t posted_ = 0;
+  uint64_t posted_ = 0;  // The chain included.
   uint64_t signalled_ = 0;
   uint64_t retired_ = 0;
+  std::vector<Place> places_;  // A power of two.
+  std::vector<Request> chain_;
 };
 
 }  // namespace epccl::net::verbs

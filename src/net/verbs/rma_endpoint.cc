@@ -13,7 +13,7 @@
 #include "base/log.h"
 #include "base/settings.h"
 #include "net/verbs/connection_info.h"
-#include "net/verbs/flush_sink.h"
+#include "net/verbs/flusher.h"
 #include "net/verbs/peer_connection.h"
 
 namespace epccl::net::verbs {
@@ -25,34 +25,21 @@ constexpr double kCloseMessageSeconds = 0.25;
 // It must fit an idle socket.
 constexpr size_t kLongestCloseMessage = 2048;
 
-// Makes what the NIC has written to a GPU safe to read there.
-class Flusher {
+// Passes on all but the puts, which wait for a flush.
+class HoldingHandler final : public Rma::Handler {
  public:
-  Flusher(const PeerConnection::Shared& shared, Watched& watched)
-      : sink_(*shared.port.adapter),
-        completions_(shared.port.adapter->createCompletionQueue(2, watched)),
-        pair_(shared.port, completions_.get(), &watched, {0, 1, 1, IBV_ACCESS_REMOTE_READ}) {
-    pair_.connect(shared.info, shared.info, pair_.number(), shared.retries);
-  }
+  HoldingHandler(Flusher& flusher, Rma::Handler& handler) : flusher_(flusher), handler_(handler) {}
 
-  // It never leaves the machine, so it takes microseconds.
-  void flush(uint64_t address, uint32_t key, double timeoutSeconds) {
-    sink_.postRead(pair_, address, key, nullptr);
-    ibv_wc completion{.status = IBV_WC_GENERAL_ERR};
-    for (const double began = coarseNow(); ibv_poll_cq(completions_.get(), 1, &completion) == 0;) {
-      if (coarseNow() - began > timeoutSeconds)
-        fail(ncclSystemError, "a flush: {}", describeSilence(timeoutSeconds));
-    }
-    if (completion.status != IBV_WC_SUCCESS) {
-      fail(ncclSystemError, "a flush: {}", describeFailure(completion.status, completion.vendor_err));
-    }
-    pair_.retire(completion.wr_id);
+  void onPut(int peer, uint32_t tag) override { flusher_.hold({peer, tag}); }
+  void onControl(int peer, std::string_view message) override { handler_.onControl(peer, message); }
+  void onClosed(int peer, const std::optional<std::string>& closeMessage,
+                const std::string& reason) override {
+    handler_.onClosed(peer, closeMessage, reason);
   }
 
  private:
-  FlushSink sink_;
-  Owned<ibv_cq> completions_;
-  QueuePair pair_;
+  Flusher& flusher_;
+  Rma::Handler& handler_;
 };
 
 class VerbsEndpoint final : public RmaEndpoint {
@@ -60,6 +47,7 @@ class VerbsEndpoint final : public RmaEndpoint {
   VerbsEndpoint(std::shared_ptr<Device> device, const Port& port, RmaConfig rmaConfig)
       : RmaEndpoint(std::move(device), std::move(rmaConfig)),
         timeout_(settings::seconds("EPCCL_TIMEOUT")),
+        mostBytesInFlight_(settings::bytes("EPCCL_IB_BYTES_IN_FLIGHT")),
         region_(port.adapter->registerMemory(config().memory)),
         shared_{port, connectionInfoAt(port), region_->localKey, region_->onGpu, Retries::fromSettings()},
         watcher_(port.adapter->watcher()),
@@ -70,8 +58,9 @@ class VerbsEndpoint final : public RmaEndpoint {
     chooseService(shared_.info, -1);
     shared_.info.memoryAddress = reinterpret_cast<uintptr_t>(config().memory.data);
     shared_.info.memoryKey = region_->remoteKey;
+    shared_.routesAdaptively = routesAdaptively(shared_.info);
     createCompletionQueue();
-    if (config().flushes) flusher_.emplace(shared_, watched_);
+    if (config().flushes) flusher_.emplace(shared_, config().targetOffset, watched_);
     logInfo("rank {}: {} uses GID {}, MTU {}", config().rank, port.name(), shared_.info.gid.toString(),
             mtuBytes(shared_.info.mtu));
   }
@@ -82,23 +71,32 @@ class VerbsEndpoint final : public RmaEndpoint {
 
   bool progress(Handler& handler) override {
     bool moved = false;
-    for (const int peer : sending_)
-      guard(peer, [&](PeerConnection& connection) { moved |= connection.issue(); });
-    moved |= takeCompletions(handler);
-    std::erase_if(sending_, [&](int peer) {
-      peers_[peer].listed = peers_[peer].connection && !peers_[peer].connection->isIdle();
-      return !peers_[peer].listed;
+    std::erase_if(issuing_, [&](int rank) {
+      guard(rank, [&](PeerConnection& connection) { moved |= connection.issue(); });
+      Peer& peer = peers_[rank];
+      peer.listed = peer.connection && peer.connection->hasBacklog();
+      return !peer.listed;
     });
-    if (const double now = coarseNow(); !moved && now - inspected_ > kInspectionSeconds) {
-      inspected_ = now;
+    moved |= takeCompletions(handler);
+    if (moved) return true;
+    if (const double now = coarseNow(); now - inspected_ > kInspectionSeconds) {
       if (watched_.broken.ringing())
         fail(ncclSystemError, "{}: {}", shared_.port.name(), watched_.broken.reason());
+      if (flusher_ && flusher_->isBusy()) {
+        if (now - flusher_->began() > timeout_)
+          fail(ncclSystemError, "a flush: {}", describeSilence(timeout_));
+        return false;  // A peer's last puts come before the news that it has left.
+      }
+      inspected_ = now;
       for (const int peer : config().peers) moved |= inspect(peer, handler);
     }
     return moved;
   }
 
-  bool drained() const override { return sending_.empty(); }
+  bool drained() const override { return issuing_.empty() && shared_.inFlight.requests == 0; }
+  bool drainedFor(int peer) const override {
+    return !peers_[peer].connection || peers_[peer].connection->isIdle();
+  }
   bool closing() const override { return false; }
 
   int prepareToSleep() override {
@@ -130,38 +128,48 @@ class VerbsEndpoint final : public RmaEndpoint {
     Watched watched;
     Alarm failed;
     std::unique_ptr<PeerConnection> connection;  // Until it fails.
-    bool listed = false;                         // In sending_.
+    bool listed = false;                         // In issuing_.
+    bool isRefused = false;                      // The handler has objected to one of its puts.
   };
 
   // Every place in every queue may hold a completion at once, when an error flushes them.
   void createCompletionQueue() {
-    constexpr size_t kPlaces = 8192;  // Over all queues of one direction, while each is deep enough.
-    constexpr size_t kLeastDepth = 32;
-    constexpr size_t kMostDepth = 256;
     const Adapter& adapter = *shared_.port.adapter;
-    const size_t pairs = std::max<size_t>(config().peers.size(), 1) * shared_.info.qpCount;
-    shared_.depth =
-        std::min({std::clamp(kPlaces / pairs, kLeastDepth, kMostDepth),
-                  static_cast<size_t>(adapter.limits().max_qp_wr), adapter.limits().max_cqe / (2 * pairs)});
-    if (shared_.depth == 0) {
+    const size_t peers = std::max<size_t>(config().peers.size(), 1);
+    const size_t dataPairs = peers * shared_.info.qpCount;
+    constexpr size_t kFlushPlaces = 2;
+    const size_t deepest = std::min<size_t>(
+        adapter.limits().max_qp_wr, (adapter.limits().max_cqe - kFlushPlaces) / (2 * (dataPairs + peers)));
+    if (deepest < 2) {
       fail(ncclSystemError, "{} cannot serve {} queue pairs; lower EPCCL_IB_QPS_PER_CONNECTION",
-           adapter.name(), pairs);
+           adapter.name(), dataPairs + peers);
     }
-    completions_ = adapter.createCompletionQueue(2 * pairs * shared_.depth, watched_, channel_.get());
+    const auto depth = [&](size_t wanted, size_t least, size_t most) {
+      return static_cast<uint32_t>(std::min(std::clamp(wanted, least, most), deepest));
+    };
+    // A sender that finds no receive pauses for far longer than one that finds its own queue full.
+    shared_.depths = {.writes = depth(8192 / dataPairs, 32, 256),
+                      .arrivals = depth(32768 / dataPairs, 64, 512),
+                      .fragments = depth(2048 / peers, 32, 128)};
+    const auto& [writes, arrivals, fragments] = shared_.depths;
+    completions_ = adapter.createCompletionQueue(
+        dataPairs * (writes + arrivals) + peers * 2 * fragments + kFlushPlaces, watched_, channel_.get());
     shared_.completions = completions_.get();
   }
 
-  Details describe(int rank) override {
+  void prepare(int rank) override {
     Peer& peer = peers_[rank];
     peer.watched.port = shared_.port.number;
     peer.watched.gid = shared_.info.gid;
     peer.watched.retrySeconds = shared_.retries.seconds();
     peer.connection = std::make_unique<PeerConnection>(shared_, rank, peer.watched);
-    return detailsOf(peer.connection->local());
   }
 
-  void join(int rank, const SocketAddress& address, const Details& theirs) override {
-    peers_[rank].connection->connect(connectionInfoIn(theirs, address), address);
+  Details describe(int rank) override { return detailsOf(peers_[rank].connection->local()); }
+
+  void join(int rank, const SocketAddress& address, const Details& theirs,
+            const CancelCheck& cancelCheck) override {
+    peers_[rank].connection->connect(connectionInfoIn(theirs, address), address, cancelCheck);
   }
 
   void attach(int rank, Socket socket) override {
@@ -173,6 +181,7 @@ class VerbsEndpoint final : public RmaEndpoint {
 
   void testPaths(const CancelCheck& cancelCheck) override {
     struct Strict final : Handler {
+      void onPut(int /*peer*/, uint32_t /*tag*/) override { fail(ncclRemoteError, "it sent a put too soon"); }
       void onControl(int /*peer*/, std::string_view /*message*/) override {
         fail(ncclRemoteError, "it sent a control message too soon");
       }
@@ -181,36 +190,40 @@ class VerbsEndpoint final : public RmaEndpoint {
         fail(ncclRemoteError, "cannot reach rank {}: {}", peer, reason);
       }
     } strict;
-    for (const int peer : config().peers)
-      sendTo(peer, [&](PeerConnection& connection) { connection.probe(config().targetOffset); });
-    while (!drained() ||
-           std::ranges::any_of(config().peers, [&](int peer) { return !peers_[peer].connection; })) {
+    for (const int peer : config().peers) {
+      peers_[peer].connection->probe(config().targetOffset);
+      list(peer);
+    }
+    const auto isUntested = [&](int peer) { return !peers_[peer].connection || !drainedFor(peer); };
+    for (auto peer = peers().begin();
+         (peer = std::find_if(peer, peers().end(), isUntested)) != peers().end();) {
       pollfd completion{prepareToSleep(), POLLIN, 0};
       if (progress(strict) || poll(&completion, 1, static_cast<int>(kInspectionSeconds * 1000)) > 0) continue;
-      cancelCheck(drained() ? "testing the paths"
-                            : fmt::format("testing the path to rank {}", sending_.front()));
+      cancelCheck(fmt::format("testing the path to rank {}", *peer));
     }
   }
 
-  void queuePut(int peer, size_t from, size_t to, size_t bytes) override {
-    sendTo(peer, [&](PeerConnection& connection) {
-      connection.put(from, to, bytes);
-      count(bytes);
-    });
-  }
-  void queueControl(int peer, std::string_view message) override {
-    sendTo(peer, [&](PeerConnection& connection) {
-      connection.sendControl(message);
-      count(message.size());
-    });
+  bool queuePut(int peer, const Put& put) override {
+    PeerConnection* connection = peers_[peer].connection.get();
+    if (connection == nullptr) return true;
+    const size_t inFlight = shared_.inFlight.bytes;
+    const bool isTooMuch =
+        mostBytesInFlight_ != 0 && inFlight != 0 && inFlight + put.bytes > mostBytesInFlight_;
+    if (isTooMuch || !connection->put(put)) return false;
+    count(put.bytes);
+    list(peer);
+    return true;
   }
 
-  template <class Use>
-  void sendTo(int rank, const Use& use) {
-    Peer& peer = peers_[rank];
-    if (!peer.connection) return;
-    use(*peer.connection);
-    if (!std::exchange(peer.listed, true)) sending_.push_back(rank);
+  void queueControl(int peer, std::string_view message) override {
+    if (!peers_[peer].connection) return;
+    peers_[peer].connection->sendControl(message);
+    count(message.size());
+    list(peer);
+  }
+
+  void list(int peer) {
+    if (!std::exchange(peers_[peer].listed, true)) issuing_.push_back(peer);
   }
 
   // A failure ends only that connection.
@@ -220,9 +233,13 @@ class VerbsEndpoint final : public RmaEndpoint {
     try {
       if (peer.connection) use(*peer.connection);
     } catch (const Error& error) {
-      peer.failed.raise(error.what(), kCloseMessageSeconds);
-      peer.connection.reset();
+      breakOff(peer, error);
     }
+  }
+
+  static void breakOff(Peer& peer, const Error& error) {
+    peer.failed.raise(error.what(), kCloseMessageSeconds);
+    peer.connection.reset();
   }
 
   bool takeCompletions(Handler& handler) {
@@ -230,24 +247,38 @@ class VerbsEndpoint final : public RmaEndpoint {
     const int count = ibv_poll_cq(completions_.get(), polled.size(), polled.data());
     if (count < 0)
       fail(ncclSystemError, "{}: the completion queue is broken; see dmesg", shared_.port.name());
-    const std::span completions(polled.data(), count);
-    const auto isControl = [](const ibv_wc& one) {
-      return one.status == IBV_WC_SUCCESS && one.opcode == IBV_WC_RECV;
-    };
-    if (flusher_ && std::ranges::any_of(completions, isControl)) {
-      flusher_->flush(shared_.info.memoryAddress + config().targetOffset, shared_.info.memoryKey, timeout_);
-    }
-    for (const ibv_wc& completion : completions) {
-      const int rank = PeerConnection::peerOf(completion);
-      guard(rank, [&](PeerConnection& connection) {
+    for (const ibv_wc& completion : std::span(polled.data(), count)) {
+      if (Flusher::owns(completion)) {
+        finishFlush(completion, handler);
+        continue;
+      }
+      guard(PeerConnection::peerOf(completion), [&](PeerConnection& connection) {
         if (completion.status != IBV_WC_SUCCESS) {
           throw Error(ncclRemoteError, describeFailure(completion.status, completion.vendor_err));
         }
-        connection.complete(completion);
-        if (isControl(completion)) connection.deliver(rank, handler);
+        if (!flusher_) return connection.complete(completion, handler);
+        HoldingHandler holding(*flusher_, handler);
+        connection.complete(completion, holding);
       });
     }
+    if (flusher_) flusher_->start();
     return count != 0;
+  }
+
+  void finishFlush(const ibv_wc& completion, Handler& handler) {
+    if (completion.status != IBV_WC_SUCCESS)
+      fail(ncclSystemError, "a flush: {}", describeFailure(completion.status, completion.vendor_err));
+    flusher_->finish(completion, [&](const Flusher::Arrival& arrival) {
+      Peer& peer = peers_[arrival.peer];
+      // The queue pairs may have broken since, as they do when a peer exits.
+      if (!peer.socket || peer.isRefused) return;
+      try {
+        handler.onPut(arrival.peer, arrival.tag);
+      } catch (const Error& error) {
+        peer.isRefused = true;
+        breakOff(peer, error);
+      }
+    });
   }
 
   // Only when the completion queue is empty, so that what the peer sent before it left has been delivered.
@@ -280,6 +311,7 @@ class VerbsEndpoint final : public RmaEndpoint {
   }
 
   double timeout_;
+  size_t mostBytesInFlight_;  // Zero for no limit.
   std::shared_ptr<const Region> region_;
   PeerConnection::Shared shared_;
   std::shared_ptr<Watcher> watcher_;
@@ -288,7 +320,7 @@ class VerbsEndpoint final : public RmaEndpoint {
   Owned<ibv_cq> completions_;
   std::optional<Flusher> flusher_;
   std::vector<Peer> peers_;
-  std::vector<int> sending_;  // Includes every peer whose connection is not idle.
+  std::vector<int> issuing_;  // Peers with work that the device has yet to be given.
   double inspected_ = 0;
 };
 
