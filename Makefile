@@ -2,7 +2,7 @@
 
 BUILD ?= build
 PREFIX ?= /usr/local
-CUDA_ARCHS ?= 80 90 100
+CUDA_ARCHS ?= 80 89 90 100 120
 WERROR ?= OFF
 JOBS ?= $(shell nproc)
 TARGETS ?= all

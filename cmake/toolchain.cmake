@@ -8,7 +8,7 @@ endif()
 set(CMAKE_BUILD_TYPE Release CACHE STRING "Release, RelWithDebInfo or Debug")
 
 # Machine code for each architecture, and PTX for the newest so that later GPUs run it too.
-set(EPCCL_CUDA_ARCHS "80 90 100" CACHE STRING "GPU architectures to compile for, oldest first")
+set(EPCCL_CUDA_ARCHS "80 89 90 100 120" CACHE STRING "GPU architectures to compile for, oldest first")
 string(REGEX MATCHALL "[^ ,;]+" archs "${EPCCL_CUDA_ARCHS}")
 list(JOIN archs " " spaced)
 if(NOT "${spaced} " MATCHES "^((native|[89][0-9]|[1-9][0-9][0-9])[af]?(-real|-virtual)? )+$")

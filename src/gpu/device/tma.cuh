@@ -24,11 +24,12 @@ class Mbarrier {
 #endif
   }
 
-  // SM90: one thread starts the TMA copy, which holds the phase open until it lands.
+  // SM90: one thread starts the TMA copy, which holds the phase open until it lands. SM120 would make a
+  // system call of a copy to shared::cluster.
   __device__ void tmaLoad(void* shared, const void* global, uint32_t bytes, uint64_t policy) {
     EPCCL_SM90(
         asm volatile("mbarrier.expect_tx.shared.b64 [%3], %2;\n"
-                     "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                     "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                      " [%0], [%1], %2, [%3], %4;" ::"r"(sharedAddress(shared)),
                      "l"(global), "r"(bytes), "r"(sharedAddress(&state_)), "l"(policy)
                      : "memory"));
