@@ -30,6 +30,12 @@ constexpr auto kTable = std::to_array<Setting>({
 
     {"EPCCL_HOSTID", nullptr, kText, "", "",
      "Splits a machine: ranks with different names never share a node. One name, or one for each rank."},
+    {"EPCCL_P2P_DISABLE", "NCCL_P2P_DISABLE", kFlag, "off", "",
+     "Use no peer access: the GPUs of a machine share pinned host memory instead."},
+    {"EPCCL_P2P_LEVEL", "NCCL_P2P_LEVEL", kChoice, "sys", "loc|nvl|pix|pxb|phb|sys|0|1|2|3|4|5",
+     "How far apart GPUs may be for peer access, as in NCCL; pix counts as pxb."},
+    {"EPCCL_MNNVL_ENABLE", "NCCL_MNNVL_ENABLE", kInteger, "2", "0..2",
+     "Share memory over multi-node NVLink: 0 never, 1 wherever there is one, 2 if that joins machines."},
     {"EPCCL_LINK_RING_BYTES", nullptr, kBytes, "0", "0..64G",
      "Bytes that a rank may have in flight to other nodes; 0 follows the engine and the nodes."},
     {"EPCCL_GPUDIRECT", nullptr, kChoice, "auto", "auto|on|off",

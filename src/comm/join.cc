@@ -11,9 +11,11 @@
 #include "comm/network.h"
 #include "comm/peer_info.h"
 #include "cpu/memory.h"
+#include "health/socket_liveness.h"
 #include "health/watchdog.h"
 #include "nccl/borrowed.h"
 #include "nccl/owned.h"
+#include "net/tcp/device.h"
 
 namespace epccl::comm {
 namespace {
@@ -55,7 +57,8 @@ ShareableMemory makeWorkspace(Allocator& allocator, const WorkspaceMap& map, uin
 }
 
 // Each node's first rank makes it, in host memory whatever the engine.
-std::unique_ptr<Memory> shareLivenessTable(memory::HandleExchange& exchange, const Topology& topology) {
+std::unique_ptr<health::Liveness> shareLivenessTable(memory::HandleExchange& exchange,
+                                                     const Topology& topology) {
   const bootstrap::Bootstrap& bootstrap = exchange.bootstrap();
   cpu::HostAllocator host;
   int first = 0;
@@ -63,7 +66,29 @@ std::unique_ptr<Memory> shareLivenessTable(memory::HandleExchange& exchange, con
   ShareableMemory made = bootstrap.rank() == first
                              ? host.allocateShareable(health::LivenessTable::bytesFor(bootstrap.ranks()))
                              : ShareableMemory{};
-  return std::move(memory::shareBlocks(exchange, topology, host, std::move(made))[first]);
+  memory::Blocks blocks = memory::shareBlocks(exchange, topology, host, std::move(made));
+  return std::make_unique<health::LivenessTable>(std::move(blocks[first]), bootstrap.rank());
+}
+
+std::unique_ptr<health::Liveness> connectLiveness(bootstrap::Bootstrap& bootstrap,
+                                                  const topology::Nodes& nodes) {
+  net::RmaConfig config{bootstrap.rank(), bootstrap.ranks()};
+  for (int peer = 0; peer < config.ranks; ++peer) {
+    if (peer != config.rank && nodes.topology.nodeOf(peer) == nodes.topology.nodeOf(config.rank))
+      config.peers.push_back(peer);
+  }
+  bootstrap::allowDescriptorsFor(config.ranks, static_cast<int>(nodes.machine.size()) * config.ranks);
+  std::unique_ptr<net::RmaEndpoint> endpoint = net::tcp::openDevices().front()->makeRmaEndpoint(config);
+  const std::vector<ListenHandle> listenHandles = bootstrap.gather(endpoint->listenHandle());
+  const Deadline deadline = bootstrap.deadline();
+  endpoint->connect(listenHandles, [&](const std::string& doing) { bootstrap.checkWhile(deadline, doing); });
+  return std::make_unique<health::SocketLiveness>(std::move(endpoint));
+}
+
+const char* nameOf(Sharing sharing) {
+  return sharing == Sharing::kFabric ? " over multi-node NVLink"
+         : sharing == Sharing::kHost ? " in host memory"
+                                     : "";
 }
 
 }  // namespace
@@ -82,7 +107,8 @@ Communicator::Communicator(const InitArgs& args, const Options& options)
     try {
       const std::vector<PeerInfo> peers = introduce(bootstrap, args, options);
       memory::HandleExchange exchange = openHandleExchange(bootstrap, args.id);
-      nodes_ = topology::findNodes(exchange, engine_->allocator(), topology::hostIdOf(rank_, ranks_));
+      nodes_ = topology::findNodes(exchange, engine_->allocator(), topology::hostIdOf(rank_, ranks_),
+                                   engine_->pciBusId());
       makeResources(exchange, peers);
     } catch (const std::exception& error) {
       bootstrap.quit(error.what());
@@ -90,9 +116,10 @@ Communicator::Communicator(const InitArgs& args, const Options& options)
     }
   }
   bootstrap::retireUniqueId(args.id);
-  logInfo("rank {} of {}: ready on {}, {} bytes of workspace, rings of {}{}", rank_, ranks_,
+  logInfo("rank {} of {}: ready on {}, {} bytes of workspace{}, rings of {}{}", rank_, ranks_,
           isSynchronous() ? "the CPU" : fmt::format("GPU {}", engine_->cudaDevice()), map_.bytes,
-          map_.ringBytes, reusesNccl() ? ", reusing the NCCL communicator" : "");
+          nameOf(engine_->allocator().sharing()), map_.ringBytes,
+          reusesNccl() ? ", reusing the NCCL communicator" : "");
 }
 
 std::vector<PeerInfo> Communicator::introduce(bootstrap::Bootstrap& bootstrap, const InitArgs& args,
@@ -142,9 +169,11 @@ void Communicator::makeResources(memory::HandleExchange& exchange, std::span<con
   for (const auto& block : workspaces_) workspaceAddresses_.push_back(block ? block->data() : nullptr);
   engine_->attach({rank_, map_, workspaceAddresses_, &status_.block(), ranksOnDevice(peers, rank_),
                    options.sms, network_ ? network_->proxyChannel() : ProxyChannel{}});
-  watchdog_ = std::make_unique<health::Watchdog>(shareLivenessTable(exchange, topology()), rank_, *engine_,
-                                                 map_, workspaceAddresses_, status_,
-                                                 network_ ? &network_->proxy() : nullptr);
+  auto liveness = allocator.sharing() == Sharing::kFabric ? connectLiveness(bootstrap, *nodes_)
+                                                          : shareLivenessTable(exchange, topology());
+  watchdog_ =
+      std::make_unique<health::Watchdog>(std::move(liveness), rank_, *engine_, map_, workspaceAddresses_,
+                                         status_, network_ ? &network_->proxy() : nullptr);
   bootstrap.barrier();
   watchdog_->start();
 }

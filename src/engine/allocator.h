@@ -1,8 +1,11 @@
 // An engine's kinds of memory, and how other processes come to map it. Failures throw Error.
 #pragma once
 
+#include <array>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
+#include <span>
 #include <variant>
 
 #include "base/descriptor.h"
@@ -17,10 +20,19 @@ class Memory {
   virtual size_t bytes() const = 0;
 };
 
+// What the ranks of a node share.
+enum class Sharing {
+  kMachine,  // the engine's own kind of memory, within a machine
+  kFabric,   // the same, across the machines that NVLink joins
+  kHost,     // pinned host memory, for GPUs without peer access
+};
+
+using FabricKey = std::array<unsigned char, 64>;
+
 // What lets another process map a block. Only the allocators look at the key, and memory/handle_exchange.cc,
 // which knows how each kind of key travels.
 struct ShareableHandle {
-  std::variant<Descriptor> key;
+  std::variant<Descriptor, FabricKey> key;
   size_t bytes = 0;
 };
 
@@ -37,6 +49,11 @@ struct NicMemory {
   bool needsFlush = false;        // a kernel may see a flag from the host before what the NIC wrote earlier
 };
 
+struct WordCopy {
+  uint64_t* to;
+  const uint64_t* from;
+};
+
 // Any thread may use an allocator, and its blocks may outlive it.
 class Allocator {
  public:
@@ -49,6 +66,15 @@ class Allocator {
   virtual std::unique_ptr<Memory> map(const ShareableHandle& handle) = 0;  // from an allocator of this kind
   // Between host memory and this kind, either way. Waits for nothing but the copy.
   virtual void copy(void* to, const void* from, size_t bytes) = 0;
+  // By the engine's own loads and stores. A GPU's copy() may take another way.
+  virtual void copyWords(std::span<const WordCopy> copies) {
+    for (const auto& [to, from] : copies) copy(to, from, sizeof *to);
+  }
+
+  // For allocateShareable() and map(). It is set while a communicator is created. False if there is no such
+  // kind.
+  virtual bool setSharing(Sharing sharing) { return sharing == Sharing::kMachine; }
+  virtual Sharing sharing() const { return Sharing::kMachine; }
 };
 
 }  // namespace epccl

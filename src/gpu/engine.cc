@@ -12,6 +12,7 @@
 #include "gpu/kernels.h"
 #include "gpu/launch/choice.h"
 #include "gpu/launch/loaded_code.h"
+#include "gpu/launch/word_copy.h"
 #include "gpu/routing/id_counts.h"
 #include "gpu/runtime/call_chain.h"
 #include "gpu/runtime/check.h"
@@ -30,7 +31,8 @@ constexpr uint64_t kRingGranule = 4096;
 
 class GpuEngine final : public Engine {
  public:
-  explicit GpuEngine(std::shared_ptr<Device> device) : device_(std::move(device)), allocator_(device_) {
+  explicit GpuEngine(std::shared_ptr<Device> device)
+      : device_(std::move(device)), allocator_(device_, launchWordCopy) {
     const SetupScope scope(device_->context());
     comm_.hasTma = settings::flag("EPCCL_BULK_COPY") && loadedCodeHasTma();
     comm_.oneShots = settings::flag("EPCCL_PHASED_KERNELS");

@@ -1,6 +1,7 @@
 #include "gpu/kernels.h"
 
 #include "gpu/launch/loaded_code.h"
+#include "gpu/launch/word_copy.h"
 #include "gpu/one_shot/launch.h"
 #include "gpu/pipelined/launch.h"
 #include "gpu/routing/id_counts.h"
@@ -17,6 +18,7 @@ void preloadKernels(uint32_t sharedBytes) {
   preloadMaskKernel();
   preloadIdCountsKernel();
   loadedCodeHasTma();  // which has a kernel too
+  preloadWordCopy();
 }
 
 void launch(KernelId kernel, const DeviceComm& comm, const DispatchCall& call, const Launch& where) {

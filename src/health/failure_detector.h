@@ -23,8 +23,7 @@ struct Departure {
 class FailureDetector {
  public:
   // The arguments must outlive the detector. `remote` is null on one node.
-  FailureDetector(WorkspaceReader& reader, LivenessTable& liveness, RemoteLiveness* remote,
-                  status::Status& status)
+  FailureDetector(WorkspaceReader& reader, Liveness& liveness, RemoteLiveness* remote, status::Status& status)
       : reader_(reader),
         liveness_(liveness),
         remote_(remote),
@@ -42,7 +41,7 @@ class FailureDetector {
   void lookAtOtherNodes();
 
   WorkspaceReader& reader_;
-  LivenessTable& liveness_;
+  Liveness& liveness_;
   RemoteLiveness* remote_;
   status::Status& status_;
   std::vector<PeerState> peerStates_;  // [R], at the last look

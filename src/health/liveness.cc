@@ -22,7 +22,7 @@ LivenessTable::Entry& LivenessTable::entry(int rank) const {
   return reinterpret_cast<Entry*>(memory_->data())[rank];
 }
 
-void LivenessTable::lockOwnEntry() {
+void LivenessTable::enter() {
   pthread_mutexattr_t attributes;
   pthread_mutexattr_init(&attributes);
   pthread_mutexattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
@@ -33,7 +33,7 @@ void LivenessTable::lockOwnEntry() {
   if (error != 0) fail(ncclSystemError, "cannot take a robust mutex: {}", errnoText(error));
 }
 
-void LivenessTable::unlockOwnEntry() { pthread_mutex_unlock(&entry(rank_).life); }
+void LivenessTable::leave() { pthread_mutex_unlock(&entry(rank_).life); }
 
 void LivenessTable::announce(PeerState state, std::string_view reason) {
   Entry& own = entry(rank_);

@@ -12,16 +12,16 @@ constexpr std::chrono::milliseconds kPeriod{100};
 
 }  // namespace
 
-Watchdog::Watchdog(std::unique_ptr<Memory> livenessTable, int rank, Engine& engine, const WorkspaceMap& map,
+Watchdog::Watchdog(std::unique_ptr<Liveness> liveness, int rank, Engine& engine, const WorkspaceMap& map,
                    std::span<std::byte* const> workspaces, status::Status& status, proxy::Proxy* proxy)
-    : liveness_(std::move(livenessTable), rank),
+    : liveness_(std::move(liveness)),
       remoteLiveness_(proxy != nullptr ? std::make_unique<RemoteLiveness>(*proxy) : nullptr),
       rank_(rank),
       engine_(engine),
       workspace_(workspaces[rank]),
       status_(status),
       reader_(engine, status.block(), rank, map, workspaces),
-      detector_(reader_, liveness_, remoteLiveness_.get(), status),
+      detector_(reader_, *liveness_, remoteLiveness_.get(), status),
       policy_(reader_, status),
       retryTimer_(reader_, remoteLiveness_.get(), status.rejectedCalls(), readRankState(engine, workspace_)) {
   std::promise<void> promise;
@@ -57,10 +57,10 @@ void Watchdog::announce(PeerState state, bool withReason) noexcept {
   try {
     const std::optional<Error> failure = withReason ? status_.finalError() : std::nullopt;
     const char* reason = failure ? failure->what() : "";
-    liveness_.announce(state, reason);
+    liveness_->announce(state, reason);
     if (remoteLiveness_) remoteLiveness_->announce(state, readRankState(engine_, workspace_), reason);
   } catch (const std::exception&) {
-    liveness_.announce(state, "");  // other nodes see the connections close
+    liveness_->announce(state, "");  // other nodes see the connections close
   }
 }
 
@@ -72,7 +72,7 @@ void Watchdog::abort(const Error& reason) {
 
 void Watchdog::run(std::promise<void> locked) {
   try {
-    liveness_.lockOwnEntry();
+    liveness_->enter();
   } catch (...) {
     return locked.set_exception(std::current_exception());
   }
@@ -85,7 +85,7 @@ void Watchdog::run(std::promise<void> locked) {
       logTrace("rank {} cannot inspect its peers: {}", rank_, error.what());
     }
   }
-  liveness_.unlockOwnEntry();
+  liveness_->leave();
 }
 
 void Watchdog::lookAround() {

@@ -21,8 +21,8 @@ namespace epccl::health {
 // found, and the retry timer.
 class Watchdog {
  public:
-  // Locks this rank's liveness entry. The arguments must outlive the watchdog. `proxy` is null on one node.
-  Watchdog(std::unique_ptr<Memory> livenessTable, int rank, Engine& engine, const WorkspaceMap& map,
+  // Enters this rank in `liveness`. The arguments must outlive the watchdog. `proxy` is null on one node.
+  Watchdog(std::unique_ptr<Liveness> liveness, int rank, Engine& engine, const WorkspaceMap& map,
            std::span<std::byte* const> workspaces, status::Status& status, proxy::Proxy* proxy);
   ~Watchdog();  // announces that the rank was destroyed
 
@@ -35,7 +35,7 @@ class Watchdog {
   void run(std::promise<void> locked);
   void lookAround();
 
-  LivenessTable liveness_;
+  std::unique_ptr<Liveness> liveness_;
   std::unique_ptr<RemoteLiveness> remoteLiveness_;  // null on one node
   int rank_;
   Engine& engine_;

@@ -1,5 +1,5 @@
-// How shareable handles travel between ranks. A descriptor can only cross a Unix socket, so today the ranks
-// within reach are those of one machine; a key of plain bytes would go in a round of the bootstrap instead.
+// How shareable handles travel between ranks. A descriptor can only cross a Unix socket, so it reaches the
+// ranks of one machine. A fabric's key goes in a round of the bootstrap, and reaches all.
 #pragma once
 
 #include <functional>
@@ -12,7 +12,8 @@
 
 namespace epccl::memory {
 
-// Both exchanges are collective, and a round of the bootstrap must lie between any two.
+// Both exchanges are collective, and a round of the bootstrap must lie between any two. Either all ranks name
+// Sharing::kFabric, or none.
 class HandleExchange {
  public:
   using Receiver = std::function<void(int peer, const ShareableHandle* handle)>;
@@ -26,10 +27,10 @@ class HandleExchange {
 
   // Offers the peers `own`, which may be null, and calls `receive` for each peer within reach, with null if
   // it offers nothing. Returns the others.
-  std::vector<int> exchangeHandles(const ShareableHandle* own, const Receiver& receive);
+  std::vector<int> exchangeHandles(Sharing sharing, const ShareableHandle* own, const Receiver& receive);
 
   // Gives each rank its entry of `words`, and returns what each gave this one; 0 if it is out of reach.
-  std::vector<uint64_t> exchangeWords(std::span<const uint64_t> words);
+  std::vector<uint64_t> exchangeWords(Sharing sharing, std::span<const uint64_t> words);
 
  private:
   bootstrap::Bootstrap& bootstrap_;

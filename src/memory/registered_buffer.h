@@ -18,8 +18,9 @@ class RegisteredBuffer {
   // Null if this rank has none, or has freed it.
   [[nodiscard]] const Memory* ownBlock() const { return blocks_[rank_].get(); }
   // While there is an own block: [R] in the engine's memory, its address for each rank, or 0 on another node.
+  // Null without peer access.
   [[nodiscard]] const uint64_t* peerAddresses() const {
-    return reinterpret_cast<const uint64_t*>(peerAddresses_->data());
+    return peerAddresses_ ? reinterpret_cast<const uint64_t*>(peerAddresses_->data()) : nullptr;
   }
 
   // Gives up this rank's view of a rank's block, which may be its own.

@@ -36,7 +36,8 @@ Blocks shareBlocks(HandleExchange& exchange, const Topology& topology, Allocator
       reason = error.what();
     }
   };
-  for (const int peer : exchange.exchangeHandles(own.block ? &own.handle : nullptr, map)) {
+  for (const int peer :
+       exchange.exchangeHandles(allocator.sharing(), own.block ? &own.handle : nullptr, map)) {
     if (isLocal(peer)) unmapped.push_back(peer);
   }
   std::ranges::sort(unmapped);

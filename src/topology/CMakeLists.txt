@@ -1,1 +1,2 @@
-epccl_add_library(epccl_topology SOURCES cpu_quota.cc machine.cc nic.cc nodes.cc LINK epccl_memory epccl_net epccl::hwloc)
+epccl_add_library(epccl_topology SOURCES cpu_quota.cc machine.cc nic.cc nodes.cc nvlink.cc peer_rules.cc
+                  LINK epccl_memory epccl_net epccl::hwloc)

@@ -1,4 +1,4 @@
-// Finds the nodes: sets of ranks that have proved that they can all map each other's memory.
+// Finds the nodes: sets of ranks that have proved that they can all read and write each other's memory.
 #pragma once
 
 #include <string>
@@ -22,7 +22,9 @@ std::string hostIdOf(int rank, int ranks);
 // access need not be transitive, so each rank joins the first node with all of whose ranks it shares.
 std::vector<int> partition(const std::vector<std::vector<uint16_t>>& mapped);
 
-// Collective. Ranks with different host ids never share a node.
-Nodes findNodes(memory::HandleExchange& exchange, Allocator& allocator, const std::string& hostId);
+// Collective. It also sets what the allocator shares. Ranks with different host ids never share a node. `gpu`
+// is a PCI bus id, or "" for the CPU.
+Nodes findNodes(memory::HandleExchange& exchange, Allocator& allocator, const std::string& hostId,
+                const std::string& gpu);
 
 }  // namespace epccl::topology

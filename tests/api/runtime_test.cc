@@ -37,6 +37,20 @@ TEST_P(Runtime, TraceNamesTheKernelOfEachCall) {
   }
 }
 
+TEST_P(Runtime, WithoutPeerAccessRanksShareHostMemory) {
+  testing::internal::CaptureStderr();
+  run({.ranks = 2, .environment = {{"NCCL_P2P_DISABLE", "1"}, {"EPCCL_DEBUG", "info"}}, .nodes = "1"},
+      [](Rank& rank) {
+        void* buffer = nullptr;
+        REQUIRE_OK(epcclMemAlloc(rank.comm, &buffer, 8 << 20));
+        for (const int tokens : {3, 300})
+          Step(rank, randomRouting({2, 4, 2}, {tokens}), {}, {.rowsAt = buffer}).runAndCheck();
+        REQUIRE_OK(epcclMemFree(rank.comm, buffer));
+      });
+  const std::string log = testing::internal::GetCapturedStderr();
+  EXPECT_NE(log.find("workspace in host memory"), std::string::npos) << log;
+}
+
 void* driverFunction(const char* name) {
   void* address = nullptr;
   cudaDriverEntryPointQueryResult found{};

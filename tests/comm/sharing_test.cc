@@ -81,7 +81,7 @@ topology::Nodes findPairs(bootstrap::Bootstrap& bootstrap, const std::string& ho
     if (peer / 2 != bootstrap.rank() / 2) addresses[peer].name = randomValue<Token>();
   }
   memory::HandleExchange exchange(bootstrap, std::move(ipcSocket), addresses);
-  return topology::findNodes(exchange, allocator, hostId);
+  return topology::findNodes(exchange, allocator, hostId, "");
 }
 
 TEST(FindingNodes, RanksOfOneMachineThatCannotShareMemoryGetOneWarning) {

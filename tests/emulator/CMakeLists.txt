@@ -23,13 +23,18 @@ target_link_options(epccl_emulator PRIVATE ${undefined} LINKER:-z,defs)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
   "${undefined};-fno-sanitize-recover=all;-fno-strict-aliasing;-Wno-unknown-pragmas;-include;emulator/builtins.h")
 
+# A program that is linked to it finds it in place of the real NVML.
+add_library(emulated_nvml SHARED nvml.cc)
+set_target_properties(emulated_nvml PROPERTIES OUTPUT_NAME nvidia-ml SOVERSION 1 CXX_VISIBILITY_PRESET default
+                                               LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}")
+
 # epccl_add_emulated(<name> <program>) links a program's objects again, with the emulator first, so
 # that the linker takes nothing from the CUDA runtime or from what nvcc compiled.
 function(epccl_add_emulated name program)
   add_executable(${name} $<TARGET_OBJECTS:${program}>)
   get_target_property(libraries ${program} LINK_LIBRARIES)
   list(TRANSFORM libraries REPLACE "^epccl$" epccl_api)
-  target_link_libraries(${name} PRIVATE epccl_emulator ${libraries})
+  target_link_libraries(${name} PRIVATE epccl_emulator emulated_nvml ${libraries})
   target_link_options(${name} PRIVATE LINKER:--no-as-needed) # or it is dropped before the archives need it
   set_target_properties(${name} PROPERTIES LINKER_LANGUAGE CXX RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests")
 endfunction()
@@ -44,12 +49,12 @@ epccl_register_tests(gpu_test_emulated LABEL host ENVIRONMENT EPCCL_TEST_REQUIRE
 # These need a real GPU, or take as long as all the others together.
 set(left_out Huge.* Layer.* Split.WhatExceedsTheCapacity* Graphs.QueuedReplays* Waiting.ACallTimesOutInTheMiddle*
              Sizes.FarMoreTokens* BlockingLaunches.*)
-set(reads_the_trace Runtime.TraceNames*)
+set(read_the_log Runtime.TraceNames* Runtime.WithoutPeerAccess*)
 set(many_ranks ManyRanks.* Crowd.* Property.ThirtyFive*)
-list(APPEND left_out ${many_ranks} ${reads_the_trace})
+list(APPEND left_out Machines.* Racks.* ${many_ranks} ${read_the_log})
 list(JOIN left_out ":Gpu/" left_out)
 epccl_add_emulated(api_test_emulated api_test)
-target_sources(api_test_emulated PRIVATE kernel_log.cc)
+target_sources(api_test_emulated PRIVATE kernel_log.cc peer_access_test.cc)
 set(environment EPCCL_TEST_REQUIRE_GPU=1 EPCCL_TEST_SMALL=1 EPCCL_TEST_TIMEOUT=50)
 set(kernel_log "${CMAKE_CURRENT_BINARY_DIR}/kernel-log")
 epccl_register_tests(api_test_emulated LABEL host FILTER "Gpu/*-Gpu/${left_out}"
@@ -62,8 +67,19 @@ set_tests_properties(host.emulated.EmptyKernelLog PROPERTIES LABELS host FIXTURE
 add_test(NAME host.emulated.EveryKernelHasRun COMMAND api_test_emulated --gtest_filter=KernelLog.*)
 set_tests_properties(host.emulated.EveryKernelHasRun PROPERTIES LABELS host FIXTURES_REQUIRED kernel_log
                      ENVIRONMENT "EPCCL_TEST_KERNEL_LOG=${kernel_log}")
-add_test(NAME host.emulated.Trace COMMAND api_test_emulated --gtest_filter=Gpu/${reads_the_trace})
-set_tests_properties(host.emulated.Trace PROPERTIES LABELS host TIMEOUT 120 ENVIRONMENT "${environment}")
+list(JOIN read_the_log ":Gpu/" read_the_log)
+add_test(NAME host.emulated.Log COMMAND api_test_emulated --gtest_filter=Gpu/${read_the_log})
+set_tests_properties(host.emulated.Log PROPERTIES LABELS host TIMEOUT 120 ENVIRONMENT "${environment}")
+
+# Other machines than ours. Ranks that NVLink joins share no Unix socket and no host memory.
+set(four_gpus ${environment} EPCCL_TEST_EMULATED_GPUS=4 EPCCL_TEST_GPUS=4)
+add_test(NAME host.emulated.Machines COMMAND api_test_emulated --gtest_filter=Gpu/Machines.*)
+set_tests_properties(host.emulated.Machines PROPERTIES LABELS host TIMEOUT 200 ENVIRONMENT "${four_gpus}")
+epccl_test_on_nodes(host emulated.nvlink api_test_emulated ENGINE Gpu NODES 1
+                    CASES Waiting.Abort Waiting.APeersAbort Death. Masking.Survivors SharedMemory. Processes.
+                    ENVIRONMENT ${four_gpus} EPCCL_TEST_EMULATED_CLIQUE=4 EPCCL_MNNVL_ENABLE=1)
+epccl_test_on_nodes(host emulated.nvlink.namespaces api_test_emulated ENGINE Gpu NODES 1 CASES Racks.
+                    ENVIRONMENT ${four_gpus} THROUGH "${PROJECT_SOURCE_DIR}/tests/api/in_two_namespaces")
 
 # Up to 72 ranks, on nine GPUs. Their threads would starve other tests.
 list(JOIN many_ranks ":Gpu/" many_ranks)

@@ -68,6 +68,8 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   *properties = {};
   std::strcpy(properties->name, "Emulated GPU");
   std::memset(properties->uuid.bytes, device + 1, sizeof properties->uuid.bytes);
+  properties->pciDomainID = 0xe000;
+  properties->pciBusID = device;
   properties->major = 9;
   properties->multiProcessorCount = kSms;
   properties->sharedMemPerBlockOptin = kMaxSharedBytes;

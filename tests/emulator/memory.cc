@@ -5,7 +5,9 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <cstring>
+#include <filesystem>
 #include <map>
 #include <mutex>
 
@@ -69,6 +71,33 @@ cudaError_t release(void* pointer) {
 
 CUresult resultOf(bool succeeded) { return succeeded ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE; }
 void* pointerTo(CUdeviceptr address) { return reinterpret_cast<void*>(address); }
+
+constexpr int kHost = -1;
+enum PeerAccess { kRefused, kWorks, kLosesWrites };
+
+std::string pathOf(int process, int file) {
+  return "/proc/" + std::to_string(process) + "/fd/" + std::to_string(file);
+}
+
+// A memfd's name says where the memory lies, and whether it is shared over a fabric.
+struct Origin {
+  int device = kHost;
+  int onFabric = 0;
+
+  static Origin of(int file) {
+    Origin origin;
+    const std::string name = std::filesystem::read_symlink(pathOf(getpid(), file));
+    if (std::sscanf(name.c_str(), "/memfd:gpu-memory %d %d", &origin.device, &origin.onFabric) != 2)
+      misuse("%s is no handle", name.c_str());
+    return origin;
+  }
+  std::string name() const { return "gpu-memory " + std::to_string(device) + " " + std::to_string(onFabric); }
+};
+
+struct FabricHandle {
+  int process;
+  int file;
+};
 
 }  // namespace
 
@@ -171,10 +200,15 @@ CUresult cuMemGetAllocationGranularity(size_t* granularity, const CUmemAllocatio
 }
 
 CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes,
-                     const CUmemAllocationProp* /*properties*/, unsigned long long /*flags*/) {
+                     const CUmemAllocationProp* properties, unsigned long long /*flags*/) {
+  const Origin origin{
+      properties->location.type == CU_MEM_LOCATION_TYPE_DEVICE ? properties->location.id : kHost,
+      properties->requestedHandleTypes == CU_MEM_HANDLE_TYPE_FABRIC};
+  if ((origin.onFabric != 0 || origin.device == kHost) && setting("EPCCL_TEST_EMULATED_REFUSALS", 0) != 0)
+    return CUDA_ERROR_NOT_PERMITTED;
   if (bytes == 0 || bytes % kGranularity != 0) return CUDA_ERROR_INVALID_VALUE;
   if (bytes > kMemoryBytes) return CUDA_ERROR_OUT_OF_MEMORY;
-  const int file = memfd_create("gpu-memory", MFD_CLOEXEC);
+  const int file = memfd_create(origin.name().c_str(), MFD_CLOEXEC);
   if (file < 0) return CUDA_ERROR_OPERATING_SYSTEM;
   *handle = file;
   // Only the start, where a workspace has its control words: poisoning its rings would slow every test.
@@ -187,14 +221,27 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
   return resultOf(close(static_cast<int>(handle)) == 0);
 }
 
-CUresult cuMemExportToShareableHandle(void* descriptor, CUmemGenericAllocationHandle handle,
-                                      CUmemAllocationHandleType /*type*/, unsigned long long /*flags*/) {
-  return resultOf((*static_cast<int*>(descriptor) = dup(static_cast<int>(handle))) >= 0);
+CUresult cuMemExportToShareableHandle(void* key, CUmemGenericAllocationHandle handle,
+                                      CUmemAllocationHandleType type, unsigned long long /*flags*/) {
+  const int file = static_cast<int>(handle);
+  if ((type == CU_MEM_HANDLE_TYPE_FABRIC) != (Origin::of(file).onFabric != 0))
+    return CUDA_ERROR_INVALID_VALUE;
+  if (type != CU_MEM_HANDLE_TYPE_FABRIC) return resultOf((*static_cast<int*>(key) = dup(file)) >= 0);
+  const FabricHandle exported{getpid(), file};
+  std::memcpy(key, &exported, sizeof exported);
+  return CUDA_SUCCESS;
 }
 
-CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* descriptor,
-                                        CUmemAllocationHandleType /*type*/) {
-  const int file = fcntl(static_cast<int>(reinterpret_cast<intptr_t>(descriptor)), F_DUPFD_CLOEXEC, 0);
+CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* key,
+                                        CUmemAllocationHandleType type) {
+  int file = -1;
+  if (type == CU_MEM_HANDLE_TYPE_FABRIC) {
+    FabricHandle imported{};
+    std::memcpy(&imported, key, sizeof imported);
+    file = open(pathOf(imported.process, imported.file).c_str(), O_RDWR | O_CLOEXEC);
+  } else {
+    file = fcntl(static_cast<int>(reinterpret_cast<intptr_t>(key)), F_DUPFD_CLOEXEC, 0);
+  }
   *handle = file;
   return resultOf(file >= 0);
 }
@@ -213,11 +260,18 @@ CUresult cuMemAddressFree(CUdeviceptr address, size_t bytes) {
 CUresult cuMemMap(CUdeviceptr address, size_t bytes, size_t /*offset*/, CUmemGenericAllocationHandle handle,
                   unsigned long long /*flags*/) {
   const int file = static_cast<int>(handle);
+  const int owner = Origin::of(file).device;
+  const int64_t access = owner == kHost || owner == currentDevice()
+                             ? int64_t{kWorks}
+                             : setting("EPCCL_TEST_EMULATED_PEER_ACCESS", kWorks);
+  if (access == kRefused) return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
+  const int flags = MAP_FIXED | (access == kLosesWrites ? MAP_PRIVATE : MAP_SHARED);
   return resultOf(lseek(file, 0, SEEK_END) == static_cast<off_t>(bytes) &&
-                  mmap(pointerTo(address), bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, file, 0) != MAP_FAILED);
+                  mmap(pointerTo(address), bytes, PROT_NONE, flags, file, 0) != MAP_FAILED);
 }
 
 CUresult cuMemSetAccess(CUdeviceptr address, size_t bytes, const CUmemAccessDesc* access, size_t /*count*/) {
+  if (access->location.type != CU_MEM_LOCATION_TYPE_DEVICE) return CUDA_SUCCESS;
   remember(pointerTo(address), bytes, MemoryKind::kDevice, access->location.id);
   return resultOf(mprotect(pointerTo(address), bytes, PROT_READ | PROT_WRITE) == 0);
 }

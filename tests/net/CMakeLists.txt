@@ -31,7 +31,7 @@ set(on_fabric EPCCL_TEST_SMALL=1 EPCCL_TEST_KEEP=1 EPCCL_LINK_RING_BYTES=1 EPCCL
 epccl_test_on_nodes(host fabric api_test_on_fabric ENGINE Cpu NODES 2x2 CASES ${cases} Property.DefaultSettings
                     ENVIRONMENT ${on_fabric} EPCCL_IB_BYTES_IN_FLIGHT=20K)
 epccl_test_on_nodes(gpu fabric api_test_on_fabric ENGINE Gpu NODES 2x2 CASES ${cases} Property.DefaultSettings
-                    ENVIRONMENT ${on_fabric} EPCCL_TEST_TIMEOUT=20)
+                    ENVIRONMENT ${on_fabric} EPCCL_TEST_TIMEOUT=20 EPCCL_TEST_GPUDIRECT=1)
 
 epccl_add_test(fabric_test LABEL host FILTER "-Gpu/*" SOURCES fabric_test.cc LINK epccl_test_support epccl_api fake_verbs)
 if(COMMAND epccl_add_emulated)
@@ -41,7 +41,7 @@ if(COMMAND epccl_add_emulated)
   epccl_add_emulated(api_test_on_fabric_emulated api_test_on_fabric)
   target_sources(api_test_on_fabric_emulated PRIVATE $<TARGET_OBJECTS:api_test>)
   epccl_test_on_nodes(host emulated.fabric api_test_on_fabric_emulated ENGINE Gpu NODES 2x2 CASES ${cases}
-                      ENVIRONMENT ${on_fabric} ${emulated})
+                      ENVIRONMENT ${on_fabric} ${emulated} EPCCL_TEST_GPUDIRECT=1)
   epccl_test_on_nodes(host emulated.failures api_test_emulated ENGINE Gpu NODES 2x2
                       CASES Waiting.Abort Waiting.APeersAbort Death. Masking.Survivors
                       ENVIRONMENT ${emulated} EPCCL_LINK_RING_BYTES=256K)

@@ -2,11 +2,13 @@
 
 #include <filesystem>
 #include <fstream>
+#include <map>
 #include <thread>
 
 #include "base/helpers.h"
 #include "topology/cpu_quota.h"
 #include "topology/nic.h"
+#include "topology/peer_rules.h"
 
 namespace epccl::topology {
 namespace {
@@ -211,6 +213,20 @@ TEST(Machine, BindsOnlyTheCallingThread) {
     EXPECT_EQ(allowedCpus(), server.cpusNear(id(11), before));
   }).join();
   EXPECT_EQ(Machine::discover().cpusNear("", before), allowedCpus());
+}
+
+TEST(PeerRules, FollowNcclsLevels) {
+  // From the first GPU: itself, its switch, its NUMA node, and the other. No NVLink joins them.
+  const std::map<std::string, int> allowed{{"LOC", 0}, {"NVL", 1}, {"PIX", 2}, {"PXB", 2}, {"PHB", 3},
+                                           {"SYS", 4}, {"0", 0},   {"3", 3},   {"5", 4},   {"C2C", 4}};
+  for (const auto& [level, count] : allowed) {
+    const ScopedVariable variable("NCCL_P2P_LEVEL", level.c_str());
+    PeerRules rules(eightAndEight(),
+                    [](const std::string&, const std::string&) { return std::optional(false); });
+    int index = 0;
+    for (const int bus : {1, 2, 3, 5})
+      EXPECT_EQ(rules.allow(id(1), id(bus)), index++ < count) << level << " " << bus;
+  }
 }
 
 }  // namespace

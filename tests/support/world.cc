@@ -147,6 +147,8 @@ void live(Rank& rank, Board& board, const Body& body, std::latch& finished, epcc
     epcclCommInfo_t info = EPCCL_COMM_INFO_INITIALIZER;
     REQUIRE_OK(epcclCommGetInfo(rank.comm, &info));
     if (rank.nodeCount() > 1) REQUIRE_EQ(info.nodes, rank.nodeCount());
+    if (info.nodes > 1 && environmentNumber("EPCCL_TEST_GPUDIRECT", 0) != 0)
+      REQUIRE_EQ(info.linkRings, epcclLinkRingsGpu);
     rank.barrier();
     body(rank);
     kept != nullptr ? rank.wait() : rank.engine.synchronize();

@@ -6,6 +6,7 @@
 //   EPCCL_TEST_SMALL=1         far fewer steps, and no huge cases
 //   EPCCL_TEST_NODES=2x4       splits the ranks into nodes (nodes.h); a test of another size gets the nearest
 //   EPCCL_TEST_DIRECT=1        plans route directly between nodes
+//   EPCCL_TEST_GPUDIRECT=1     the link rings must lie in GPU memory
 //   EPCCL_TEST_KEEP=1          cases hand their communicator on; for those that leave it healthy
 //   EPCCL_TEST_NAMESPACE=path  the second of two nodes runs in that network namespace
 #pragma once

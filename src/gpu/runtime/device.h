@@ -39,6 +39,7 @@ class Device {
 
   const Context& context() const { return context_; }
   const DeviceTraits& traits() const { return traits_; }
+  cudaStream_t stream() const { return stream_; }  // for work that waits for nothing
 
   void* allocate(size_t bytes);
   void free(void* block) noexcept;

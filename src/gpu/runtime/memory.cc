@@ -10,13 +10,20 @@
 #include <utility>
 
 #include "base/error.h"
+#include "gpu/runtime/check.h"
 #include "gpu/runtime/driver.h"
 #include "protocol/portable.h"
 
 namespace epccl::gpu {
 namespace {
 
-constexpr auto kHandleType = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+static_assert(sizeof(FabricKey) == sizeof(CUmemFabricHandle));
+
+int attributeOf(const Device& device, CUdevice_attribute name) {
+  int value = 0;
+  check(driver().cuDeviceGetAttribute(&value, name, device.context().device()), "cuDeviceGetAttribute");
+  return value;
+}
 
 Descriptor adoptExported(int exported) {
   Descriptor owned(exported);
@@ -61,7 +68,8 @@ class PinnedBlock final : public Block {
 // is built in steps, so that the destructor can undo those that succeeded.
 class SharedBlock final : public Block {
  public:
-  using Block::Block;
+  SharedBlock(std::shared_ptr<Device> device, size_t bytes, Sharing sharing)
+      : Block(std::move(device), bytes), sharing_(sharing) {}
 
   ~SharedBlock() override {
     const SetupScope scope(device_->context());
@@ -73,8 +81,8 @@ class SharedBlock final : public Block {
   void create(bool forNic = false) {
     CUmemAllocationProp properties{};
     properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-    properties.requestedHandleTypes = kHandleType;
-    properties.location = location();
+    properties.requestedHandleTypes = handleType();
+    properties.location = sharing_ == Sharing::kHost ? nearestHost() : location();
     properties.allocFlags.gpuDirectRDMACapable = forNic ? 1 : 0;
     size_t granularity = 0;
     check(driver().cuMemGetAllocationGranularity(&granularity, &properties,
@@ -84,18 +92,21 @@ class SharedBlock final : public Block {
     const CUresult result =
         rounded < bytes_ ? CUDA_ERROR_OUT_OF_MEMORY : driver().cuMemCreate(&handle_, rounded, &properties, 0);
     if (result != CUDA_SUCCESS) {
-      fail(ncclUnhandledCudaError, "cannot allocate {} bytes of shared memory on GPU {}: {}", bytes_,
-           properties.location.id, errorText(result));
+      fail(ncclUnhandledCudaError, "cannot allocate {} bytes of shared {}memory on GPU {}: {}", bytes_,
+           sharing_ == Sharing::kHost ? "host " : "", device_->traits().ordinal, errorText(result));
     }
     hasHandle_ = true;
     bytes_ = rounded;
   }
 
   ShareableHandle exportHandle() const {
-    int exported = -1;
-    check(driver().cuMemExportToShareableHandle(&exported, handle_, kHandleType, 0),
-          "cuMemExportToShareableHandle");
-    return {adoptExported(exported), bytes_};
+    const auto exported = [&](auto key) {
+      check(driver().cuMemExportToShareableHandle(&key, handle_, handleType(), 0),
+            "cuMemExportToShareableHandle");
+      return key;
+    };
+    if (sharing_ == Sharing::kFabric) return {exported(FabricKey{}), bytes_};
+    return {adoptExported(exported(-1)), bytes_};
   }
 
   // Once mapped. Empty if the driver has none to give.
@@ -108,9 +119,11 @@ class SharedBlock final : public Block {
 
   void import(const ShareableHandle& theirs) {
     isPeers_ = true;
-    const int descriptor = std::get<Descriptor>(theirs.key).get();
-    void* const shareable = reinterpret_cast<void*>(static_cast<uintptr_t>(descriptor));
-    checkAccess(driver().cuMemImportFromShareableHandle(&handle_, shareable, kHandleType),
+    void* const shareable =
+        sharing_ == Sharing::kFabric
+            ? const_cast<FabricKey*>(&std::get<FabricKey>(theirs.key))
+            : reinterpret_cast<void*>(static_cast<uintptr_t>(std::get<Descriptor>(theirs.key).get()));
+    checkAccess(driver().cuMemImportFromShareableHandle(&handle_, shareable, handleType()),
                 "cuMemImportFromShareableHandle");
     hasHandle_ = true;
   }
@@ -119,11 +132,28 @@ class SharedBlock final : public Block {
     check(driver().cuMemAddressReserve(&address_, bytes_, 0, 0, 0), "cuMemAddressReserve");
     checkAccess(driver().cuMemMap(address_, bytes_, 0, handle_, 0), "cuMemMap");
     data_ = reinterpret_cast<void*>(address_);
-    const CUmemAccessDesc access{location(), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    checkAccess(driver().cuMemSetAccess(address_, bytes_, &access, 1), "cuMemSetAccess");
+    openTo(location());
+    if (sharing_ == Sharing::kHost) openTo(nearestHost());  // the driver may copy with the CPU
   }
 
  private:
+  void openTo(CUmemLocation user) const {
+    const CUmemAccessDesc access{user, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    checkAccess(driver().cuMemSetAccess(address_, bytes_, &access, 1), "cuMemSetAccess");
+  }
+
+  CUmemAllocationHandleType handleType() const {
+    return sharing_ == Sharing::kFabric ? CU_MEM_HANDLE_TYPE_FABRIC
+                                        : CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  }
+
+  CUmemLocation nearestHost() const {
+    CUmemLocation host{};
+    host.type = CU_MEM_LOCATION_TYPE_HOST_NUMA;
+    host.id = max(attributeOf(*device_, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID), 0);
+    return host;
+  }
+
   CUmemLocation location() const {
     CUmemLocation here{};
     here.type = CU_MEM_LOCATION_TYPE_DEVICE;
@@ -133,13 +163,16 @@ class SharedBlock final : public Block {
 
   // The owner's GPU may be hidden from this process, so trying is the only way to learn of peer access.
   void checkAccess(CUresult result, const char* what) const {
-    if (!isPeers_ || result == CUDA_SUCCESS || result == CUDA_ERROR_OUT_OF_MEMORY) return check(result, what);
+    if (!isPeers_ || sharing_ != Sharing::kMachine || result == CUDA_SUCCESS ||
+        result == CUDA_ERROR_OUT_OF_MEMORY)
+      return check(result, what);
     fail(ncclUnhandledCudaError,
          "GPU {} cannot map a peer's memory ({}: {}); the two GPUs need peer access, which "
          "`nvidia-smi topo -p2p r` shows",
          device_->traits().ordinal, what, errorText(result));
   }
 
+  Sharing sharing_;
   CUmemGenericAllocationHandle handle_ = 0;
   bool hasHandle_ = false;
   CUdeviceptr address_ = 0;
@@ -173,7 +206,7 @@ std::unique_ptr<Memory> DeviceAllocator::allocateHost(size_t bytes) {
 
 ShareableMemory DeviceAllocator::allocateShareable(size_t bytes) {
   const SetupScope scope(device_->context());
-  auto block = std::make_unique<SharedBlock>(device_, bytes);
+  auto block = std::make_unique<SharedBlock>(device_, bytes, sharing_);
   block->create();
   ShareableHandle handle = block->exportHandle();
   block->map();
@@ -182,26 +215,34 @@ ShareableMemory DeviceAllocator::allocateShareable(size_t bytes) {
 
 std::unique_ptr<Memory> DeviceAllocator::map(const ShareableHandle& handle) {
   const SetupScope scope(device_->context());
-  auto block = std::make_unique<SharedBlock>(device_, handle.bytes);
+  auto block = std::make_unique<SharedBlock>(device_, handle.bytes, sharing_);
   block->import(handle);
   block->map();
   return block;
 }
 
+void DeviceAllocator::copyWords(std::span<const WordCopy> copies) {
+  const PinnedBlock list(device_, copies.size_bytes());
+  std::memcpy(list.data(), copies.data(), copies.size_bytes());
+  const SetupScope scope(device_->context());
+  copier_({reinterpret_cast<const WordCopy*>(list.data()), copies.size()}, device_->stream());
+  check(cudaStreamSynchronize(device_->stream()), "using peer access (EPCCL_P2P_DISABLE=1 does without)");
+}
+
+bool DeviceAllocator::setSharing(Sharing sharing) {
+  sharing_ = sharing;
+  return true;  // only allocating tells whether the driver grants it
+}
+
 NicMemory DeviceAllocator::allocateForNic(size_t bytes) {
   const SetupScope scope(device_->context());
-  const auto attribute = [&](CUdevice_attribute name) {
-    int value = 0;
-    check(driver().cuDeviceGetAttribute(&value, name, device_->context().device()), "cuDeviceGetAttribute");
-    return value;
-  };
-  if (attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) == 0) return {};
-  auto block = std::make_unique<SharedBlock>(device_, bytes);
+  if (attributeOf(*device_, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) == 0) return {};
+  auto block = std::make_unique<SharedBlock>(device_, bytes, Sharing::kMachine);
   block->create(true);
   block->map();
   Descriptor dmaBuf = block->exportDmaBuf();
 #ifdef __x86_64__
-  const bool ordered = attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) >=
+  const bool ordered = attributeOf(*device_, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) >=
                        CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER;  // no other GPU reads link rings
 #else
   const bool ordered = false;  // on Grace, rows may come over PCIe and flags over C2C, which nothing orders

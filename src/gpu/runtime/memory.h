@@ -11,7 +11,10 @@ namespace epccl::gpu {
 
 class DeviceAllocator final : public Allocator {
  public:
-  explicit DeviceAllocator(std::shared_ptr<Device> device) : device_(std::move(device)) {}
+  using WordCopier = void (*)(std::span<const WordCopy> copies, cudaStream_t stream);  // launches a kernel
+
+  DeviceAllocator(std::shared_ptr<Device> device, WordCopier copier)
+      : device_(std::move(device)), copier_(copier) {}
 
   std::unique_ptr<Memory> allocate(size_t bytes) override;
   std::unique_ptr<Memory> allocateHost(size_t bytes) override;
@@ -19,9 +22,14 @@ class DeviceAllocator final : public Allocator {
   NicMemory allocateForNic(size_t bytes) override;
   std::unique_ptr<Memory> map(const ShareableHandle& handle) override;
   void copy(void* to, const void* from, size_t bytes) override { device_->copy(to, from, bytes); }
+  void copyWords(std::span<const WordCopy> copies) override;
+  bool setSharing(Sharing sharing) override;
+  Sharing sharing() const override { return sharing_; }
 
  private:
   std::shared_ptr<Device> device_;
+  WordCopier copier_;
+  Sharing sharing_ = Sharing::kMachine;
 };
 
 // Throws ncclInvalidArgument, naming the argument, unless kernels on that GPU can use memory at `pointer`.

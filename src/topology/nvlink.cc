@@ -1,0 +1,67 @@
+#include "topology/nvlink.h"
+
+#include "base/shared_library.h"
+
+namespace epccl::topology {
+namespace {
+
+// NVML's ABI, since the toolkit's header for it is optional. Its functions return 0 for success.
+using NvmlDevice = struct NvmlDeviceData*;
+struct FabricInfo {
+  unsigned version = sizeof(FabricInfo) | 2U << 24;
+  std::array<uint8_t, 16> cluster{};
+  int status = 0;
+  unsigned clique = 0;
+  unsigned char state = 0;
+  unsigned health = 0;
+};
+constexpr unsigned char kFabricCompleted = 3;
+constexpr int kNvlinkCapability = 2;
+
+// Null if NVML or that function is missing.
+template <class Function>
+Function* nvml(const char* name) {
+  static const std::optional<SharedLibrary> library = [] {
+    std::optional<SharedLibrary> loaded = SharedLibrary::load("libnvidia-ml.so.1");
+    int (*init)() = nullptr;
+    if (loaded) loaded->bindOptional(init, "nvmlInit_v2");
+    return init != nullptr && init() == 0 ? loaded : std::nullopt;
+  }();
+  Function* function = nullptr;
+  if (library) library->bindOptional(function, name);
+  return function;
+}
+
+template <class... Args>
+bool askNvml(const char* name, Args... args) {
+  auto* const function = nvml<int(Args...)>(name);
+  return function != nullptr && function(args...) == 0;
+}
+
+NvmlDevice nvmlDeviceOf(const std::string& gpu) {
+  NvmlDevice device = nullptr;
+  return askNvml("nvmlDeviceGetHandleByPciBusId_v2", gpu.c_str(), &device) ? device : nullptr;
+}
+
+}  // namespace
+
+Clique cliqueOf(const std::string& gpu) {
+  NvmlDevice device = nvmlDeviceOf(gpu);
+  FabricInfo info;
+  if (device == nullptr || !askNvml("nvmlDeviceGetGpuFabricInfoV", device, &info)) return {};
+  if (info.state != kFabricCompleted || info.status != 0 || info.cluster == Clique{}.cluster) return {};
+  return {info.cluster, info.clique};
+}
+
+std::optional<bool> areJoinedByNvlink(const std::string& gpu, const std::string& other) {
+  NvmlDevice first = nvmlDeviceOf(gpu);
+  NvmlDevice second = nvmlDeviceOf(other);
+  int status = 0;
+  if (first == nullptr || second == nullptr ||
+      !askNvml("nvmlDeviceGetP2PStatus", first, second, kNvlinkCapability, &status)) {
+    return std::nullopt;
+  }
+  return status == 0;
+}
+
+}  // namespace epccl::topology
