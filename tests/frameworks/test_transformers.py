@@ -46,7 +46,7 @@ def save(config: transformers.PretrainedConfig, folder: str) -> transformers.Pre
 
 @pytest.mark.parametrize(("name", "most"), [("granite", None), ("mixtral", None), ("gpt-oss", 16)])
 def test_a_sharded_model_learns_and_generates_as_a_whole_one(
-    name: str, most: int | None, folder: str, monkeypatch: pytest.MonkeyPatch
+    name: str, most: int | None, nodes: int, folder: str, monkeypatch: pytest.MonkeyPatch
 ) -> None:
     whole, loaded = save(CONFIGS[name], folder), {}
     each = -(-CONFIGS[name].num_local_experts // RANKS)
@@ -58,7 +58,9 @@ def test_a_sharded_model_learns_and_generates_as_a_whole_one(
         set_parameter(model, key, value, *rest)
 
     monkeypatch.setattr(core_model_loading, "set_param_for_module", spy)
-    model = from_pretrained(folder, max_tokens=most)
+    group = dist.new_group()
+    model = from_pretrained(folder, group, max_tokens=most)
+    assert epccl.communicator(group).nodes == nodes
     assert max((size for key, size in loaded.items() if ".experts." in key), default=0) <= each
 
     prompts = torch.randint(1, 64, (RANKS, 1, 5), generator=torch.Generator().manual_seed(1))
