@@ -75,6 +75,16 @@ def pending(tensor: Tensor) -> Tensor:
     return collectives.AsyncCollectiveTensor(tensor.clone())
 
 
+class Pending(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: object, tensor: Tensor) -> Tensor:
+        return pending(tensor)
+
+    @staticmethod
+    def backward(ctx: object, grads: Tensor) -> Tensor:
+        return grads
+
+
 def negated_view(tensor: Tensor) -> Tensor:
     return torch._neg_view(-tensor)
 
@@ -153,7 +163,7 @@ def test_a_tensor_that_is_not_plain_memory_is_resolved_or_refused() -> None:
 
 def test_gradients_pass_a_pending_collective_and_a_subclass() -> None:
     comm, batch = epccl.communicator(), Batch()
-    for change in RESOLVED[1:] + [lambda x: collectives._FromTorchTensor.apply(x * 1)]:
+    for change in RESOLVED[1:] + [Pending.apply]:
         x = batch.x.float().requires_grad_()
         changed = change(x)
         got = epccl.dispatch(comm, changed, batch.ids, experts=12)
