@@ -119,6 +119,7 @@ format: ## format the C++ and CUDA sources in place
 measure: ## measure the published figures on one GPU, beside their targets, and redraw their chart
 	@$(MAKE) all TARGETS='all proxy_bench'
 	@$(MAKE) all TARGETS=epccl-perf BUILD='$(BUILD)-delay' CMAKE_FLAGS='$(CMAKE_FLAGS) -DEPCCL_LINK_DELAY_NS=2000'
+	@$(MAKE) all TARGETS=epccl-perf BUILD='$(BUILD)-long-delay' CMAKE_FLAGS='$(CMAKE_FLAGS) -DEPCCL_LINK_DELAY_NS=4000'
 	tools/measure --build '$(BUILD)' --json '$(BUILD)/figures.json'; status=$$?; \
 	  [ $$status = 1 ] || tools/chart '$(BUILD)/figures.json' && exit $$status
 
@@ -142,7 +143,8 @@ abi: ## add the header's new functions, constants and fields to pkg/abi.txt; ref
 	@$(MAKE) all TARGETS=abi
 
 clean: ## remove the BUILD folder and its lint, sanitizer, benchmark and wheel twins
-	@for folder in '$(BUILD)' '$(BUILD)-lint' '$(BUILD)-asan' '$(BUILD)-tsan' '$(BUILD)-fuzz' '$(BUILD)-delay' '$(BUILD)-wheel'; do \
+	@for folder in '$(BUILD)' '$(BUILD)-lint' '$(BUILD)-asan' '$(BUILD)-tsan' '$(BUILD)-fuzz' '$(BUILD)-delay' '$(BUILD)-long-delay' \
+	  '$(BUILD)-wheel'; do \
 	  if [ -e "$$folder/CMakeCache.txt" ]; then rm -rf "$$folder"; fi; \
 	done
 

@@ -287,7 +287,7 @@ typedef struct {
 
   int64_t* expertLoad;      /* [L] added to: slots routed to each expert */
   int64_t* waitNanoseconds; /* [R] added to: how long this rank waited for each peer to join the call */
-  int32_t* incomplete; /* [1] 1 if the communicator has failed and the output cannot be trusted, else 0 */
+  int32_t* incomplete;      /* [1] 1 if a failure or a rank lost halfway has spoilt the output, else 0 */
 } epcclDispatchOut_t;
 #define EPCCL_DISPATCH_OUT_INITIALIZER                                                                  \
   {                                                                                                     \
@@ -319,8 +319,8 @@ typedef struct {
   ncclDataType_t type;      /* [agreed] ncclBfloat16, ncclFloat16 or ncclFloat32 */
   int64_t hidden;           /* [agreed] need not be that of the dispatch */
   const float* weightGrads; /* slot array, with EPCCL_WEIGHT_GRADS */
-  /* [T, K], with EPCCL_TOKEN_WEIGHTS, which makes the plan's maxTokens [agreed]. For callers who have no
-   * weights at dispatch. It costs a trip to the experts, before which a split call can send no rows. */
+  /* [T, K], with EPCCL_TOKEN_WEIGHTS. For callers who have no weights at dispatch. Unless the batch is small,
+   * it costs a trip to the experts, before which a split call can send no rows. */
   const float* tokenWeights;
 } epcclCombineIn_t;
 #define EPCCL_COMBINE_IN_INITIALIZER \

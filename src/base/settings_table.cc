@@ -24,7 +24,11 @@ constexpr auto kTable = std::to_array<Setting>({
     {"EPCCL_BULK_COPY", nullptr, kFlag, "on", "",
      "Use TMA copies on SM90 and later; off selects the SM80 vector path."},
     {"EPCCL_PHASED_KERNELS", nullptr, kFlag, "on", "",
-     "Let small batches take the one-shot kernels, for lower latency."},
+     "Let small batches be pushed, or take the one-shot kernels, for lower latency."},
+    {"EPCCL_PUSH_TOKENS", nullptr, kInteger, "-1", "-1..2048",
+     "The largest batch that a rank pushes to its peers, or 0 for none. With -1 it is 256, or 48 in a whole "
+     "call "
+     "on a GPU that ranks share."},
     {"EPCCL_FIRST_STEP", nullptr, kInteger, "1", "0..4294967295",
      "First sequence number, to test wrap-around."},
 

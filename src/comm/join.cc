@@ -33,19 +33,24 @@ bool decideReuse(std::span<const PeerInfo> peers, int rank) {
   return verdict.reuse;
 }
 
-WorkspaceMap agreeOnMap(bootstrap::Bootstrap& bootstrap, const Engine& engine,
-                        std::span<const PeerInfo> peers, const Topology& topology) {
+WorkspaceMap agreeOnMap(bootstrap::Bootstrap& bootstrap, Engine& engine, std::span<const PeerInfo> peers,
+                        const Topology& topology) {
   const Options& options = peers.front().options;
+  // An inbox in host memory would be polled across PCIe.
+  const bool pushes =
+      engine.cudaDevice() >= 0 && topology.nodes() == 1 && engine.allocator().sharing() != Sharing::kHost;
   uint64_t ringBytes = options.ringBytes;
   if (ringBytes == 0) {  // different GPUs may suggest different sizes
     const uint64_t suggested = engine.defaultRingBytes(bootstrap.ranks(), fewestRanksOnDevice(peers));
     ringBytes = std::ranges::max(bootstrap.gather(suggested));
+    if (pushes) ringBytes = std::min(ringBytes, mostRingBytesBesideInbox(bootstrap.ranks()));
   }
   const uint64_t linkRingBytes = options.linkRingBytes != 0
                                      ? options.linkRingBytes
                                      : defaultLinkRingBytes(topology, engine.cudaDevice() >= 0);
   return WorkspaceMap::make({bootstrap.ranks(), ringBytes, options.splitTokens, options.splitRowBytes,
-                             topology.nodes() > 1 ? &topology : nullptr, linkRingBytes, options.masking});
+                             topology.nodes() > 1 ? &topology : nullptr, linkRingBytes, options.masking,
+                             pushes});
 }
 
 ShareableMemory makeWorkspace(Allocator& allocator, const WorkspaceMap& map, uint32_t firstStep) {
@@ -53,6 +58,7 @@ ShareableMemory makeWorkspace(Allocator& allocator, const WorkspaceMap& map, uin
   std::vector<std::byte> image(map.scratchOffset);
   writeInitialImage(map, firstStep, image.data());
   allocator.copy(workspace.block->data(), image.data(), image.size());
+  allocator.clear(workspace.block->data() + map.inbox.offset, map.inbox.bytes);
   return workspace;
 }
 

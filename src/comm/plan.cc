@@ -96,12 +96,10 @@ void Plan::dispatch(DispatchCall& call, cudaStream_t stream) {
   communicator_->finishCall();
 }
 
-// A few weights travel as signals, where a dispatch has its counts.
+// A relayed combine has no ring from a token's rank to its experts, and the CPU engine no launch to save.
 bool Plan::takesTwoSteps(const CombineCall& call) const {
-  const WorkspaceMap& map = communicator_->map();
   return (call.in.flags & EPCCL_TOKEN_WEIGHTS) != 0 &&
-         (communicator_->isSynchronous() || map.spansNodes() ||
-          int64_t{view_.maxTokens} * view_.topk > map.countsStride);
+         (communicator_->isSynchronous() || communicator_->map().hasRelays(view_.path));
 }
 
 Plan::WeightsThenCombine Plan::inTwoSteps(CombineCall combine) const {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstring>
+
 #include "engine/allocator.h"
 
 namespace epccl::cpu {
@@ -13,6 +15,7 @@ class HostAllocator final : public Allocator {
   ShareableMemory allocateShareable(size_t bytes) override;
   std::unique_ptr<Memory> map(const ShareableHandle& handle) override;
   void copy(void* to, const void* from, size_t bytes) override;
+  void clear(void* memory, size_t bytes) override { std::memset(memory, 0, bytes); }
 };
 
 }  // namespace epccl::cpu

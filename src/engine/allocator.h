@@ -66,6 +66,7 @@ class Allocator {
   virtual std::unique_ptr<Memory> map(const ShareableHandle& handle) = 0;  // from an allocator of this kind
   // Between host memory and this kind, either way. Waits for nothing but the copy.
   virtual void copy(void* to, const void* from, size_t bytes) = 0;
+  virtual void clear(void* memory, size_t bytes) = 0;  // to zeros; waits as copy() does
   // By the engine's own loads and stores. A GPU's copy() may take another way.
   virtual void copyWords(std::span<const WordCopy> copies) {
     for (const auto& [to, from] : copies) copy(to, from, sizeof *to);

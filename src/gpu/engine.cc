@@ -28,6 +28,7 @@ constexpr int kAutomaticSms = 24;
 constexpr uint64_t kLinkRingBytes = 14 << 20;    // covers NVLink's bandwidth x delay
 constexpr uint64_t kCachedRingBytes = 35 << 20;  // of all the ranks on one GPU, so that they stay in its L2
 constexpr uint64_t kRingGranule = 4096;
+constexpr int kSharedGpuPushTokens = 48;  // beyond it, the copies for all ranks crowd one L2
 
 class GpuEngine final : public Engine {
  public:
@@ -77,6 +78,11 @@ class GpuEngine final : public Engine {
     maxSms_ = sms / std::max(wiring.ranksOnDevice, 1);
     sharedGpuSms_ = wiring.ranksOnDevice > 1 ? maxSms_ / 2 * 2 : 0;
     defaultSms_ = std::min(wiring.sms > 0 ? wiring.sms : kAutomaticSms, maxSms_);
+
+    const auto pushTokens = static_cast<int>(settings::integer("EPCCL_PUSH_TOKENS"));
+    comm_.splitPushTokens = pushTokens >= 0 ? pushTokens : kDefaultPushTokens;
+    comm_.pushTokens = pushTokens < 0 && sharedGpuSms_ != 0 ? kSharedGpuPushTokens : comm_.splitPushTokens;
+    comm_.sharedBytes = device_->traits().sharedBytes;
 
     std::vector<std::byte*> workspaces(wiring.workspaces.begin(), wiring.workspaces.end());
     std::ranges::replace(workspaces, nullptr, wiring.proxy.signals);
@@ -149,9 +155,7 @@ class GpuEngine final : public Engine {
     if (traces_) logTrace("rank {}: kernel {} on up to {} SMs", comm_.rank, kKernels[kernel].name, blocks);
     if (wakeProxy_) wakeProxy_();  // first, since a launch may block
     const ContextScope scope(device_->context());
-    chain_->append(stream, [&] {
-      launch(kernel, comm_, call, {blocks, device_->traits().sharedBytes, stream, sharedGpuSms_});
-    });
+    chain_->append(stream, [&] { launch(kernel, comm_, call, {blocks, stream, sharedGpuSms_}); });
   }
 
   void enqueue(const MaskRequest& request, cudaStream_t stream) {

@@ -4,12 +4,15 @@
 #include "gpu/launch/word_copy.h"
 #include "gpu/one_shot/launch.h"
 #include "gpu/pipelined/launch.h"
+#include "gpu/push/launch.h"
 #include "gpu/routing/id_counts.h"
 #include "gpu/step/masks.h"
 
 namespace epccl::gpu {
 
 void preloadKernels(uint32_t sharedBytes) {
+  preloadPushDispatch(sharedBytes);
+  preloadPushCombine(sharedBytes);
   preloadOneShotDispatch(sharedBytes);
   preloadOneShotCombine(sharedBytes);
   preloadPipelinedDispatch(sharedBytes);
@@ -22,12 +25,14 @@ void preloadKernels(uint32_t sharedBytes) {
 }
 
 void launch(KernelId kernel, const DeviceComm& comm, const DispatchCall& call, const Launch& where) {
+  if (kKernels[kernel].algorithm == Algorithm::kPushDispatch) return launchPush(kernel, comm, call, where);
   if (kKernels[kernel].algorithm == Algorithm::kOneShotDispatch)
     return launchOneShot(kernel, comm, call, where);
   launchPipelined(kernel, comm, call, where);
 }
 
 void launch(KernelId kernel, const DeviceComm& comm, const CombineCall& call, const Launch& where) {
+  if (kKernels[kernel].algorithm == Algorithm::kPushCombine) return launchPush(kernel, comm, call, where);
   if (kKernels[kernel].algorithm == Algorithm::kOneShotCombine)
     return launchOneShot(kernel, comm, call, where);
   launchPipelined(kernel, comm, call, where);

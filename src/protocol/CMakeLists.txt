@@ -1,1 +1,1 @@
-epccl_add_library(epccl_protocol SOURCES fault.cc plan.cc tiling.cc topology.cc workspace.cc LINK epccl_base)
+epccl_add_library(epccl_protocol SOURCES fault.cc inbox.cc plan.cc tiling.cc topology.cc workspace.cc LINK epccl_base)

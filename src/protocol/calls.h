@@ -13,7 +13,8 @@
 namespace epccl {
 
 // The first half of a split call sends its header and stages the items that need no credit, which are
-// those numbered below the ring's depth. The second half does everything else.
+// those numbered below the ring's depth. The second half does everything else. A first half
+// that pushes sends all its rows instead.
 enum class Half : uint32_t { kWhole, kFirst, kSecond };
 
 struct CallCommon {
@@ -50,7 +51,7 @@ struct DispatchCall {
 struct CombineCall {
   CallCommon common;
   PlanView plan;
-  epcclCombineIn_t in;    // EPCCL_TOKEN_WEIGHTS only on the GPU, where the weights fit a rank's counts
+  epcclCombineIn_t in;    // EPCCL_TOKEN_WEIGHTS only on the GPU, and not through relays
   epcclCombineOut_t out;  // weightGrads null without its flag
   int64_t rowBytes;
   // The rows could be read where they lie: rank-major, no weights or gradients, aligned to 16 bytes.

@@ -24,18 +24,31 @@ enum HeaderField : int {
   kFieldRouting = kHostFields,  // the step at which the plan was routed
   kFieldPlacement,              // placementHash() of that routing
   kAgreedFields,
-  // Different for each reader.
-  kFieldCount = kAgreedFields,  // route, dispatch: tokens for the reader; combine: its rows held in place
+  // Different for each reader. Route, dispatch: tokens for the reader. Combine: its rows held in place, or
+  // the tokens whose weights lead its ring (gpu/rows/token_weights.cuh).
+  kFieldCount = kAgreedFields,
   // Combine: the reader's address of those rows, or 0 if they are staged. All-to-all: bytes for the reader.
   // Route and dispatch, to another node: tokens for the reader's whole group.
+  // A call that pushes has what it Pushed in the low word, and a dispatch its PushedCounts in the high one.
   kFieldLow,
   kFieldHigh,
   kHeaderFields,
-  // Not part of the header: tells a rank whose rows were read in place that the reader has finished.
+  // Not part of the header: tells a rank whose rows were read in place that the reader has finished. Between
+  // ranks that push, with masking on: 1 if this one goes on to stage, and 0 if not.
   kFieldFinished = kHeaderFields,
   // Nor is this, which a rank writes for itself when masking is on: 1 if the peer takes part in the call.
   kFieldVerdict,
   kHeaderStride = 16
+};
+
+// What a rank has put into its peers' inboxes. Unless all say the same, they stage their rows after all.
+// These lie below the alignment of rows that are read in place.
+enum class Pushed : uint32_t { kNothing, kRows, kSums };
+inline constexpr uint32_t kPushedMask = 3;
+
+struct PushedCounts {
+  uint16_t slots;   // for the reader
+  uint16_t tokens;  // in all
 };
 
 }  // namespace epccl

@@ -15,7 +15,12 @@ size_t PlanView::layOut(int ranks, bool spansNodes, std::byte* memory) {
   take(rankOffsets, ranks + 1);
   take(recvRows, maxRecvTokens * slots);
   take(recvWeights, maxRecvTokens * slots);
-  if (!spansNodes) return used;
+  if (!spansNodes) {
+    take(slotIndices, min<size_t>(maxTokens * slots, kMaxSmallBatchSlots));
+    take(recvSlotCounts, ranks);
+    take(recvSlotRows, min(maxRecvTokens * slots, static_cast<size_t>(ranks) * kMaxSmallBatchSlots));
+    return used;
+  }
   take(linkIndices, maxTokens * slots);
   take(sentLinkCounts, ranks);
   take(recvLinkIndices, maxRecvTokens);

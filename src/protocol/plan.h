@@ -26,7 +26,13 @@ struct alignas(16) PlanState {
   int32_t tokens;
   uint32_t splitStep;  // of the call that epcclComplete finishes
   int32_t keptTokens;  // rank-major: received rows that the latest dispatch had room for
+  // 1 + the largest batch of any rank, if the latest dispatch was routed, pushed by all, and dropped nothing
+  // here. Else 0, and the arrays for pushed rows hold nothing.
+  uint32_t pushedTokens;
+  uint64_t unused;  // padding would be copied byte by byte
 };
+
+inline constexpr int kMaxSmallBatchSlots = 2048;  // of a rank that pushes, or stages in one shot
 
 struct PlanView {
   int32_t experts;
@@ -47,6 +53,11 @@ struct PlanView {
   int32_t* rankOffsets;  // [R + 1]
   int32_t* recvRows;     // [maxRecvTokens, K] each slot's output row; -1 if another rank's or dropped
   float* recvWeights;    // [maxRecvTokens, K]
+
+  // For pushed rows, on one node. A source's slots for one rank are numbered in order.
+  int32_t* slotIndices;     // [maxTokens, K]
+  int32_t* recvSlotCounts;  // [R]
+  int32_t* recvSlotRows;    // each source's output rows in that order, from K times its first pair on
 
   // Only across nodes. A link's tokens are all those for the group behind it, numbered in order.
   int32_t* linkIndices;      // [maxTokens, K] the token's number, at its last slot for each link; else -1

@@ -1,8 +1,9 @@
-// The control word: all that a rank ever writes into a peer's memory.
+// The control word: all that a rank writes into a peer's memory, outside its inbox.
 #pragma once
 
 #include <cstdint>
 
+#include "epccl.h"
 #include "protocol/portable.h"
 
 #ifndef EPCCL_LINK_DELAY_NS
@@ -13,6 +14,11 @@ namespace epccl {
 
 // Non-zero only in the benchmark build that imitates a link's latency on one GPU.
 inline constexpr uint32_t kLinkDelayNs = EPCCL_LINK_DELAY_NS;
+
+// Step n uses bank n % kBanks. A rank starts step n only after finishing n - 2, for which it read every
+// peer's header of n - 2, which each sent only after finishing n - 4. So a bank is idle when its turn
+// comes, and no call begins or ends by waiting for credits.
+inline constexpr uint32_t kBanks = 2 * EPCCL_SPLIT_DEPTH;
 
 // A 32-bit value under the number of the step that wrote it. It is written and read whole, so it needs
 // no fence of its own, is never reset, and cannot be mistaken for another call's.

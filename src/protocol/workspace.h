@@ -7,14 +7,11 @@
 
 #include "epccl.h"
 #include "protocol/header.h"
+#include "protocol/inbox.h"
 #include "protocol/signal.h"
+#include "protocol/topology.h"
 
 namespace epccl {
-
-// Step n uses bank n % kBanks. A rank starts step n only after finishing n - 2, for which it read every
-// peer's header of n - 2, which each sent only after finishing n - 4. So a bank is idle when its turn
-// comes, and no call begins or ends by waiting for credits.
-inline constexpr uint32_t kBanks = 2 * EPCCL_SPLIT_DEPTH;
 
 inline constexpr uint32_t kMaxMailboxDepth = 1U << kCellBits;
 inline constexpr int kMaxRoutingParts = 32;  // blocks that share the routing of a large batch
@@ -30,7 +27,9 @@ struct RankState {
   uint32_t readersDone;     // blocks of this launch that have finished reading peers in place
   uint64_t peerRows;
   uint64_t netRows;
-  uint32_t evictedBy;  // the one word that peers write: 1 + a rank that has left this one out
+  uint32_t met;                // launch shares of the blocks that have come to a barrier of their grid
+  uint32_t evictedBy;          // written by peers: 1 + a rank that has left this one out
+  uint64_t portsBusyUntil[2];  // written by peers too, with a link delay: sending and receiving
 };
 
 // One int32 for each rank, in the workspace, when masking is on.
@@ -46,10 +45,14 @@ struct WorkspaceNeeds {
   uint64_t ringBytes;
   int64_t splitTokens = 0;  // a bank grows to hold these
   int64_t splitRowBytes = 0;
-  const class Topology* topology = nullptr;
+  const Topology* topology = nullptr;
   uint64_t linkRingBytes = 0;
   bool masking = false;
+  bool pushes = false;  // it then has an inbox; only on one node
 };
+
+// A workspace with an inbox has a budget, unless its user asks for more. Rings of this size leave it a third.
+uint64_t mostRingBytesBesideInbox(int ranks);
 
 // Byte offsets into a workspace. Signals lie with whoever polls them, indexed by the peer that writes.
 struct WorkspaceMap {
@@ -64,7 +67,9 @@ struct WorkspaceMap {
   uint64_t ringsOffset;
   uint64_t bytes;
   bool masking;
-  uint32_t maskOffset;  // Mask[R]
+  uint32_t maskOffset;   // Mask[R]
+  uint32_t splitTokens;  // for which the first half of a split call has room
+  InboxMap inbox;
 
   // All 0 on one node.
   uint32_t relayPairs;     // above every relayPair(); 0 if no group has two ranks
@@ -79,6 +84,7 @@ struct WorkspaceMap {
   static WorkspaceMap make(const WorkspaceNeeds& needs);
 
   EPCCL_HD bool spansNodes() const { return linkBankBytes != 0; }
+  EPCCL_HD bool hasRelays(NetPath path) const { return path == NetPath::kRelay && relayPairs != 0; }
   EPCCL_HD uint32_t signalCount() const { return kBarrierSignals + kBanks * bankSignals; }
   EPCCL_HD static uint32_t signal(uint32_t index) {
     return kSignalsOffset + index * uint32_t{sizeof(Signal)};
@@ -126,7 +132,8 @@ struct WorkspaceMap {
   }
 };
 
-// Writes the first `map.scratchOffset` bytes of a new workspace to `image`. The rest needs no content.
+// Writes the first `map.scratchOffset` bytes of a new workspace to `image`. The inbox must be zero, and the
+// rest needs no content.
 void writeInitialImage(const WorkspaceMap& map, uint32_t firstStep, std::byte* image);
 
 }  // namespace epccl

@@ -111,6 +111,21 @@ void everyOperation(Rank& rank) {
 
 TEST_P(Crowd, EveryOperationOnOneNode) { run(crowd(72, "1"), everyOperation); }
 
+TEST_P(Crowd, SmallBatchesArePushedOrStagedInOneShot) {
+  run({.ranks = 40, .slowHost = true, .arenaBytes = 2 << 20, .nodes = "1"}, [](Rank& rank) {
+    for (const int64_t largest : {2, 60}) {
+      std::vector<int64_t> tokens(rank.ranks, 1);
+      tokens.back() = largest;
+      Step(rank, randomRouting({rank.ranks, 2 * rank.ranks, 8, epcclMasked}, tokens),
+           {.sms = 1, .omitted = kOmitWaits},
+           {.flags = EPCCL_TOKEN_WEIGHTS, .sms = 1, .omitOptionalOutputs = true})
+          .runAndCheck();
+      REQUIRE(std::string_view(rank.stats().kernel) ==
+              (tokens[rank.id] < 60 ? "push_combine_general" : "one_shot_combine_general"));
+    }
+  });
+}
+
 // A relay sums for more ranks than two warps have lanes.
 TEST_P(Crowd, EveryOperationOnALargeNodeAndASmallOne) { run(crowd(72, "70+2"), everyOperation); }
 

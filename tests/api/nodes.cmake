@@ -73,7 +73,7 @@ endforeach()
 
 # ---- The GPU engine over TCP.
 foreach(nodes 2x4 4x1)
-  epccl_test_on_nodes(gpu ${nodes} api_test ENGINE Gpu NODES ${nodes} CASES ${data} Streams. Graphs.Replay Graphs.AllToAllv
+  epccl_test_on_nodes(gpu ${nodes} api_test ENGINE Gpu NODES ${nodes} CASES ${data} Decode. Streams. Graphs.Replay Graphs.AllToAllv
                       EXCEPT ${own_size} ENVIRONMENT ${small})
   epccl_test_on_nodes(gpu ${nodes}.full_size api_test ENGINE Gpu NODES ${nodes}
                       CASES Graphs.QueuedReplays Property.DefaultSettings Smoke.ExpertMajor Smoke.Masked

@@ -208,7 +208,7 @@ TEST_P(Split, CallsBeyondTheDepthAreRefusedAndNothingIsLost) {
   });
 }
 
-// ---- Weights that only the combine has. They travel in one way for small plans and another for large. ----
+// ---- Weights that only the combine has. ----
 
 constexpr int64_t kSmallAndLargePlans[] = {20, EPCCL_MAX_EXPERT_PLACES};
 

@@ -11,14 +11,15 @@ namespace epccl::test {
 namespace {
 
 EPCCL_SUITE(Property);
+EPCCL_GPU_SUITE(Decode);
 
 constexpr int64_t kRegisteredBytes = 4 << 20;
 
 // Bounds the slots of all ranks times the hidden size.
 int64_t elementBudget() { return repeats(1 << 20, 1 << 17); }
 
-void runRandomStep(Rank& rank, uint64_t seed, std::byte* registered) {
-  const RandomStep drawn = drawStep(rank, seed, elementBudget(), {registered, kRegisteredBytes});
+void runRandomStep(Rank& rank, uint64_t seed, std::byte* registered, StepKind kind) {
+  const RandomStep drawn = drawStep(rank, seed, elementBudget(), {registered, kRegisteredBytes}, kind);
   const auto& [shape, unbounded, routing, routeFirst, routeOptions, dispatch, combine] = drawn;
   const reference::Arrivals& arrivals = routing->arrivals(rank.id);
   rank.note(join({"EPCCL_TEST_SEED=", seed, rank.nodes.direct ? ", direct" : "",
@@ -39,7 +40,7 @@ void runRandomStep(Rank& rank, uint64_t seed, std::byte* registered) {
   step.plan.checkGuards();
 }
 
-std::function<void(Rank&)> randomCases(int64_t firstSeed, int cases) {
+std::function<void(Rank&)> randomCases(int64_t firstSeed, int cases, StepKind kind = StepKind::kAny) {
   return [=](Rank& rank) {
     void* registered = nullptr;
     rank.quietly([&] { REQUIRE_OK(epcclMemAlloc(rank.comm, &registered, kRegisteredBytes)); });
@@ -48,7 +49,7 @@ std::function<void(Rank&)> randomCases(int64_t firstSeed, int cases) {
     const bool direct = rank.nodes.direct;
     for (int64_t seed = first; seed < first + count; ++seed) {
       rank.nodes.direct = direct || seed % 3 == 2;  // the two routings share the rings
-      runRandomStep(rank, seed, static_cast<std::byte*>(registered));
+      runRandomStep(rank, seed, static_cast<std::byte*>(registered), kind);
       if (seed % 4 == 0) runRandomAllToAll(rank, seed, elementBudget());
     }
   };
@@ -91,6 +92,36 @@ TEST_P(Property, StepNumbersWrapAround) {
     run({.ranks = ranksOr(3), .environment = {{"EPCCL_FIRST_STEP", firstStep}, {"EPCCL_RING_BYTES", "64K"}}},
         randomCases(8000, 24));
   }
+}
+
+// ---- The kernels for small batches, which the cases above seldom get on all ranks at once.
+
+std::function<void(Rank&)> decodeCases(int64_t firstSeed, int cases) {
+  return randomCases(firstSeed, cases, StepKind::kDecode);
+}
+
+TEST_P(Decode, Pushed) { run({.ranks = ranksOr(4)}, decodeCases(10000, 240)); }
+TEST_P(Decode, WithMaskingOn) { run({.ranks = ranksOr(3), .masking = true}, decodeCases(11000, 120)); }
+
+TEST_P(Decode, Staged) {
+  run({.ranks = ranksOr(3), .environment = {{"EPCCL_PUSH_TOKENS", "0"}}}, decodeCases(12000, 120));
+}
+
+TEST_P(Decode, SomeRanksPushAndRingsAreSmall) {
+  for (const bool masking : {false, true}) {
+    run({.ranks = ranksOr(3),
+         .environment = {{"EPCCL_PUSH_TOKENS", "3"}, {"EPCCL_RING_BYTES", "32K"}},
+         .masking = masking},
+        decodeCases(13000 + 500 * masking, 120));
+  }
+}
+
+TEST_P(Decode, WithoutTmaAndAcrossTheWrapOfTags) {
+  run({.ranks = ranksOr(3),
+       .environment = {{"EPCCL_BULK_COPY", "0"},
+                       {"EPCCL_PUSH_TOKENS", "8"},
+                       {"EPCCL_FIRST_STEP", "4294967280"}}},
+      decodeCases(14000, 120));
 }
 
 }  // namespace

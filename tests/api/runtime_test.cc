@@ -51,6 +51,23 @@ TEST_P(Runtime, WithoutPeerAccessRanksShareHostMemory) {
   EXPECT_NE(log.find("workspace in host memory"), std::string::npos) << log;
 }
 
+// A bound of thousands of tokens, on one node and on two. The batch has more weights than fit the signals.
+TEST_P(Runtime, TraceNamesOneKernelForACombineWithTokenWeights) {
+  for (const char* nodes : {"1", "2x1"}) {
+    testing::internal::CaptureStderr();
+    run({.ranks = 2, .environment = {{"EPCCL_DEBUG", "trace"}}, .nodes = nodes}, [](Rank& rank) {
+      const reference::Shape shape{2, 8, 8, epcclExpertMajor};
+      Step(rank, planShape(shape, 5000), randomRouting(shape, {520, 1}), {.hidden = 8},
+           {.flags = EPCCL_TOKEN_WEIGHTS, .hidden = 8})
+          .runAndCheck();
+    });
+    const std::string log = testing::internal::GetCapturedStderr();
+    int kernels = 0;
+    for (size_t at = 0; (at = log.find("TRACE rank 0: kernel ", at)) != std::string::npos; ++at) ++kernels;
+    EXPECT_EQ(kernels, 2) << log;
+  }
+}
+
 void* driverFunction(const char* name) {
   void* address = nullptr;
   cudaDriverEntryPointQueryResult found{};

@@ -17,7 +17,7 @@ add_library(epccl_emulator SHARED devices.cc effects.cc fiber.cc grid.cc memory.
 set_target_properties(epccl_emulator PROPERTIES CXX_VISIBILITY_PRESET default)
 target_include_directories(epccl_emulator BEFORE PUBLIC include ..)
 target_compile_options(epccl_emulator PRIVATE -O2 -g1 -ftls-model=initial-exec -fno-semantic-interposition)
-target_link_libraries(epccl_emulator PRIVATE epccl_base PUBLIC epccl_headers)
+target_link_libraries(epccl_emulator PRIVATE epccl_base epccl_protocol PUBLIC epccl_headers)
 set(undefined -fsanitize=alignment,bounds,integer-divide-by-zero,shift-exponent,signed-integer-overflow)
 target_link_options(epccl_emulator PRIVATE ${undefined} LINKER:-z,defs)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
@@ -48,7 +48,7 @@ epccl_register_tests(gpu_test_emulated LABEL host ENVIRONMENT EPCCL_TEST_REQUIRE
 
 # These need a real GPU, or take as long as all the others together.
 set(left_out Huge.* Layer.* Split.WhatExceedsTheCapacity* Graphs.QueuedReplays* Waiting.ACallTimesOutInTheMiddle*
-             Sizes.FarMoreTokens* BlockingLaunches.*)
+             Sizes.FarMoreTokens* BlockingLaunches.* Push.ARowOfLongAgo*)
 set(read_the_log Runtime.TraceNames* Runtime.WithoutPeerAccess*)
 set(many_ranks ManyRanks.* Crowd.* Property.ThirtyFive*)
 list(APPEND left_out Machines.* Racks.* ${many_ranks} ${read_the_log})
@@ -91,3 +91,6 @@ set_tests_properties(host.emulated.ManyRanks PROPERTIES LABELS host TIMEOUT 600 
 # A relay, a lone rank and direct routing. The cases of Nodes above bring their own.
 epccl_test_on_nodes(host emulated api_test_emulated ENGINE Gpu NODES 2+1 CASES Property.RingsOfOneRecord
                     ENVIRONMENT EPCCL_TEST_REQUIRE_GPU=1 EPCCL_TEST_SMALL=1 EPCCL_TEST_TIMEOUT=50)
+epccl_test_on_nodes(host emulated.direct api_test_emulated ENGINE Gpu NODES 2+1 CASES Decode.Staged Decode.SomeRanks TokenWeights.
+                    ENVIRONMENT EPCCL_TEST_REQUIRE_GPU=1 EPCCL_TEST_SMALL=1 EPCCL_TEST_TIMEOUT=50 EPCCL_TEST_DIRECT=1
+                    EPCCL_LINK_RING_BYTES=64K)

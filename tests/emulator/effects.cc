@@ -1,7 +1,10 @@
 // Asynchronous copies and relaxed stores. They land as late as the hardware may land them, and what a copy
 // will overwrite in shared memory is poisoned as soon as it starts.
+#include <emmintrin.h>
+
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <cstring>
 #include <utility>
 
@@ -60,6 +63,16 @@ void landIf(Block& block, Predicate due) {
 template <class Word>
 void storeWhole(void* word, uint64_t value) {
   std::atomic_ref(*static_cast<Word*>(word)).store(static_cast<Word>(value), std::memory_order_release);
+}
+
+void storeSoonOrLate(void* to, std::function<void()> store) {
+  finishStores(to);
+  if (currentGrid->below(2) == 0 || runningBlock().effects.size() > kMaxEffectsBeforeStores) {
+    store();
+    noteProgress();
+  } else {
+    start(Effect::kStore, currentGrid->delay(), to, std::move(store));
+  }
 }
 
 }  // namespace
@@ -182,14 +195,22 @@ void startStore(void* word, uint64_t value, size_t bytes) {
   interleave();
   if (bytes != sizeof(uint32_t) && bytes != sizeof(uint64_t)) misuse("stores a word of %zu bytes", bytes);
   checkGlobal(word, bytes, bytes, "storeRelaxed");
-  finishStores(word);
   const auto store = bytes == sizeof(uint32_t) ? storeWhole<uint32_t> : storeWhole<uint64_t>;
-  if (currentGrid->below(2) == 0 || runningBlock().effects.size() > kMaxEffectsBeforeStores) {
-    store(word, value);
-    noteProgress();
-  } else {
-    start(Effect::kStore, currentGrid->delay(), word, [=] { store(word, value); });
-  }
+  storeSoonOrLate(word, [=] { store(word, value); });
+}
+
+// Processors with AVX make an aligned access of 16 bytes whole.
+void startPacketStore(void* to, uint4 packet) {
+  interleave();
+  checkGlobal(to, sizeof packet, sizeof packet, "storePacket");
+  storeSoonOrLate(to, [=] { *static_cast<volatile __m128i*>(to) = std::bit_cast<__m128i>(packet); });
+}
+
+uint4 loadWholePacket(const void* from) {
+  interleave();
+  checkGlobal(from, sizeof(uint4), sizeof(uint4), "loadPacket");
+  const __m128i packet = *static_cast<const volatile __m128i*>(from);
+  return std::bit_cast<uint4>(packet);
 }
 
 void finishStores(const void* word) {

@@ -65,6 +65,8 @@ void finishTmaStores(bool readsOnly);
 // Relaxed stores overtake each other until a fence or a barrier in their block.
 void startStore(void* word, uint64_t value, size_t bytes);
 void finishStores(const void* word);  // null: all
+void startPacketStore(void* to, uint4 packet);
+uint4 loadWholePacket(const void* from);
 
 void checkGlobal(const void* address, size_t bytes, size_t alignment, const char* what);
 

@@ -1,4 +1,6 @@
-// PeerCursors, events, capture and graphs. A stream is a thread; so is each node of a running graph.
+// Streams, events, capture and graphs. A stream is a thread; so is each node of a running graph.
+#include <sys/mman.h>
+
 #include <cstring>
 #include <deque>
 #include <future>
@@ -204,7 +206,12 @@ cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void*
 }
 
 cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stream) {
-  return enqueue(stream, [=] { std::memset(to, value, bytes); });
+  return enqueue(stream, [=] {
+    // Shared memory is a file, in which a hole reads as zeros and takes no pages.
+    const size_t hole = bytes / epccl::emulator::kPageBytes * epccl::emulator::kPageBytes;
+    const size_t done = value == 0 && madvise(to, hole, MADV_REMOVE) == 0 ? hole : 0;
+    std::memset(static_cast<std::byte*>(to) + done, value, bytes - done);
+  });
 }
 
 // A pageable source is read at once, and a pageable destination makes the call wait.

@@ -20,11 +20,13 @@ void* const kAligned = reinterpret_cast<void*>(0x1000);
 void* const kOdd = reinterpret_cast<void*>(0x1008);
 const uint64_t kSomeAddresses[kRanks] = {};
 
-// One node of Hopper GPUs, and calls that exactly fill the rings.
+// One node of Hopper GPUs, and calls that exactly fill the rings. Nothing is pushed unless a case says so.
 struct Case {
   Case() {
     comm.map.ranks = kRanks;
+    comm.map.inbox = InboxMap::make(0, 8 << 20, kRanks);
     comm.hasTma = comm.oneShots = true;
+    comm.sharedBytes = 227 << 10;
     dispatch.common.tiling = combine.common.tiling = kTiling;
     dispatch.plan = combine.plan = kPlan;
     dispatch.in.tokens = combine.out.tokens = kDepth;
@@ -67,21 +69,70 @@ TEST(KernelChoice, ABatchThatFitsTheRingsSkipsThePipeline) {
        [](Case& c) { c.dispatch.in.flags = EPCCL_WEIGHTED | EPCCL_SPLIT | EPCCL_REUSE_ROUTING; }});
   expectKernel("one_shot_combine", &Case::combine,
                {[](Case&) {}, [](Case& c) { c.combine.in.flags = EPCCL_WEIGHTED; },
-                [](Case& c) { c.combine.in.flags = EPCCL_TOKEN_WEIGHTS; },
                 [](Case& c) {
                   c.combine.out.tokens = 4096; /* room that the plan cannot use */
                 }});
 }
 
+void pushing(Case& c) { c.comm.pushTokens = kDepth; }
+
+// With each of the changes, and a threshold that the batch just meets.
+template <class Call>
+void expectWhenPushing(const char* name, Call Case::*call, std::initializer_list<Change> changes) {
+  for (const Change& change : changes) {
+    const auto both = [&](Case& c) {
+      pushing(c);
+      change(c);
+    };
+    EXPECT_EQ(kernelFor(call, both), name) << "for change " << &change - changes.begin();
+  }
+}
+
+TEST(KernelChoice, ABatchUpToTheThresholdIsPushed) {
+  expectWhenPushing("push_dispatch", &Case::dispatch,
+                    {[](Case&) {}, [](Case& c) { c.dispatch.in.tokens = 0; }});
+  expectWhenPushing("push_combine", &Case::combine,
+                    {[](Case&) {}, [](Case& c) { c.combine.common.tiling.depth = 1; },
+                     [](Case& c) {
+                       c.combine.plan.layout = epcclRankMajor;
+                       c.combine.in.flags = EPCCL_WEIGHTED;
+                     }});
+  const std::initializer_list<Change> staged = {
+      [](Case& c) { --c.comm.pushTokens; }, [](Case& c) { c.comm.map.inbox = {}; },
+      [](Case& c) { c.comm.pushTokens = c.dispatch.in.tokens = c.combine.out.tokens = 0; }};
+  expectWhenPushing("one_shot_dispatch", &Case::dispatch, staged);
+  expectWhenPushing("one_shot_combine", &Case::combine, staged);
+}
+
+TEST(KernelChoice, AFirstHalfAlsoStagesIfAPeerWithinTheSplitCapacityMightNotPush) {
+  Case c;
+  c.comm.splitPushTokens = 64;
+  c.dispatch.common.half = c.combine.common.half = Half::kFirst;
+  for (const uint32_t room : {0, 64, 65}) {
+    c.comm.map.splitTokens = room;
+    EXPECT_EQ(alsoStages(c.comm, c.dispatch), room > 64);
+    EXPECT_EQ(alsoStages(c.comm, c.combine), room > 64);
+  }
+}
+
+TEST(KernelChoice, ThePlansBoundChangesNothing) {
+  const Change bound = [](Case& c) {
+    c.dispatch.plan.maxTokens = c.combine.plan.maxTokens = 1 << 16;
+    c.dispatch.plan.maxRecvTokens = c.combine.plan.maxRecvTokens = kRanks << 16;
+  };
+  expectKernel("one_shot_dispatch", &Case::dispatch, {bound});
+  expectKernel("one_shot_combine", &Case::combine, {bound});
+  expectWhenPushing("push_dispatch", &Case::dispatch, {bound});
+  expectWhenPushing("push_combine", &Case::combine, {bound});
+}
+
 TEST(KernelChoice, ALargerBatchTakesThePipeline) {
-  expectKernel(
-      "pipelined_dispatch", &Case::dispatch,
-      {[](Case& c) { ++c.dispatch.in.tokens; }, [](Case& c) { c.dispatch.common.tiling.tiles = 2; },
-       [](Case& c) { c.dispatch.plan.maxRecvTokens += kRanks; }, [](Case& c) { c.dispatch.plan.topk = 17; },
-       [](Case& c) { c.dispatch.inRowBytes = 0; }, [](Case& c) { c.comm.oneShots = false; }});
+  expectKernel("pipelined_dispatch", &Case::dispatch,
+               {[](Case& c) { ++c.dispatch.in.tokens; }, [](Case& c) { c.dispatch.common.tiling.tiles = 2; },
+                [](Case& c) { c.dispatch.plan.topk = 17; }, [](Case& c) { c.dispatch.inRowBytes = 0; },
+                [](Case& c) { c.comm.oneShots = false; }, [](Case& c) { c.comm.sharedBytes = 48 << 10; }});
   expectKernel("pipelined_combine", &Case::combine,
                {[](Case& c) { c.combine.plan.maxTokens = static_cast<int32_t>(++c.combine.out.tokens); },
-                [](Case& c) { c.combine.plan.maxRecvTokens += kRanks; },
                 [](Case& c) { c.combine.rowBytes = 0; }, [](Case& c) { c.comm.oneShots = false; }});
   EXPECT_EQ(kernelFor(&Case::allToAll), "pipelined_all_to_all");
 }
@@ -95,37 +146,54 @@ TEST(KernelChoice, CombineInPlaceSkipsThePipelineAtAnySize) {
                }});
 }
 
-TEST(KernelChoice, ACommunicatorsNeedsApplyToEveryOperation) {
-  const std::initializer_list<Change> needs = {
-      [](Case& c) { c.comm.map.linkBankBytes = 1; }, [](Case& c) { c.comm.map.masking = true; },
-      [](Case& c) { c.comm.map.ranks = 33; }, [](Case& c) { c.comm.hasTma = false; }};
-  expectKernel("pipelined_dispatch_general", &Case::dispatch, needs);
-  expectKernel("pipelined_combine_general", &Case::combine, needs);
-  expectKernel("pipelined_all_to_all_general", &Case::allToAll, needs);
+TEST(KernelChoice, NoCommunicatorLosesTheKernelsForSmallBatches) {
+  const std::initializer_list<Change> onOneNode = {[](Case& c) { c.comm.map.masking = true; },
+                                                   [](Case& c) { c.comm.map.ranks = 72; },
+                                                   [](Case& c) { c.comm.hasTma = false; }};
+  const Change direct = [](Case& c) { c.comm.map.linkBankBytes = 1; };
+  const Change relayed = [](Case& c) { c.comm.map.linkBankBytes = c.comm.map.relayPairs = 1; };
+  expectWhenPushing("push_dispatch_general", &Case::dispatch, onOneNode);
+  expectWhenPushing("push_combine_general", &Case::combine, onOneNode);
+  for (const auto& changes : {onOneNode, {direct}}) {
+    expectKernel("one_shot_dispatch_general", &Case::dispatch, changes);
+    expectKernel("one_shot_combine_general", &Case::combine, changes);
+    expectKernel("pipelined_all_to_all_general", &Case::allToAll, changes);
+  }
+  expectKernel("pipelined_dispatch_general", &Case::dispatch, {relayed});
+  expectKernel("pipelined_combine_general", &Case::combine, {relayed});
+}
+
+TEST(KernelChoice, NorDoesAFormat) {
+  const std::initializer_list<Change> formats = {
+      [](Case& c) { c.dispatch.scaleCount = c.dispatch.scaleBytes = 1; },
+      [](Case& c) {
+        c.dispatch.scaleCount = 33;
+        c.dispatch.scaleBytes = 4;
+      },
+      [](Case& c) { c.dispatch.in.quantize = epcclQuantizeFp8PerToken; }};
+  expectWhenPushing("push_dispatch_general", &Case::dispatch, formats);
+  expectKernel("one_shot_dispatch_general", &Case::dispatch, formats);
 }
 
 TEST(KernelChoice, ACallNeverGetsAKernelThatLacksWhatItNeeds) {
-  expectKernel("pipelined_dispatch_general", &Case::dispatch,
-               {[](Case& c) { c.dispatch.plan.topk = 33; }, [](Case& c) { c.dispatch.in.rows = kOdd; },
-                [](Case& c) { c.dispatch.out.rows = kOdd; }, [](Case& c) { c.dispatch.inRowBytes += 2; },
-                [](Case& c) { c.dispatch.outRowBytes += 8; },
-                [](Case& c) { c.dispatch.scaleCount = c.dispatch.scaleBytes = 1; },
-                [](Case& c) { c.dispatch.in.quantize = epcclQuantizeFp8PerToken; },
-                [](Case& c) { c.dispatch.in.flags = EPCCL_SCALE_ROWS; },
-                [](Case& c) { c.dispatch.in.flags = kWeightsOnly; }});
+  expectKernel(
+      "pipelined_dispatch_general", &Case::dispatch,
+      {[](Case& c) { c.dispatch.plan.topk = 33; }, [](Case& c) { c.dispatch.in.rows = kOdd; },
+       [](Case& c) { c.dispatch.out.rows = kOdd; }, [](Case& c) { c.dispatch.inRowBytes += 2; },
+       [](Case& c) { c.dispatch.outRowBytes += 8; }, [](Case& c) { c.dispatch.in.flags = EPCCL_SCALE_ROWS; },
+       [](Case& c) { c.dispatch.in.flags = kWeightsOnly; }});
   expectKernel("pipelined_combine_general", &Case::combine,
                {[](Case& c) { c.combine.plan.topk = 33; }, [](Case& c) { c.combine.in.rows = kOdd; },
                 [](Case& c) { c.combine.out.rows = kOdd; }, [](Case& c) { c.combine.rowBytes += 2; },
                 [](Case& c) { c.combine.out.biases[1] = kAligned; },
-                [](Case& c) { c.combine.in.flags = EPCCL_WEIGHT_GRADS; },
-                [](Case& c) {
-                  c.combine.plan.layout = epcclRankMajor;
-                  c.combine.in.flags = EPCCL_WEIGHTED;
-                },
-                [](Case& c) {
-                  c.comm.oneShots = false;
-                  c.combine.in.flags = EPCCL_TOKEN_WEIGHTS;
-                }});
+                [](Case& c) { c.combine.in.flags = EPCCL_WEIGHT_GRADS; }});
+  expectKernel("one_shot_combine_weights", &Case::combine,
+               {[](Case& c) { c.combine.in.flags = EPCCL_TOKEN_WEIGHTS; }});
+  expectKernel("pipelined_combine_weights", &Case::combine, {[](Case& c) {
+                 c.comm.oneShots = false;
+                 c.combine.plan.layout = epcclRankMajor;
+                 c.combine.in.flags = EPCCL_WEIGHTED;
+               }});
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-/* The protocol of src/protocol between the ranks of a node: headers, banks, rings, credits and scrubbing, with
+/* The protocol of src/protocol between the ranks of a node: headers, banks, rings, credits, pushes and scrubbing, with
  * the watchdog's rule for a rank that has gone. Ranks make calls for ever, so step numbers wrap again and again.
  * Every call is split, as a whole call is two halves with nothing in between, and the halves come in any order
  * that the API allows. Any rank may die or abort at any moment.
@@ -20,6 +20,9 @@
 #define NO_SCRUBBING 3
 #define NO_WATCHDOG 4
 #define NO_CREDITS 5
+#define NO_TAG_SCRUBBING 6
+#define SCRUBS_LIVE_TAGS 7
+#define NO_FALLING_BACK 8
 byte flaw;
 
 /* The traffic of step s: calls that are empty, that fit the ring and that go round it, and items that skip a peer. */
@@ -55,6 +58,17 @@ byte signals[RANKS * SIGNALS];
 #define CONTENT(s, item) ((s) * 8 + (item) + 1)
 byte rings[RANKS * BANKS * (RANKS - 1) * DEPTH];
 
+/* A rank may push a batch that fits the ring, and says so in its header. Unless all do, it stages after all. A
+ * cell's tag is the turn of its bank, which comes round as often as signals do. */
+#define PUSHES(s, from) (TOKENS(s, from) <= DEPTH && (s) % WRAP != 9 + (from))
+#define PUSHED 8
+#define CELL(owner, s, peer, n) inboxes[(((owner) * BANKS + BANK(s)) * RANKS + (peer)) * DEPTH + (n)]
+#define CELLS (BANKS * RANKS * DEPTH)
+#define TURN(s) ((s) % WRAP / BANKS)
+#define TURNS_AGO(content, s) ((TURN(s) + WRAP / BANKS - TURN(((content) - 1) / 8)) % (WRAP / BANKS))
+#define IS_SPENT(content, s) ((content) != 0 && (TURNS_AGO(content, s) == 2 || flaw == SCRUBS_LIVE_TAGS))
+byte inboxes[RANKS * CELLS];
+
 /* All ranks make the same calls in the same order: whoever gets to a launch first chooses it. */
 mtype = { start, completeOlder, completeNewer };
 #define LAUNCHES 16
@@ -76,7 +90,8 @@ hidden byte i, peer;
 #define HAS_READ(k, item) \
   ((k) >= RANKS || !GOES(step, me, PEER(k), item) || IS_CREDITED(PEER(k), PAIR_ITEM(step, me, PEER(k), item)))
 #define SLOT_IS_FREE(k) \
-  ((k) == 0 -> (HAS_READ(1, staged[0] - DEPTH) && HAS_READ(2, staged[0] - DEPTH)) : IS_CREDITED(PEER(k), staged[k] - DEPTH))
+  (staged[k] < DEPTH || \
+   ((k) == 0 -> (HAS_READ(1, staged[0] - DEPTH) && HAS_READ(2, staged[0] - DEPTH)) : IS_CREDITED(PEER(k), staged[k] - DEPTH)))
 
 inline fill(k) { SLOT(me, step, PEER(k), staged[k] % DEPTH) = CONTENT(step, staged[k]) }
 
@@ -96,7 +111,7 @@ inline announce(k) {
 /* Items are read in any order, as a GPU's blocks do. */
 #define BIT(k, n) (1 << (((k) - 1) * 4 + (n)))
 #define MAY_READ(k, n) \
-  ((unread & BIT(k, n)) != 0 && IS_OF(READY(me, step, PEER(k), n), step) && VALUE(READY(me, step, PEER(k), n)) / 4 == (n))
+  ((unread & BIT(k, n)) != 0 && !allPushed && IS_OF(READY(me, step, PEER(k), n), step) && VALUE(READY(me, step, PEER(k), n)) / 4 == (n))
 #define FOUND(k, n) SLOT(PEER(k), step, me, VALUE(READY(me, step, PEER(k), n)) % 4)
 
 inline read(k, n) {
@@ -111,12 +126,23 @@ inline read(k, n) {
   unread = unread & ~BIT(k, n)
 }
 
+#define HAS_COME(k, n) \
+  ((unread & BIT(k, n)) != 0 && allPushed && CELL(me, step, PEER(k), (n) % DEPTH) != 0 && \
+   TURNS_AGO(CELL(me, step, PEER(k), (n) % DEPTH), step) == 0)
+
+inline take(k, n) {
+  stale = CELL(me, step, PEER(k), n % DEPTH) != CONTENT(step, n);
+  assert(!stale);
+  unread = unread & ~BIT(k, n)
+}
+
 #define STAGES(k) \
   :: d_step { (k) < RANKS && filled == 0 && staged[k] < STREAM_ITEMS(k) && SLOT_IS_FREE(k) -> fill(k); filled = (k) + 1 } \
   :: d_step { filled == (k) + 1 -> announce(k); filled = 0 }
-#define READS(k, n) :: d_step { MAY_READ(k, n) -> read(k, n) }
+#define READS(k, n) :: d_step { MAY_READ(k, n) -> read(k, n) } :: d_step { HAS_COME(k, n) -> take(k, n) }
 #define READS_FROM(k) READS(k, 0) READS(k, 1) READS(k, 2) READS(k, 3)
 #define HAS_JOINED(k) ((k) >= RANKS || IS_OF(HEADER(me, step, PEER(k)), step))
+#define HAS_PUSHED(k) ((k) >= RANKS || VALUE(HEADER(me, step, PEER(k))) >= PUSHED)
 #define ALL_STAGED(k) ((k) >= RANKS || staged[k] >= STREAM_ITEMS(k))
 
 /* As in health/watchdog.cc: only a launch that the absent rank has not finished is given up. */
@@ -131,7 +157,7 @@ proctype rank(byte me) {
   byte next = WRAP - 3; /* the step to start, modulo 2 * WRAP */
   bool olderOpen, newerOpen; /* steps next - 2 and next - 1 await their second halves */
   byte step, unread, filled, staged[3];
-  bool stale;
+  bool stale, allPushed;
 
   do
   :: if
@@ -145,12 +171,23 @@ proctype rank(byte me) {
             :: else
             fi
           }
-          for (peer : 0 .. RANKS - 1) { HEADER(peer, step, me) = WORD(step, PAIR_ITEM(step, me, peer, ITEMS)) }
+          for (i : me * CELLS .. (me + 1) * CELLS - 1) {
+            if
+            :: flaw != NO_TAG_SCRUBBING && i % 2 == step % 2 && IS_SPENT(inboxes[i], step) -> inboxes[i] = 0
+            :: else
+            fi
+          }
+          for (peer : 0 .. RANKS - 1) {
+            HEADER(peer, step, me) = WORD(step, PAIR_ITEM(step, me, peer, ITEMS) + (PUSHES(step, me) -> PUSHED : 0))
+          }
         };
         d_step {
           for (i : 0 .. RANKS - 1) {
             do
-            :: staged[i] < DEPTH && staged[i] < STREAM_ITEMS(i) -> fill(i); announce(i)
+            :: !PUSHES(step, me) && staged[i] < DEPTH && staged[i] < STREAM_ITEMS(i) -> fill(i); announce(i)
+            :: PUSHES(step, me) && i != 0 && staged[i] < PAIR_ITEM(step, me, PEER(i), ITEMS) ->
+               CELL(PEER(i), step, me, staged[i]) = CONTENT(step, staged[i]);
+               staged[i]++
             :: else -> break
             od
           }
@@ -167,8 +204,9 @@ proctype rank(byte me) {
      if
      :: d_step {
           HAS_JOINED(1) && HAS_JOINED(2) ->
-          for (i : 0 .. RANKS - 1) { staged[i] = DEPTH }
-          for (i : 1 .. RANKS - 1) { unread = unread | (BIT(i, VALUE(HEADER(me, step, PEER(i)))) - BIT(i, 0)) }
+          allPushed = HAS_PUSHED(0) && HAS_PUSHED(1) && HAS_PUSHED(2);
+          for (i : 0 .. RANKS - 1) { staged[i] = (HAS_PUSHED(0) && !allPushed && flaw != NO_FALLING_BACK -> 0 : DEPTH) }
+          for (i : 1 .. RANKS - 1) { unread = unread | (BIT(i, VALUE(HEADER(me, step, PEER(i))) % PUSHED) - BIT(i, 0)) }
           skip
         }
      MAY_END
@@ -186,7 +224,7 @@ proctype rank(byte me) {
 finish:
      skip;
      d_step {
-       step = 0; staged[0] = 0; staged[1] = 0; staged[2] = 0;
+       step = 0; allPushed = false; staged[0] = 0; staged[1] = 0; staged[2] = 0;
        followers[finished[me]] = (followers[finished[me]] + 1) % RANKS;
        NOW = (followers[finished[me]] == 0 -> 0 : NOW);
        finished[me] = (finished[me] + 1) % LAUNCHES

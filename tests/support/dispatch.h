@@ -14,6 +14,8 @@ using RoutingPtr = std::shared_ptr<const reference::Routing>;
 
 enum class Strides { kDense, kPadded, kColumnMajor };
 
+inline constexpr uint32_t kOmitWaits = 1U << 9;  // in DispatchOptions::omitted
+
 struct DispatchOptions {
   // The same on all ranks.
   unsigned flags = 0;

@@ -39,9 +39,10 @@ reference::Shape drawShape(Random& random, int ranks) {
 }
 
 std::vector<reference::Batch> drawBatches(Random& random, const reference::Shape& shape, int64_t hidden,
-                                          int64_t budget) {
+                                          int64_t budget, int64_t largest) {
   const int64_t affordable = budget / (int64_t{shape.ranks} * shape.topk * std::max<int64_t>(hidden, 32));
-  const int64_t most = std::clamp<int64_t>(affordable, 1, random.pick({1, 5, 70, 3000, 3000}));
+  const int64_t most =
+      std::clamp<int64_t>(affordable, 1, std::min<int64_t>(largest, random.pick({1, 5, 70, 3000, 3000})));
   const auto distribution = static_cast<reference::Distribution>(random.between(0, 2));
   const double unrouted = random.pick({0.0, 0.0, 0.1, 0.8});
   const double repeated = random.pick({0.0, 0.0, 0.3});
@@ -135,6 +136,24 @@ void drawOwnChoices(Random& random, const Rank& rank, int64_t tokens, DispatchOp
   combine.misalignment = misalignment();
 }
 
+void keepToDecode(Random& random, reference::Shape& shape, DispatchOptions& dispatch,
+                  CombineOptions& combine) {
+  shape.topk = std::min(shape.topk, 32);
+  dispatch.flags &= ~EPCCL_SCALE_ROWS;
+  combine.flags &= ~EPCCL_WEIGHT_GRADS;
+  for (int64_t* hidden : {&dispatch.hidden, &combine.hidden})
+    *hidden = random.chance(0.5) ? 16 * random.between(1, 120) : *hidden / 16 * 16 + 16;
+}
+
+// Waiting times take a slower way through the headers, so most of these calls ask for none.
+void keepOwnChoicesToDecode(Random& random, DispatchOptions& dispatch, CombineOptions& combine) {
+  dispatch.misalignment = combine.misalignment = 0;
+  combine.biases[0] = combine.biases[1] = false;
+  if (random.chance(0.1)) return;
+  dispatch.omitted |= kOmitWaits;
+  combine.omitOptionalOutputs = true;
+}
+
 }  // namespace
 
 std::string describe(const reference::Routing& routing, int rank, const DispatchOptions& d,
@@ -174,30 +193,33 @@ std::string describe(const reference::Routing& routing, int rank, const Dispatch
                c.extremeValues, ", shared memory ", c.rowsAt != nullptr});
 }
 
-RandomStep drawStep(const Rank& rank, uint64_t seed, int64_t budget, std::span<std::byte> registered) {
+RandomStep drawStep(const Rank& rank, uint64_t seed, int64_t budget, std::span<std::byte> registered,
+                    StepKind kind) {
+  const bool decodes = kind == StepKind::kDecode;
   Random agreed(seed);
-  const reference::Shape shape = drawShape(agreed, rank.ranks);
+  reference::Shape shape = drawShape(agreed, rank.ranks);
   DispatchOptions dispatch = drawDispatch(agreed);
   CombineOptions combine = drawCombine(agreed, dispatch);
+  if (decodes) keepToDecode(agreed, shape, dispatch, combine);
   const int64_t hidden = std::max({dispatch.hidden, combine.hidden, dispatch.scaleCount});
-  const auto batches = drawBatches(agreed, shape, hidden, budget);
+  const auto batches = drawBatches(agreed, shape, hidden, budget, decodes ? 24 : INT32_MAX);
   const RoutingPtr unbounded = makeRouting(shape, batches);
   const RoutingPtr routing = makeRouting(shape, batches, drawCapacities(agreed, *unbounded, hidden, budget));
   const reference::Arrivals& arrivals = routing->arrivals(rank.id);
   const bool routeFirst = agreed.chance(0.25);
 
   int64_t maxTokens = 0;
-  if (agreed.chance(0.2)) {
+  if (agreed.chance(decodes ? 0.5 : 0.2)) {
     combine.flags = (combine.flags & ~EPCCL_WEIGHTED) | EPCCL_TOKEN_WEIGHTS;
-    // The plans must then agree on their size, which decides how the weights travel.
     maxTokens = std::ranges::max(batches, {}, &reference::Batch::tokens).tokens + 11 +
                 agreed.pick({0, 0, EPCCL_MAX_EXPERT_PLACES / shape.topk});
   }
 
   Random own(reference::mix({seed, static_cast<uint64_t>(rank.id)}));
   drawOwnChoices(own, rank, batches[rank.id].tokens, dispatch, combine);
+  if (decodes) keepOwnChoicesToDecode(own, dispatch, combine);
   if (own.chance(0.5) && arrivals.bufferRows * combine.hidden * 4 < std::ssize(registered) - 16) {
-    combine.rowsAt = registered.data() + own.pick({0, 0, 16, 4});
+    combine.rowsAt = registered.data() + own.pick({0, 0, 16, decodes ? 32 : 4});
   }
   const DispatchOptions routeOptions{
       .routeOnly = true, .sms = dispatch.sms, .idType = dispatch.idType, .tokenRoom = dispatch.tokenRoom};

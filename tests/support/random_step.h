@@ -18,8 +18,12 @@ struct RandomStep {
   CombineOptions combine;
 };
 
+// Decode steps have a few tokens, and only the options that the kernels for small batches take.
+enum class StepKind { kAny, kDecode };
+
 // `registered` is from epcclMemAlloc.
-RandomStep drawStep(const Rank& rank, uint64_t seed, int64_t budget, std::span<std::byte> registered);
+RandomStep drawStep(const Rank& rank, uint64_t seed, int64_t budget, std::span<std::byte> registered,
+                    StepKind kind = StepKind::kAny);
 
 std::string describe(const reference::Routing& routing, int rank, const DispatchOptions& dispatch,
                      const CombineOptions& combine);

@@ -39,7 +39,7 @@ class MoeWorkload final : public Workload {
     shape.experts = options.experts;
     shape.topk = options.topk;
     shape.layout = layout;
-    shape.maxTokens = tokens;
+    shape.maxTokens = std::max(tokens, options.maxTokens);
     shape.direct = options.direct ? 1 : 0;
     epcclPlan_t plan = nullptr;
     rank.check(epcclPlanCreate(&plan, rank.comm(), &shape), "epcclPlanCreate");
@@ -121,7 +121,7 @@ class MoeWorkload final : public Workload {
 
   [[nodiscard]] Work dispatchCall(int sms, unsigned flags) const {
     epcclDispatchIn_t in = EPCCL_DISPATCH_IN_INITIALIZER;
-    in.flags = flags | EPCCL_WEIGHTED | splitFlag();
+    in.flags = flags | (options_.tokenWeights ? 0 : EPCCL_WEIGHTED) | splitFlag();
     in.sms = sms;
     in.tokens = tokens_;
     in.ids = data_.ids.data();
@@ -145,7 +145,9 @@ class MoeWorkload final : public Workload {
 
   [[nodiscard]] Work combineCall(int sms) const {
     epcclCombineIn_t in = EPCCL_COMBINE_IN_INITIALIZER;
-    in.flags = (data_.rankMajor() ? 0 : EPCCL_WEIGHTED) | splitFlag();
+    const unsigned weights = options_.tokenWeights ? EPCCL_TOKEN_WEIGHTS : EPCCL_WEIGHTED;
+    in.flags = (data_.rankMajor() ? 0 : weights) | splitFlag();
+    in.tokenWeights = data_.weights.data<float>();
     in.sms = sms;
     in.rows = data_.expertRows.buffer.data();
     in.type = options_.type.id;

@@ -141,6 +141,7 @@ class Parser {
     resolveRanks();
     resolveSweep();
     refuseContradictions();
+    options_.direct |= options_.masking;  // as the library has it
     return options_;
   }
 
@@ -213,11 +214,14 @@ class Parser {
     add("--hidden", "N", integer(options_.hidden, 1), "elements in a row (7168)");
     add("--experts", "N", integer(options_.experts, 1, EPCCL_MAX_EXPERTS), "experts over all ranks (256)");
     add("--topk", "N", integer(options_.topk, 1, EPCCL_MAX_TOPK), "experts a token (8)");
+    add("--max-tokens", "N", integer(options_.maxTokens, 1), "the plans' bound on tokens a rank (the batch)");
     addFlag("--reuse-plan", options_.reusePlan, "route once instead of in every dispatch");
     addFlag("--fp8", options_.fp8, "quantise in dispatch, with a scale per 128 channels");
     addFlag("--in-place", options_.inPlace, "combine from epcclMemAlloc memory");
     addFlag("--direct", options_.direct, "across nodes, send to each rank instead of a relay");
     addFlag("--split", options_.split, "make each call in two halves");
+    addFlag("--token-weights", options_.tokenWeights, "combine with weights from the tokens' ranks");
+    addFlag("--masking", options_.masking, "create the communicator with masking on");
     addFlag("--waits", options_.waits, "print how long each rank waited for each other one");
   }
 
@@ -279,6 +283,13 @@ class Parser {
       fail(ncclInvalidArgument, "-d {}: combine sums only bfloat16, half and float", type.name);
     }
     if (options_.fp8 && type.id == ncclFloat32) fail(ncclInvalidArgument, "--fp8 needs -d bfloat16 or half");
+    if (const int64_t most = std::ranges::max(options_.tokens);
+        given("--max-tokens") && most > options_.maxTokens)
+      fail(ncclInvalidArgument, "--max-tokens {} is less than a batch of {} tokens", options_.maxTokens,
+           most);
+    if (options_.tokenWeights && std::ranges::count(options_.layouts, epcclRankMajor) != 0)
+      fail(ncclInvalidArgument,
+           "--token-weights needs --layout expert or masked, which combine with weights");
     if (options_.topk > options_.experts) {
       fail(ncclInvalidArgument, "--topk {} is more than --experts {}", options_.topk, options_.experts);
     }

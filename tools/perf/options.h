@@ -42,10 +42,13 @@ struct Options {
   int experts = 256;
   int topk = 8;
   reference::Distribution routing = reference::Distribution::kUniform;
+  int64_t maxTokens = 0;  // of the plans; 0: each one's batch
   bool reusePlan = false;
   bool fp8 = false;
   bool inPlace = false;
   bool split = false;
+  bool tokenWeights = false;
+  bool masking = false;
   bool waits = false;
   bool direct = false;
   bool compareNccl = false;

@@ -45,6 +45,7 @@ void Rank::createCommunicator(const Options& options) {
   epcclConfig_t config = EPCCL_CONFIG_INITIALIZER;
   config.device = options.device;
   config.timeoutSeconds = options.timeoutSeconds;
+  config.masking = options.masking ? 1 : 0;
   if (options.allToAll) config.sms = options.sms.front();
   if (options.split) {
     config.splitTokens = std::min(std::ranges::max(options.tokens), kMostSplitTokens);

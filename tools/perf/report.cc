@@ -96,10 +96,13 @@ void Report::printHeader() const {
       EPCCL_MAJOR, EPCCL_MINOR, EPCCL_PATCH, rank_.count(), rank_.info().nodes, options_.warmups,
       options_.iterations, options_.checks, options_.graphLaunches);
   if (!options_.allToAll) {
-    fmt::print("# hidden {}, top-{} of {} experts, {} routing{}{}{}{}{}\n", options_.hidden, options_.topk,
-               options_.experts, nameOf(options_.routing), options_.reusePlan ? ", plan reused" : "",
-               options_.fp8 ? ", FP8 dispatch" : "", options_.inPlace ? ", combine in place" : "",
-               options_.split ? ", split calls" : "", options_.direct ? ", direct between nodes" : "");
+    fmt::print(
+        "# hidden {}, top-{} of {} experts, {} routing{}{}{}{}{}{}{}{}\n", options_.hidden, options_.topk,
+        options_.experts, nameOf(options_.routing), options_.reusePlan ? ", plan reused" : "",
+        options_.fp8 ? ", FP8 dispatch" : "", options_.inPlace ? ", combine in place" : "",
+        options_.split ? ", split calls" : "", options_.direct ? ", direct between nodes" : "",
+        options_.tokenWeights ? ", weights from the tokens" : "", options_.masking ? ", masking on" : "",
+        options_.maxTokens != 0 ? fmt::format(", bound of {} tokens", options_.maxTokens) : "");
   }
   fmt::print("#\n# Using devices\n");
   for (int rank = 0; rank < rank_.count(); ++rank) {

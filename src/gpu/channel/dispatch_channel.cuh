@@ -26,9 +26,10 @@ class DispatchChannel : public Channel {
     return target != kUnrouted ? linkTo(step_, rankOf(target)).via : Link::kLocal;
   }
 
-  // A team of block 0. `counts` is laid out as PlanView::sentCounts, and `linkCounts` as sentLinkCounts.
+  // All threads of block 0. `counts` is laid out as PlanView::sentCounts, and `linkCounts` as sentLinkCounts.
   __device__ __forceinline__ void sendCounts(const Divisor& experts, const int32_t* counts,
-                                             const int32_t* linkCounts, Team team = Team::lastWarps()) const {
+                                             const int32_t* linkCounts) const {
+    const Team team = Team::lastWarps();
     const uint32_t places = step_.ranks() * experts.value();
     const auto fieldsFor = [&](int peer) {
       ReaderFields fields{static_cast<uint32_t>(counts[places + peer]), 0};
@@ -39,7 +40,7 @@ class DispatchChannel : public Channel {
       }
       return fields;
     };
-    sendHeaders<Channel>(*this, experts.value(), fieldsFor, team);
+    sendHeaders<Channel>(*this, experts.value(), fieldsFor);
 #pragma unroll 1
     for (uint32_t place = team.thread; place < places; place += team.threads)
       postCount(place / experts, place % experts, counts[place]);
@@ -49,6 +50,20 @@ class DispatchChannel : public Channel {
   // A link's items are not a pair's, so across nodes a record also says which pair each slot belongs to.
   __device__ void labelSlot(std::byte* record, int slot, const SlotRoute& route) const {
     if (hasLinks()) reinterpret_cast<int32_t*>(record + pairIndicesOffset())[slot] = route.pairIndex;
+  }
+
+  // For a batch that needs no credit and no relay, whose tiles lie in our ring in order: where a slot needs a
+  // copy of its tile, if anywhere, and the signal that it posts once both are fenced.
+  __device__ std::byte* linkCopyOf(const SlotRoute& route, uint32_t tile) const {
+    if (!endsLink(route)) return nullptr;
+    return LinkRings(step_, LinkEnd::kTokens)
+        .outbound(rankOf(route.target), SharedRing(step_).itemFor(route, tile));
+  }
+  __device__ PendingSignal commit(const SlotRoute& route, uint32_t tile, uint32_t cell) const {
+    const SharedRing ring(step_);
+    return endsLink(route)
+               ? LinkRings(step_, LinkEnd::kTokens).commit(rankOf(route.target), ring.itemFor(route, tile))
+               : ring.commit(route, tile, cell);
   }
 
   // ---- At the experts.
@@ -120,6 +135,9 @@ class DispatchChannel : public Channel {
   }
 
  private:
+  __device__ bool endsLink(const SlotRoute& route) const {
+    return route.isLast != 0 && isRemote(step_, rankOf(route.target));
+  }
   __device__ uint32_t pairIndicesOffset() const { return plan_.topk * uint32_t{sizeof(RecordSlot)}; }
 
   template <class Use>

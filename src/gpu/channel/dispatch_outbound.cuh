@@ -26,9 +26,11 @@ class DispatchOutbound {
 
   // The items that this half of a call may have to stage. Each link numbers its own, so across nodes either
   // half looks at all of them.
-  __device__ uint32_t firstItem() const { return spansNodes(step_) ? 0 : firstStaged(step_.call(), depth()); }
+  __device__ uint32_t firstItem() const {
+    return spansNodes(step_) ? 0 : firstStaged(step_.call().half, depth());
+  }
   __device__ uint32_t endItem(uint32_t items) const {
-    return spansNodes(step_) ? items : endStaged(step_.call(), depth(), items);
+    return spansNodes(step_) ? items : endStaged(step_.call().half, depth(), items);
   }
 
   __device__ __forceinline__ TokenTile tileAt(uint32_t item) const {
@@ -48,7 +50,8 @@ class DispatchOutbound {
   template <class Stage>
   __device__ __forceinline__ bool forEachCopy(uint32_t item, const TokenTile& tile, Stage stage) const {
     if (spansNodes(step_) && !forEachLink(tile, stage)) return false;
-    if (!tile.isWantedHere || (spansNodes(step_) && !isStagedNow(step_.call(), depth(), item))) return true;
+    if (!tile.isWantedHere || (spansNodes(step_) && !isStagedNow(step_.call().half, depth(), item)))
+      return true;
     if (item >= depth() && !awaitRoom(item, tile)) return false;
     const uint32_t cell = item % step_.byDepth();
     stage(ring_.outbound(cell), [&](int round, int /*index*/) {
@@ -70,7 +73,7 @@ class DispatchOutbound {
       const uint32_t myItem = linkIndex * step_.tiling().tiles + tile.tile;
       const int myRank = rankOf(first == 0 ? tile.slots[0].target : tile.slots[1].target);
 #pragma unroll 1
-      for (uint32_t lanes = ballot(linkIndex >= 0 && isStagedNow(step_.call(), rings.depth(), myItem));
+      for (uint32_t lanes = ballot(linkIndex >= 0 && isStagedNow(step_.call().half, rings.depth(), myItem));
            lanes != 0; lanes &= lanes - 1) {
         const int peer = fromLane(myRank, firstLane(lanes));
         const int via = linkTo(step_, peer).via;

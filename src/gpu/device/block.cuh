@@ -9,7 +9,13 @@ inline constexpr int kBlockWarps = 16;
 inline constexpr int kBlockThreads = kBlockWarps * kLanes;
 
 // For syncGroup().
-enum GroupBarrier : int { kReadersBarrier = 1, kConsumersBarrier, kCountersBarrier };
+enum GroupBarrier : int {
+  kReadersBarrier = 1,
+  kConsumersBarrier,
+  kCountersBarrier,
+  kNumberingBarrier,
+  kEntryBarrier
+};
 
 // The threads of one block that share a loop.
 struct Team {
@@ -17,8 +23,8 @@ struct Team {
   uint32_t threads;
 
   // Numbered from the last warp but one downwards: at a call's start those have least to do.
-  __device__ static Team lastWarps(uint32_t warps = kBlockWarps) {
-    return {(2 * kBlockThreads - kLanes - 1 - threadIdx.x) % kBlockThreads, warps * kLanes};
+  __device__ static Team lastWarps() {
+    return {(2 * kBlockThreads - kLanes - 1 - threadIdx.x) % kBlockThreads, kBlockThreads};
   }
 };
 

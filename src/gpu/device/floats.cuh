@@ -77,9 +77,9 @@ class Accumulator {
  public:
   __device__ __forceinline__ Accumulator() { clear(); }
 
-  __device__ __forceinline__ void clear() {
+  __device__ __forceinline__ void clear(float zero = -0.0F) {
 #pragma unroll
-    for (int i = 0; i < kVectors * Row::kCount; ++i) sums_[i / Row::kCount].values[i % Row::kCount] = -0.0F;
+    for (int i = 0; i < kVectors * Row::kCount; ++i) sums_[i / Row::kCount].values[i % Row::kCount] = zero;
   }
 
   __device__ __forceinline__ void add(float weight, const uint4 (&vectors)[kVectors]) {

@@ -3,6 +3,8 @@
 
 #include <cuda_fp8.h>
 
+#include <type_traits>
+
 #include "gpu/device/floats.cuh"
 #include "protocol/formats.h"
 #include "protocol/quantize.h"
@@ -34,6 +36,18 @@ __device__ __forceinline__ float largestOf(const Row& row) {
   for (int i = 0; i < Row::kCount / 2; ++i)
     pairs[i] = fmaxf(fabsf(row.values[2 * i]), fabsf(row.values[2 * i + 1]));
   return fmaxf(fmaxf(pairs[0], pairs[1]), fmaxf(pairs[2], pairs[3]));
+}
+
+// The same of two vectors as they are packed, in half the instructions.
+template <class Row>
+__device__ __forceinline__ float largestOfPair(uint4 first, uint4 second) {
+  using Pair = std::conditional_t<std::is_same_v<Row, Floats<ncclBfloat16>>, __nv_bfloat162, __half2>;
+  const auto larger = [](uint32_t a, uint32_t b) {
+    return __hmax2(__habs2(sameBits<Pair>(a)), __habs2(sameBits<Pair>(b)));
+  };
+  const Pair largest = __hmax2(__hmax2(larger(first.x, first.y), larger(first.z, first.w)),
+                               __hmax2(larger(second.x, second.y), larger(second.z, second.w)));
+  return fmaxf(__low2float(largest), __high2float(largest));
 }
 
 template <class Row>

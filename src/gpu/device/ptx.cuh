@@ -18,7 +18,15 @@ namespace epccl::gpu {
 
 __device__ __forceinline__ std::byte* sharedMemory() {
   extern __shared__ __align__(128) std::byte dynamicShared[];
-  return dynamicShared;
+  auto address = static_cast<uint32_t>(__cvta_generic_to_shared(dynamicShared));
+  asm("mov.u32 %0, %0;" : "+r"(address));
+  return static_cast<std::byte*>(__cvta_shared_to_generic(address));
+}
+
+// First in a kernel. From SM90 on that address comes from a special register, which the compiler would
+// otherwise read again, and wait for, wherever it is used.
+__device__ __forceinline__ void pinSharedMemory() {
+  asm volatile("" ::"r"(static_cast<uint32_t>(__cvta_generic_to_shared(sharedMemory()))));
 }
 
 __device__ __forceinline__ uint32_t sharedAddress(const void* pointer) {
@@ -38,6 +46,12 @@ __device__ __forceinline__ void relax() { __nanosleep(20); }
 // and their writes are visible.
 __device__ __forceinline__ void gridDependencyWait() {
   EPCCL_SM90(asm volatile("griddepcontrol.wait;" ::: "memory"));
+}
+
+// Once a thread of each block has come here, the stream's next kernel may start, and wait for this one to
+// end. On a GPU that ranks share it may take a peer's SMs, so the block must have nothing more to wait for.
+__device__ __forceinline__ void launchDependents() {
+  EPCCL_SM90(asm volatile("griddepcontrol.launch_dependents;"));
 }
 
 // A barrier for `threads` threads, in whole warps. Barrier 0 is __syncthreads().
@@ -85,8 +99,8 @@ __device__ __forceinline__ void fenceSystem() { asm volatile("fence.acq_rel.sys;
 
 // Two words in one access.
 __device__ __forceinline__ void storeRelaxedPair(uint64_t* words, uint64_t first, uint64_t second) {
-  asm volatile("{.reg .b128 s; mov.b128 s, {%1, %2}; st.relaxed.sys.b128 [%0], s;}" ::"l"(words), "l"(first),
-               "l"(second)
+  asm volatile("{.reg .b128 s; mov.b128 s, {%1, %2}; st.relaxed.sys.global.b128 [%0], s;}" ::"l"(words),
+               "l"(first), "l"(second)
                : "memory");
 }
 
@@ -118,6 +132,46 @@ __device__ __forceinline__ uint4 loadVector(const void* from, uint64_t policy) {
                : "l"(from), "l"(policy)
                : "memory");
   return value;
+}
+
+// Each of these is one access, which nobody sees half done. A store takes a predicate, since a branch around
+// it may miss the instruction cache. What is loaded is needed no more, so it should leave the L2 first.
+__device__ __forceinline__ void storePacket(void* to, uint4 packet, bool wanted) {
+  asm volatile(
+      "{.reg .pred p; .reg .b128 s; .reg .b64 a, b; mov.b64 a, {%1, %2}; mov.b64 b, {%3, %4}; mov.b128 s, "
+      "{a, b};"
+      " setp.ne.u32 p, %5, 0; @p st.relaxed.sys.global.b128 [%0], s;}" ::"l"(to),
+      "r"(packet.x), "r"(packet.y), "r"(packet.z), "r"(packet.w), "r"(static_cast<uint32_t>(wanted))
+      : "memory");
+}
+
+__device__ __forceinline__ void storeWord(void* to, uint2 word, bool wanted = true) {
+  asm volatile(
+      "{.reg .pred p; .reg .b64 w; mov.b64 w, {%1, %2}; setp.ne.u32 p, %3, 0; @p st.relaxed.sys.global.b64 "
+      "[%0], w;}" ::"l"(to),
+      "r"(word.x), "r"(word.y), "r"(static_cast<uint32_t>(wanted))
+      : "memory");
+}
+
+__device__ __forceinline__ uint4 loadPacket(const void* from) {
+  uint4 packet;
+  asm volatile(
+      "{.reg .b128 s; .reg .b64 a, b; ld.relaxed.sys.global.L2::cache_hint.b128 s, [%4], %5; mov.b128 {a, "
+      "b}, s;"
+      " mov.b64 {%0, %1}, a; mov.b64 {%2, %3}, b;}"
+      : "=r"(packet.x), "=r"(packet.y), "=r"(packet.z), "=r"(packet.w)
+      : "l"(from), "l"(rowPolicy())
+      : "memory");
+  return packet;
+}
+
+__device__ __forceinline__ uint2 loadWord(const void* from) {
+  uint2 word;
+  asm volatile("{.reg .b64 w; ld.relaxed.sys.global.L2::cache_hint.b64 w, [%2], %3; mov.b64 {%0, %1}, w;}"
+               : "=r"(word.x), "=r"(word.y)
+               : "l"(from), "l"(rowPolicy())
+               : "memory");
+  return word;
 }
 
 __device__ __forceinline__ void prefetchLine(const void* global) {

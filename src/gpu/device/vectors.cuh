@@ -61,6 +61,14 @@ __device__ __forceinline__ void storeAt(std::byte* row, uint32_t bytes, uint32_t
   }
 }
 
+// The whole warp, between aligned addresses of any kind.
+inline __device__ __noinline__ void copyVectors(std::byte* __restrict__ to, const std::byte* from,
+                                                uint32_t bytes) {
+#pragma unroll 8
+  for (uint32_t offset = laneId() * kVectorBytes; offset < bytes; offset += kLanes * kVectorBytes)
+    *reinterpret_cast<uint4*>(to + offset) = *reinterpret_cast<const uint4*>(from + offset);
+}
+
 // One scale of 1, 2 or 4 bytes.
 __device__ __forceinline__ uint32_t loadScale(const void* scales, int64_t index, int bytes) {
   if (bytes == 4) return static_cast<const uint32_t*>(scales)[index];

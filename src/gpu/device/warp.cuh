@@ -25,6 +25,9 @@ __device__ __forceinline__ T* fromLane(T* pointer, int lane) {
   return reinterpret_cast<T*>(fromLane(reinterpret_cast<uint64_t>(pointer), lane));
 }
 
+// The compiler cannot tell that warpId() is the same in all lanes, and would guard every branch on it.
+__device__ __forceinline__ int uniformWarpId() { return fromLane(warpId(), 0); }
+
 template <class Visit>
 __device__ __forceinline__ void forEachLane(uint32_t lanes, Visit visit) {
   for (; lanes != 0; lanes &= lanes - 1) visit(firstLane(lanes));

@@ -7,8 +7,6 @@ namespace {
 
 constexpr int kWarpLanes = 32;
 constexpr uint64_t kAlignment = 16;
-// Every block of a one-shot dispatch routes the whole batch, and keeps its own signals in shared memory.
-constexpr int64_t kMaxOneShotSlots = 2048;
 
 constexpr Traits traitIf(bool needed, Trait trait) { return needed ? Traits{trait} : 0; }
 
@@ -23,9 +21,12 @@ Traits needsOf(const DeviceComm& comm) {
 
 Traits needsOf(const DispatchCall& call) {
   const bool aligned = isAligned(call.in.rows, call.inRowBytes) && isAligned(call.out.rows, call.outRowBytes);
-  const bool narrowScales = call.scaleCount != 0 && call.scaleBytes != sizeof(float);
+  const bool rareScales =
+      call.scaleCount != 0 &&
+      (call.scaleBytes != sizeof(float) ||
+       call.scaleCount > kWarpLanes * std::max<int64_t>(1, ceilDiv<int64_t>(call.outRowBytes, kStripBytes)));
   return traitIf(call.plan.topk > kWarpLanes, kWide) | traitIf(!aligned, kUnaligned) |
-         traitIf(narrowScales || call.in.quantize == epcclQuantizeFp8PerToken, kRareFormats) |
+         traitIf(rareScales || call.in.quantize == epcclQuantizeFp8PerToken, kRareFormats) |
          traitIf((call.in.flags & (EPCCL_SCALE_ROWS | kWeightsOnly)) != 0, kRowOptions);
 }
 
@@ -36,28 +37,58 @@ Traits needsOf(const CombineCall& call) {
       call.plan.layout == epcclRankMajor && (flags & (EPCCL_WEIGHTED | EPCCL_TOKEN_WEIGHTS)) != 0;
   const bool hasBias = call.out.biases[0] != nullptr || call.out.biases[1] != nullptr;
   return traitIf(call.plan.topk > kWarpLanes, kWide) | traitIf(!aligned, kUnaligned) |
-         traitIf(weightsRankRows || hasBias || (flags & EPCCL_WEIGHT_GRADS) != 0, kRowOptions) |
-         traitIf((flags & EPCCL_TOKEN_WEIGHTS) != 0, kTokenWeights);
+         traitIf(hasBias || (flags & EPCCL_WEIGHT_GRADS) != 0, kRowOptions) |
+         traitIf(weightsRankRows || (flags & EPCCL_TOKEN_WEIGHTS) != 0, kRareWeights);
 }
 
-bool fitsRing(int64_t tokens, const Tiling& tiling) { return tokens * tiling.tiles <= tiling.depth; }
-
-// One-shot kernels serve a peer's larger batch too, but slowly, so the plan must not expect one.
-bool peersFitRings(const DeviceComm& comm, const PlanView& plan, const Tiling& tiling) {
-  return fitsRing(plan.maxRecvTokens / comm.map.ranks, tiling);
+bool fitsRings(int64_t tokens, const Tiling& tiling) {
+  return tokens * tiling.tiles <=
+         std::min(tiling.depth, tiling.linkDepth != 0 ? tiling.linkDepth : tiling.depth);
 }
 
+int64_t batchOf(const CombineCall& call) { return std::min<int64_t>(call.out.tokens, call.plan.maxTokens); }
+
+// A one-shot block keeps tables for all ranks and experts, and for as many as all of the batch's slots.
+bool suitsOneShot(const DeviceComm& comm, const PlanView& plan, int64_t slots) {
+  const int64_t tableBytes = 4096 + int64_t{comm.map.ranks} * (160 + 12 * plan.localExperts) + 32 * slots;
+  return comm.oneShots && plan.topk <= kWarpLanes && !comm.map.hasRelays(plan.path) &&
+         tableBytes + kMaxRecordBytes <= comm.sharedBytes;
+}
+
+// Only a rank's own batch counts, and not its plan's bound: every kernel serves a peer's batch of any size.
+// Each block routes the whole batch.
 bool suitsOneShot(const DeviceComm& comm, const DispatchCall& call) {
   const Tiling& tiling = call.common.tiling;
-  return comm.oneShots && call.inRowBytes != 0 &&
-         call.in.tokens * tiling.tiles * call.plan.topk <= kMaxOneShotSlots &&
-         fitsRing(call.in.tokens, tiling) && peersFitRings(comm, call.plan, tiling);
+  const int64_t slots = call.in.tokens * tiling.tiles * call.plan.topk;
+  return suitsOneShot(comm, call.plan, slots) && call.inRowBytes != 0 && slots <= kMaxSmallBatchSlots &&
+         fitsRings(call.in.tokens, tiling);
 }
 
 bool suitsOneShot(const DeviceComm& comm, const CombineCall& call) {
-  return comm.oneShots && call.rowBytes != 0 &&
-         (call.peersReadInPlace() ||
-          (gpu::fitsRing(call) && peersFitRings(comm, call.plan, call.common.tiling)));
+  return suitsOneShot(comm, call.plan, 0) && call.rowBytes != 0 &&
+         (call.peersReadInPlace() || gpu::fitsRings(call));
+}
+
+template <class Call>
+bool mayPush(const DeviceComm& comm, const Call& call, int64_t tokens) {
+  const int most = call.common.half == Half::kWhole ? comm.pushTokens : comm.splitPushTokens;
+  return most != 0 && tokens <= most && inboxCellsOf(comm, call).count != 0;
+}
+
+// If a peer does not push, these go on as the one-shot kernels do.
+bool suitsPush(const DeviceComm& comm, const DispatchCall& call) {
+  return mayPush(comm, call, call.in.tokens) && suitsOneShot(comm, call);
+}
+
+bool suitsPush(const DeviceComm& comm, const CombineCall& call) {
+  return mayPush(comm, call, batchOf(call)) && suitsOneShot(comm, call.plan, 0);
+}
+
+// `largest` is the call with the batch for which there is room.
+template <class Call>
+bool peerMayStage(const DeviceComm& comm, const Call& largest) {
+  return largest.common.half != Half::kWhole &&
+         (!suitsPush(comm, largest) || inboxCellsOf(comm, largest).count < comm.map.splitTokens);
 }
 
 template <class Suits>
@@ -70,13 +101,36 @@ KernelId firstWith(Traits needs, Suits suits) {
 
 }  // namespace
 
-bool fitsRing(const CombineCall& call) {
-  return fitsRing(std::min<int64_t>(call.out.tokens, call.plan.maxTokens), call.common.tiling);
+bool fitsRings(const CombineCall& call) { return fitsRings(batchOf(call), call.common.tiling); }
+
+bool alsoStages(const DeviceComm& comm, DispatchCall call) {
+  call.in.tokens = comm.map.splitTokens;
+  return peerMayStage(comm, call);
+}
+
+// With the tokens' weights, no staged first half has any rows to give.
+bool alsoStages(const DeviceComm& comm, CombineCall call) {
+  call.out.tokens = call.plan.maxTokens = static_cast<int32_t>(comm.map.splitTokens);
+  return (call.in.flags & EPCCL_TOKEN_WEIGHTS) == 0 && peerMayStage(comm, call);
+}
+
+int64_t scaleWordsOf(const DispatchCall& call) {
+  return ceilDiv<int64_t>(call.scaleCount * call.scaleBytes, sizeof(uint32_t));
+}
+
+InboxCells inboxCellsOf(const DeviceComm& comm, const DispatchCall& call) {
+  return InboxCells::make(comm.map.inbox, call.outRowBytes, call.plan.topk, scaleWordsOf(call));
+}
+
+InboxCells inboxCellsOf(const DeviceComm& comm, const CombineCall& call) {
+  const int weights = (call.in.flags & EPCCL_TOKEN_WEIGHTS) != 0 ? call.plan.topk : 0;
+  return InboxCells::make(comm.map.inbox, call.rowBytes, 0, weights);
 }
 
 KernelId chooseKernel(const DeviceComm& comm, const DispatchCall& call) {
   return firstWith(needsOf(comm) | needsOf(call), [&](Algorithm algorithm) {
     return algorithm == Algorithm::kPipelinedDispatch ||
+           (algorithm == Algorithm::kPushDispatch && suitsPush(comm, call)) ||
            (algorithm == Algorithm::kOneShotDispatch && suitsOneShot(comm, call));
   });
 }
@@ -84,6 +138,7 @@ KernelId chooseKernel(const DeviceComm& comm, const DispatchCall& call) {
 KernelId chooseKernel(const DeviceComm& comm, const CombineCall& call) {
   return firstWith(needsOf(comm) | needsOf(call), [&](Algorithm algorithm) {
     return algorithm == Algorithm::kPipelinedCombine ||
+           (algorithm == Algorithm::kPushCombine && suitsPush(comm, call)) ||
            (algorithm == Algorithm::kOneShotCombine && suitsOneShot(comm, call));
   });
 }

@@ -12,6 +12,16 @@ KernelId chooseKernel(const DeviceComm& comm, const CombineCall& call);
 KernelId chooseKernel(const DeviceComm& comm, const AllToAllCall& call);
 
 // Whether this rank's own tokens need no credit.
-bool fitsRing(const CombineCall& call);
+bool fitsRings(const CombineCall& call);
+
+// Whether the first half of a split call stages what it pushes, because a peer with a batch for which there
+// is room may not push. That peer's second half then need not wait for ours.
+bool alsoStages(const DeviceComm& comm, DispatchCall call);
+bool alsoStages(const DeviceComm& comm, CombineCall call);
+
+// How a call that pushes would use the inboxes. A row's scales travel as 32-bit words.
+InboxCells inboxCellsOf(const DeviceComm& comm, const DispatchCall& call);
+InboxCells inboxCellsOf(const DeviceComm& comm, const CombineCall& call);
+int64_t scaleWordsOf(const DispatchCall& call);
 
 }  // namespace epccl::gpu

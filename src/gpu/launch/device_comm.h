@@ -15,8 +15,11 @@ namespace epccl::gpu {
 struct DeviceComm {
   WorkspaceMap map;
   int32_t rank;
-  bool hasTma;    // SM90 or later, unless switched off
-  bool oneShots;  // small batches may skip the pipeline
+  bool hasTma;              // SM90 or later, unless switched off
+  bool oneShots;            // small batches may skip the pipeline
+  int32_t pushTokens;       // and those up to this size may be pushed
+  int32_t splitPushTokens;  // or this size, in a split call
+  uint32_t sharedBytes;     // the most that a block may opt in to
 
   std::byte* own;  // this rank's workspace
   std::byte* const*
@@ -33,8 +36,7 @@ struct DeviceComm {
 };
 
 struct Launch {
-  int blocks;            // one an SM; all must be able to run at once
-  uint32_t sharedBytes;  // the most that a block may opt in to
+  int blocks;  // one an SM; all must be able to run at once
   cudaStream_t stream;
   int sharedGpuSms;  // this rank's share, rounded down to even, of a GPU that other ranks use too; else 0
 };

@@ -19,21 +19,28 @@ struct Grid {
 
   // A block with nothing to move would only hold an SM, so there are at most `busyBlocks`.
   //
-  // Neighbouring SMs share an instruction cache, which two processes' copies of a kernel overflow. So where
-  // ranks share a GPU, blocks start in pairs, unless they are so few that each can have a pair of SMs. Either
-  // way a rank takes no more pairs than its share, and cannot leave another rank without room.
+  // Blocks start in pairs. Single ones would leave odd SMs behind, on which a clustered GEMM cannot run. An
+  // odd budget is kept, unless its rank could then take more pairs than its share of a GPU and leave another
+  // without room. A pair shares its way to memory, which a very few blocks fill, so ranks that share a GPU
+  // spread those.
   static Grid of(const DeviceComm& comm, const Launch& where, int64_t busyBlocks) {
-    const auto blocks = static_cast<int>(std::clamp<int64_t>(busyBlocks, 1, where.blocks));
-    const bool inPairs = comm.hasTma && where.sharedGpuSms != 0 && 2 * blocks > where.sharedGpuSms;
+    constexpr int kFewBlocks = 4;
+    const auto blocks =
+        static_cast<int>(std::clamp<int64_t>(roundUp<int64_t>(busyBlocks, 2), 1, where.blocks));
+    const bool sharesGpu = where.sharedGpuSms != 0;
+    const bool mayBeSingle = blocks % 2 != 0 || (sharesGpu && blocks <= kFewBlocks);
+    const bool inPairs = comm.hasTma && (!mayBeSingle || (sharesGpu && 2 * blocks > where.sharedGpuSms));
     return {inPairs ? blocks / 2 * 2 : blocks, inPairs};
   }
 
-  static Grid of(const DeviceComm& comm, const Launch& where, const PlanView& plan, const Tiling& tiling) {
-    return of(comm, where, int64_t{std::max(plan.maxTokens, plan.maxRecvTokens)} * tiling.tiles);
+  // Each row is cut into `parts`.
+  static Grid of(const DeviceComm& comm, const Launch& where, const PlanView& plan, uint32_t parts) {
+    return of(comm, where, int64_t{std::max(plan.maxTokens, plan.maxRecvTokens)} * parts);
   }
 };
 
 enum class Start : bool { kInOrder, kEarly };  // kEarly is for a kernel that begins with gridDependencyWait()
+inline Start earlyOn(const DeviceComm& comm) { return comm.hasTma ? Start::kEarly : Start::kInOrder; }
 
 // `Code::kernel<kTraits>()` gives the address of the algorithm's kernel with those traits.
 template <Algorithm kAlgorithm, class Params, class Code>

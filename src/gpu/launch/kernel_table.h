@@ -15,15 +15,18 @@ enum Trait : uint32_t {
   kWide = 1U << 2,         // more ranks, or more slots a token, than a warp has lanes
   kUnaligned = 1U << 3,    // rows whose addresses or sizes are not multiples of 16
   kWithoutTma = 1U << 4,   // cp.async and plain stores, as on SM80
-  kRareFormats = 1U << 5,  // FP8 with one scale a token, and scales under 4 bytes
-  kRowOptions = 1U << 6,  // scaled rows, weight gradients, biases, weights on rank-major rows or without rows
-  kTokenWeights = 1U << 7,  // a combine whose weights come from the tokens' ranks
+  kRareFormats = 1U << 5,  // FP8 with one scale a token, scales under 4 bytes, or over 32 of them a strip
+  kRowOptions = 1U << 6,   // scaled rows, weight gradients, biases, weights without rows
+  kRareWeights = 1U << 7,  // a combine with weights from the tokens' ranks, or on rank-major rows
 };
 using Traits = uint32_t;
-inline constexpr Traits kAllTraits = 2 * kTokenWeights - 1;
+inline constexpr Traits kAllTraits = 2 * kRareWeights - 1;
+inline constexpr Traits kAnyNode = kMasking | kWide | kWithoutTma;
 
 // Each has a .cu file of its own.
 enum class Algorithm : uint8_t {
+  kPushDispatch,
+  kPushCombine,
   kOneShotDispatch,
   kOneShotCombine,
   kPipelinedDispatch,
@@ -39,12 +42,20 @@ struct Kernel {
 
 // A call takes the first that suits it. The last of each operation must suit every call.
 inline constexpr Kernel kKernels[] = {
+    {"push_dispatch", Algorithm::kPushDispatch, 0},
+    {"push_dispatch_general", Algorithm::kPushDispatch, kAnyNode | kRareFormats},
     {"one_shot_dispatch", Algorithm::kOneShotDispatch, 0},
+    {"one_shot_dispatch_general", Algorithm::kOneShotDispatch, kAnyNode | kNetwork | kRareFormats},
     {"pipelined_dispatch", Algorithm::kPipelinedDispatch, 0},
     {"pipelined_dispatch_general", Algorithm::kPipelinedDispatch, kAllTraits},
 
-    {"one_shot_combine", Algorithm::kOneShotCombine, kTokenWeights},
+    {"push_combine", Algorithm::kPushCombine, kRareWeights},
+    {"push_combine_general", Algorithm::kPushCombine, kAnyNode | kRareWeights},
+    {"one_shot_combine", Algorithm::kOneShotCombine, 0},
+    {"one_shot_combine_weights", Algorithm::kOneShotCombine, kRareWeights},
+    {"one_shot_combine_general", Algorithm::kOneShotCombine, kAnyNode | kNetwork | kRareWeights},
     {"pipelined_combine", Algorithm::kPipelinedCombine, 0},
+    {"pipelined_combine_weights", Algorithm::kPipelinedCombine, kRareWeights},
     {"pipelined_combine_general", Algorithm::kPipelinedCombine, kAllTraits},
 
     {"pipelined_all_to_all", Algorithm::kPipelinedAllToAll, kUnaligned},

@@ -10,6 +10,7 @@ namespace epccl::gpu {
 class SharedArena {
  public:
   static constexpr uint32_t kStageAlignment = 128;
+  static constexpr uint32_t kStateBytes = 128;  // at the very front, for the StepState
 
   explicit SharedArena(uint32_t bytes) : bytes_(bytes) {}
 
@@ -39,7 +40,7 @@ class SharedArena {
 
  private:
   uint32_t bytes_;
-  uint32_t used_ = 0;
+  uint32_t used_ = kStateBytes;
 };
 
 }  // namespace epccl::gpu

@@ -1,8 +1,8 @@
-// What the one-shot kernels have in common. They run on one node, with at most a warp's lanes of ranks.
+// What the one-shot kernels have in common. They take up to a warp's lanes of slots a token, and no relays.
 // Their rings take no priority in the L2: a whole batch lies there at once, and would push out the code.
 #pragma once
 
-#include "gpu/step/context.cuh"
+#include "gpu/channel/cursors.cuh"
 
 namespace epccl::gpu {
 
@@ -10,9 +10,16 @@ namespace epccl::gpu {
 inline constexpr int kReaderWarps = kBlockWarps - 1;
 __device__ __forceinline__ bool isSignalWarp() { return warpId() == kReaderWarps; }
 
-// The whole warp. `rankOffsets` is [R + 1].
-__device__ __forceinline__ int sourceOf(const StepContext& step, const int32_t* rankOffsets, uint32_t pair) {
-  return __popc(ballot(laneId() < step.ranks() && static_cast<uint32_t>(rankOffsets[laneId() + 1]) <= pair));
-}
+// PeerCursors for any warp.
+struct WarpCursors {
+  SharedArray<uint32_t> next;
+
+  void place(const WorkspaceMap& map, SharedArena& arena) {
+    arena.place(next, size_t{kBlockWarps} * PeerCursors::perWarp(map.ranks));
+  }
+  __device__ PeerCursors of(const StepContext& step, Worker worker) const {
+    return {worker, &next[warpId() * PeerCursors::perWarp(step.ranks())], false};
+  }
+};
 
 }  // namespace epccl::gpu

@@ -176,7 +176,7 @@ void preloadPipelinedAllToAll(uint32_t sharedBytes) { AllToAllKernels::preload(s
 void launchPipelined(KernelId kernel, const DeviceComm& comm, const AllToAllCall& call, const Launch& where) {
   constexpr int kSenderWarps = 4;
   const uint32_t tileBytes = call.common.tiling.tileBytes;
-  SharedArena arena(where.sharedBytes);
+  SharedArena arena(comm.sharedBytes);
   AllToAllParams params{.step = StepParams::make(comm, call.common.tiling, arena),
                         .call = call,
                         .tileGranules = Divisor(tileBytes / kTileGranule)};

@@ -8,7 +8,7 @@
 #include "gpu/pipelined/combine_relay.cuh"
 #include "gpu/pipelined/launch.h"
 #include "gpu/rows/in_place.cuh"
-#include "gpu/step/step.cuh"
+#include "gpu/rows/token_weights.cuh"
 
 namespace epccl::gpu {
 namespace {
@@ -34,14 +34,15 @@ class Combiner {
         inPlace_(inPlace) {}
 
   __device__ __forceinline__ void send(Worker worker) const {
+    const Half half = call_.common.half;
     const auto atOnce = [&](int source) { return rows_.stagedAtOnce(channel_.depth(source)); };
     pipeline_.cursors(worker).drain(
-        step_, false, [&](int source) { return firstStaged(call_.common, atOnce(source)); },
+        step_, false, [&](int source) { return firstStaged(half, atOnce(source)); },
         [&](int source) {
           const uint32_t items = channel_.itemsFor(source, rows_.pairsFrom(source));
-          return inPlace_.areReadBy(source) ? 0 : endStaged(call_.common, atOnce(source), items);
+          return inPlace_.areReadBy(source) ? 0 : endStaged(half, atOnce(source), items);
         },
-        [&](int source, uint32_t item) { return channel_.reserve(source, item); },
+        [&](int source, uint32_t item) { return channel_.reserve(source, rows_.leadTo(source) + item); },
         [&](uint32_t lanes, int source, uint32_t item) {
           int32_t pair = 0;
           lanes = channel_.findPairs(lanes, source, item, rows_.firstPairOf(source),
@@ -52,8 +53,8 @@ class Combiner {
         });
   }
 
-  __device__ __forceinline__ void read(Readers readers) const {
-    if (!inPlace_.learnOffers(readers)) return;
+  __device__ __forceinline__ void read(Readers readers, bool hasHeaders) const {
+    if (!hasHeaders && !inPlace_.learnOffers(readers)) return;
     const Worker worker = pipeline_.workerOf(readers);
     if (pipeline_.isRelay(readers)) return CombineRelay(channel_, pipeline_, rows_).run(worker);
     const uint32_t items = step_.state().plan.tokens * tiling_.tiles;
@@ -69,14 +70,18 @@ class Combiner {
   static constexpr int kFirstSlotRound = 1;
 
   __device__ int topk() const { return call_.plan.topk; }
+  __device__ uint32_t firstItemOf(const CombineChannel::Sum& sum) const {
+    return (sum.sender >= 0 ? rows_.leadFrom(sum.sender) : 0) + sum.index * tiling_.tiles;
+  }
 
   // Queues the sum of our rows for one tile of one of `source`'s tokens.
   __device__ __forceinline__ void stage(int source, uint32_t item, int32_t pair) const {
     const uint32_t tile = item % step_.byTiles();
+    const uint32_t ringItem = rows_.leadTo(source) + item;
     const bool rankMajor = call_.plan.layout == epcclRankMajor;
-    const bool weightsRow = step_.has(kRowOptions) && rows_.hasFlag(EPCCL_WEIGHTED | EPCCL_TOKEN_WEIGHTS);
+    const bool weightsRow = rows_.weightsPairs();
     const auto* rows = static_cast<const std::byte*>(call_.in.rows);
-    std::byte* record = channel_.outbound(source, item);
+    std::byte* record = channel_.outbound(source, ringItem);
     Terms terms;
     bool hasRow = false;
     bool hasWeights = true;
@@ -101,7 +106,7 @@ class Combiner {
     if (!hasWeights) return;
     if (hasRow) terms.add(kFirstSlotRound, laneId() == 0, {rows + rows_.offsetOf(pair, tile), rowWeight});
     terms.pushForRing(pipeline_, blankJob(0, rows_.bytesOf(tile), rows_.zeros(), record + tiling_.dataOffset),
-                      channel_.commit(source, item));
+                      channel_.commit(source, ringItem));
   }
 
   // Queues the final sum for one tile of one of our tokens.
@@ -121,7 +126,7 @@ class Combiner {
       const SlotRoute route =
           slot < topk() ? call_.plan.routes[token * topk() + slot] : SlotRoute{kUnrouted, 0, 0, 0};
       const CombineChannel::Sum sum = sums[round] = channel_.sumOf(route, token, slot, rows_.carriesGrads());
-      const uint32_t item = sum.index * tiling_.tiles + tile;
+      const uint32_t item = firstItemOf(sum) + tile;
       const bool staged = sum.isLast && !inPlace_.areOfferedBy(sum.sender);
       arrived = arrived && await(step_, staged, sum.sender, [&] { return channel_.poll(sum.sender, item); });
 
@@ -151,7 +156,7 @@ class Combiner {
       const CombineChannel::Sum& sum = sums[round];
       float grad = 0.0F;
       if (sum.sender >= 0 && !channel_.goesWithout(sum.sender)) {
-        const std::byte* record = channel_.inbound(sum.sender, sum.index * tiling_.tiles);
+        const std::byte* record = channel_.inbound(sum.sender, firstItemOf(sum));
         grad = loadRelaxed(reinterpret_cast<const float*>(record) + slot);
       }
       call_.out.weightGrads[token * topk() + slot] = grad;
@@ -182,11 +187,19 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   };
   if (enterStep(step, call.plan.state, prepare) && planIsUsable(step, call.plan, true, call.out.tokens)) {
     const Combiner combiner(channel, pipeline, call, rows, inPlace);
-    rows.sendWeights();
     inPlace.offer();
-    pipeline.run([&](Worker worker) { combiner.send(worker); },
-                 [&](Readers readers) { combiner.read(readers); },
-                 [&] { withFloats(call.in.type, [&]<class Row>(Row) { addTerms<Row>(pipeline); }); });
+    static_assert(TokenWeights::kFirstWarp == kFirstProducerWarp, "it borrows their cursors");
+    const TokenWeights::Outcome weights =
+        TokenWeights(channel, call, rows)
+            .exchange(
+                call.common.half, [&](Readers readers) { return inPlace.learnOffers(readers); },
+                [&](Worker worker) { return pipeline.cursors(worker); });
+    if (weights != TokenWeights::Outcome::kStop) {
+      pipeline.run(
+          [&](Worker worker) { combiner.send(worker); },
+          [&](Readers readers) { combiner.read(readers, weights == TokenWeights::Outcome::kHasHeaders); },
+          [&] { withFloats(call.in.type, [&]<class Row>(Row) { addTerms<Row>(pipeline); }); });
+    }
     inPlace.close();
   }
   leaveStep(step);
@@ -207,13 +220,13 @@ void preloadPipelinedCombine(uint32_t sharedBytes) { CombineKernels::preload(sha
 void launchPipelined(KernelId kernel, const DeviceComm& comm, const CombineCall& call, const Launch& where) {
   constexpr int kSenderWarps = 5;
   const Tiling& tiling = call.common.tiling;
-  SharedArena arena(where.sharedBytes);
+  SharedArena arena(comm.sharedBytes);
   CombineParams params{.step = StepParams::make(comm, tiling, arena), .call = call};
   params.pipeline.place(params.step.comm, kSenderWarps, arena);
   params.rows.place(comm.map, call.plan, arena);
   params.inPlace.place(comm.map, arena);
   params.pipeline.placeStages(tiling.tileBytes, 1, arena);
-  CombineKernels::launch(kernel, params, arena.used(), Grid::of(comm, where, call.plan, tiling),
+  CombineKernels::launch(kernel, params, arena.used(), Grid::of(comm, where, call.plan, tiling.tiles),
                          where.stream);
 }
 

@@ -204,8 +204,8 @@ void preloadPipelinedDispatch(uint32_t sharedBytes) { DispatchKernels::preload(s
 void launchPipelined(KernelId kernel, const DeviceComm& comm, const DispatchCall& call, const Launch& where) {
   constexpr int kSenderWarps = 4;
   const Tiling& tiling = call.common.tiling;
-  const Grid grid = Grid::of(comm, where, call.plan, tiling);
-  SharedArena arena(where.sharedBytes);
+  const Grid grid = Grid::of(comm, where, call.plan, tiling.tiles);
+  SharedArena arena(comm.sharedBytes);
   DispatchParams params{.step = StepParams::make(comm, tiling, arena), .call = call};
   params.pipeline.place(params.step.comm, kSenderWarps, arena);
   arena.place(params.warpMaxima, size_t{2} * kConsumerWarps);

@@ -12,6 +12,7 @@
 #include "gpu/channel/cursors.cuh"
 #include "gpu/device/tma.cuh"
 #include "gpu/device/vectors.cuh"
+#include "gpu/step/scrubbing.cuh"
 
 namespace epccl::gpu {
 
@@ -329,6 +330,7 @@ class Pipeline {
     if (step_.usesTma() && loaded != 0) {
       // Ordinary stores wrote the tile, and an ordinary load acquired the peer's signal.
       fenceGlobalForTma();
+      fenceSharedForTma();  // and ordinary loads, seen through `empty`, last read the stage
       full.tmaLoad(stageOf(stage), job.from, loaded,
                    (job.flags & kJobShared) != 0 ? ringPolicy() : rowPolicy());
     }
@@ -344,7 +346,7 @@ class Pipeline {
   }
 
   __device__ void signal() const {
-    if (blockIdx.x == 0) scrubSignals(step_);
+    scrub(step_);
     PipelineState& shared = state();
     for (uint32_t next = 0;;) {
       shared.commitDue[next % kCommits].wait(next / kCommits % 2);

@@ -17,7 +17,7 @@ class Quantizer {
   // All consumers. `job.to` is the record's data, and `job.item` the source's item.
   __device__ __forceinline__ void operator()(const Job& job, const std::byte* stage) {
     const RecordWriter record(step_, call_, job.to - step_.tiling().dataOffset);
-    const bool perToken = step_.has(kRareFormats) && call_.in.quantize == epcclQuantizeFp8PerToken;
+    const bool perToken = quantizesPerToken(step_, call_);
     const Fp8Scale scale = quantizeToFp8<Row, 1>(
         call_.in.scaleFormat, [&](int round) { return pipeline_.vectorAt(job, stage, offsetOf(round)); },
         [&](float largest) { return perToken ? largestOfRow(job, largest) : largestOfGroup(largest); },

@@ -1,156 +1,193 @@
 // Routes a small batch in one pass. A block needs the routes of its own tokens only, which are consecutive,
-// so a team of warps counts the slots before those, and one warp numbers the few that remain.
+// so some warps count the slots before those, and one warp numbers the few that remain. Block 0 has the last
+// tokens, and so ends with the counts of the whole batch. None of this needs the step's number.
 #pragma once
 
+#include "gpu/channel/peers.cuh"
 #include "gpu/device/vectors.cuh"
 #include "gpu/routing/routing.cuh"
 
 namespace epccl::gpu {
 
-// For at most a warp's lanes of slots a token, on one node.
+// For at most a warp's lanes of slots a token, and no relays: each link then serves one rank.
 class SinglePassRouter {
  public:
-  // The warps before the last count and send the headers. Those before them can stage 14 KiB meanwhile.
-  static constexpr int kCountingWarps = 8;
+  static constexpr int kNumberingWarp = kBlockWarps - 2;  // those before it count
+
+  struct alignas(16) Slot {
+    SlotRoute route;
+    float weight;
+    int32_t slotIndex;  // as in PlanView::slotIndices
+  };
 
   struct Params {
     Placement<Divisor> placement;
     Divisor topk;
-    uint32_t warpTokens;            // whole tokens that lie across a warp
-    uint32_t blockTokens;           // a block's own
-    SharedArray<SlotRoute> routes;  // [blockTokens, K]
-    SharedArray<float> weights;     // the same
-    // [R * L + R], as PlanView::sentCounts: all slots, and those before the block's own.
+    uint32_t warpTokens;      // whole tokens that lie across a warp
+    uint32_t blockTokens;     // a block's own
+    SharedArray<Slot> slots;  // [blockTokens, K]
+    // [R * L + 2 R + 1]: as PlanView::sentCounts, then slots for each rank, then all tokens.
     SharedArray<int32_t> counts;
-    SharedArray<int32_t> earlier;
 
     void place(const WorkspaceMap& map, const DispatchCall& call, int blocks, SharedArena& arena) {
       placement = placementOf(call.plan, map.ranks);
       topk = Divisor(call.plan.topk);
       warpTokens = kLanes / call.plan.topk;
       blockTokens = ceilDiv<int64_t>(call.in.tokens, blocks);
-      arena.place(routes, size_t{blockTokens} * call.plan.topk);
-      arena.place(weights, size_t{blockTokens} * call.plan.topk);
-      arena.place(counts, placement.places + map.ranks);
-      arena.place(earlier, placement.places + map.ranks);
+      arena.place(slots, size_t{blockTokens} * call.plan.topk);
+      arena.place(counts, placement.places + 2 * map.ranks + 1);
     }
   };
 
-  __device__ SinglePassRouter(const StepContext& step, const DispatchCall& call, const Params& params)
-      : step_(step), call_(call), params_(params), routing_(step, call, params.placement) {}
+  // A call that `pushes` also numbers each rank's slots.
+  __device__ SinglePassRouter(const StepContext& step, const DispatchCall& call, const Params& params,
+                              bool pushes)
+      : step_(step), call_(call), params_(params), routing_(step, call, params.placement), pushes_(pushes) {}
 
-  // Block 0 sends the headers, so it is the last to be given tokens.
   __device__ uint32_t firstToken() const { return (gridDim.x - 1 - blockIdx.x) * params_.blockTokens; }
   __device__ uint32_t ownTokens(uint32_t tokens) const {
     return shareOf(tokens, params_.blockTokens, gridDim.x - 1 - blockIdx.x);
   }
-  __device__ uint32_t tokens() const { return routesAnew(call_) ? tokens_ : step_.state().plan.tokens; }
-  __device__ const int32_t* counts() const {
-    return routesAnew(call_) ? params_.counts.get() : call_.plan.sentCounts;
-  }
 
-  __device__ static Team counters() { return Team::lastWarps(kCountingWarps); }
-  __device__ static bool isCounter() { return counters().thread < counters().threads; }
-
-  // The counters, while the block enters.
-  __device__ __forceinline__ void prepare() {
-    if (routesAnew(call_)) id_ = idOf(firstRound());
-    const uint32_t first = firstToken() * topk();
+  // The warps from kFirstWarp to kNumberingWarp, while the block enters. The plan may yet prove unusable.
+  template <int kFirstWarp>
+  __device__ __forceinline__ void route(int warp) {
+    constexpr int kCountingWarps = kNumberingWarp - kFirstWarp;
+    const Team team{static_cast<uint32_t>((warp - kFirstWarp) * kLanes + laneId()),
+                    (kCountingWarps + 1) * kLanes};
+    if (!routesAnew(call_)) return reuse(team);
+    const uint32_t tokens = routing_.readTokens();
+    const bool numbers = warp == kNumberingWarp;
+    const uint32_t first = min(firstToken(), tokens);
+    const uint32_t end = numbers ? first + ownTokens(tokens) : first;
+    uint32_t token = numbers ? first : (warp - kFirstWarp) * params_.warpTokens;
+    Round round = load(token, end, numbers);
+    if (numbers) {
+      params_.counts[tokensBin()] = static_cast<int32_t>(tokens);
+    } else {
 #pragma unroll 1
-    for (uint32_t slot = counters().threads - 1 - counters().thread; slot < ownSlots();
-         slot += counters().threads) {
-      params_.weights[slot] = (call_.in.flags & EPCCL_WEIGHTED) != 0 ? call_.in.weights[first + slot] : 0.0F;
-      if (!routesAnew(call_)) params_.routes[slot] = call_.plan.routes[first + slot];
+      for (int bin = team.thread; bin < tokensBin(); bin += kCountingWarps * kLanes) params_.counts[bin] = 0;
+      __syncwarp();
+      syncGroup(kCountersBarrier, kCountingWarps * kLanes);
     }
-    if (!routesAnew(call_)) return;
 #pragma unroll 1
-    for (int bin = counters().thread; bin < routing_.bins(); bin += counters().threads)
-      params_.counts[bin] = params_.earlier[bin] = 0;
-  }
-  __device__ __forceinline__ void readTokens() { tokens_ = routing_.readTokens(); }
-
-  // The counters and the last warp, after enterStep(), if the call routes.
-  __device__ __forceinline__ void count() {
-    if (isCounter()) countSlots();
-    __syncwarp();
-    syncGroup(kCountersBarrier, (kCountingWarps + 1) * kLanes);
-  }
-
-  // The counters of block 0, after count().
-  __device__ __forceinline__ void save() const { routing_.save(counters(), params_.counts.get(), tokens_); }
-
-  // The last warp, after count(), gives each of the block's slots to `take(token, slot, route, weight)`.
-  template <class Take>
-  __device__ __forceinline__ void number(Take take) const {
-    const uint32_t own = ownTokens(tokens());
-#pragma unroll 1
-    for (uint32_t round = 0; round * params_.warpTokens < own; ++round) {
-      const bool exists = tokenOf(round) < own;
-      SlotRoute route = exists ? params_.routes[slotOf(round)] : SlotRoute{kUnrouted, 0, 0, 0};
-      if (routesAnew(call_)) {
-        route = routing_.number(route.target, route.isLast != 0, SameKey::of(routing_.pairBin(route.target)),
-                                params_.earlier.get());
-        if (exists)
-          params_.routes[slotOf(round)] = call_.plan.routes[firstToken() * topk() + slotOf(round)] = route;
+    for (bool hasMet = false;; hasMet = true) {
+      const uint32_t now = token;
+      token += (numbers ? 1 : kCountingWarps) * params_.warpTokens;
+      const Round next = load(token, end, numbers);
+      const Resolved slot = resolve(now, round);
+      if (!numbers) count(slot);
+      if (numbers ? !hasMet : token >= end) {
         __syncwarp();
+        syncGroup(kNumberingBarrier, team.threads);
       }
-      if (exists)
-        take(firstToken() + tokenOf(round), laneId() % params_.topk, route, params_.weights[slotOf(round)]);
+      if (numbers) number(now, round, slot);
+      if (token >= end) return;
+      round = next;
     }
+  }
+
+  // ---- The rest holds after the block's next barrier.
+
+  __device__ uint32_t tokens() const { return params_.counts[tokensBin()]; }
+  __device__ Slot slotAt(uint32_t token, int slot) const {
+    return params_.slots[(token - firstToken()) * topk() + slot];
+  }
+  // In block 0.
+  __device__ const int32_t* counts() const { return params_.counts.get(); }
+  __device__ const int32_t* pairCounts() const { return counts() + routing_.firstPairBin(); }
+  __device__ int32_t slotsFor(int peer) const { return params_.counts[routing_.bins() + peer]; }
+
+  // All threads of block 0, if the call routes. The header is whole afterwards.
+  __device__ __forceinline__ void finish() const {
+    routing_.reportBadInput();
+    if (call_.in.placement == nullptr) return;
+    routing_.hashPlacement({threadIdx.x, kBlockThreads});
+    __syncthreads();
+  }
+
+  // A team of block 0, after finish().
+  __device__ __forceinline__ void save(Team team) const {
+    routing_.save(team, counts(), tokens());
+#pragma unroll 1
+    for (int peer = team.thread; spansNodes(step_) && peer < step_.ranks(); peer += team.threads)
+      call_.plan.sentLinkCounts[peer] = isRemote(step_, peer) ? pairCounts()[peer] : 0;
   }
 
  private:
-  static constexpr uint32_t kNoToken = 0x7fff;
+  // One lane's slot, of the warpTokens tokens that a warp takes at a time.
+  struct Round {
+    int64_t id;
+    float weight;
+    bool exists;
+  };
+  struct Resolved {
+    int32_t target;
+    bool isLast;
+    SameKey samePair;
+  };
 
   __device__ uint32_t topk() const { return params_.topk.value(); }
-
-  __device__ static uint32_t firstRound() { return counters().thread / kLanes; }
-  __device__ uint32_t ownSlots() const {
-    return ownTokens(min<int64_t>(call_.in.tokens, call_.plan.maxTokens)) * topk();
+  __device__ int tokensBin() const { return routing_.bins() + step_.ranks(); }
+  __device__ float weightAt(uint32_t slot) const {
+    return (call_.in.flags & EPCCL_WEIGHTED) != 0 ? call_.in.weights[slot] : 0.0F;
   }
 
-  // This lane's, in a round of warpTokens tokens.
-  __device__ uint32_t tokenOf(uint32_t round) const {
+  __device__ __forceinline__ Round load(uint32_t first, uint32_t end, bool withWeight) const {
     const uint32_t token = laneId() / params_.topk;
-    return token < params_.warpTokens ? round * params_.warpTokens + token : kNoToken;
-  }
-  __device__ uint32_t slotOf(uint32_t round) const { return round * params_.warpTokens * topk() + laneId(); }
-  __device__ int64_t idOf(uint32_t round) const {
-    return tokenOf(round) < static_cast<uint32_t>(call_.in.tokens) ? idAt(call_.in, slotOf(round))
-                                                                   : kUnrouted;
+    const bool exists = token < params_.warpTokens && first + token < end;
+    const uint32_t slot = first * topk() + laneId();
+    return {exists ? idAt(call_.in, slot) : kUnrouted, exists && withWeight ? weightAt(slot) : 0.0F, exists};
   }
 
-  __device__ __forceinline__ void countSlots() {
+  __device__ __forceinline__ Resolved resolve(uint32_t first, const Round& round) {
+    const int32_t target = routing_.targetOf(round.id, first * topk() + laneId());
+    const SameKey samePair = SameKey::of(routing_.pairBin(target));
+    const uint32_t later = topk() - 1 - laneId() % params_.topk;  // slots of the same token
+    return {target, target != kUnrouted && (samePair.lanes >> laneId() >> 1 & ((1U << later) - 1)) == 0,
+            samePair};
+  }
+
+  __device__ __forceinline__ void count(const Resolved& slot) const {
+    if (slot.target == kUnrouted) return;
+    atomicAdd(&params_.counts[routing_.placeBin(slot.target)], 1);
+    if (slot.isLast) atomicAdd(&params_.counts[slot.samePair.key], 1);
+    if (pushes_) atomicAdd(&params_.counts[slot.samePair.key + step_.ranks()], 1);
+  }
+
+  __device__ __forceinline__ void number(uint32_t first, const Round& round, const Resolved& slot) const {
+    int32_t* counts = params_.counts.get();
+    const SlotRoute route = routing_.number(slot.target, slot.isLast, slot.samePair, counts);
+    const int32_t slotIndex =
+        pushes_ ? slot.samePair.number(slot.target != kUnrouted, counts + step_.ranks()) : 0;
+    __syncwarp();
+    if (!round.exists) return;
+    const uint32_t index = first * topk() + laneId();
+    params_.slots[index - firstToken() * topk()] = {route, round.weight, slotIndex};
+    call_.plan.routes[index] = route;
+    if (pushes_) call_.plan.slotIndices[index] = slotIndex;
+    if (spansNodes(step_)) {
+      const bool endsLink = slot.isLast && step_.comm().links[rankOf(slot.target)].isRemote();
+      call_.plan.linkIndices[index] = endsLink ? route.pairIndex : -1;
+    }
+  }
+
+  __device__ __forceinline__ void reuse(Team team) const {
     const uint32_t first = firstToken() * topk();
 #pragma unroll 1
-    for (uint32_t round = firstRound(); round * params_.warpTokens < tokens_; round += kCountingWarps) {
-      const int64_t id = id_;
-      id_ = idOf(round + kCountingWarps);
-      const uint32_t token = tokenOf(round);
-      const uint32_t slot = slotOf(round);
-      const int32_t target = token < tokens_ ? routing_.targetOf(id, slot) : kUnrouted;
-      const bool isLast = laneId() == lastLane(__match_any_sync(kAllLanes, token << 16 ^ rankOf(target))) &&
-                          target != kUnrouted;
-      if (token < tokens_ && slot - first < ownSlots()) params_.routes[slot - first] = {target, 0, 0, isLast};
-      if (target != kUnrouted && token < firstToken()) add(params_.earlier, target, isLast);
-      if (target != kUnrouted && blockIdx.x == 0) add(params_.counts, target, isLast);
-    }
-    if (blockIdx.x != 0) return;
-    routing_.reportBadInput();
-    routing_.hashPlacement(counters());
-  }
-
-  __device__ void add(SharedArray<int32_t> bins, int32_t target, bool isLast) const {
-    atomicAdd(&bins[routing_.placeBin(target)], 1);
-    if (isLast) atomicAdd(&bins[routing_.pairBin(target)], 1);
+    for (uint32_t slot = team.thread; slot < ownTokens(call_.in.tokens) * topk(); slot += team.threads)
+      params_.slots[slot] = {call_.plan.routes[first + slot], weightAt(first + slot), 0};
+#pragma unroll 1
+    for (int bin = team.thread; blockIdx.x == 0 && bin < tokensBin(); bin += team.threads)
+      params_.counts[bin] = bin < routing_.bins() ? call_.plan.sentCounts[bin] : 0;
+    if (team.thread == team.threads - 1) params_.counts[tokensBin()] = call_.plan.state->tokens;
   }
 
   const StepContext& step_;
   const DispatchCall& call_;
   const Params& params_;
   Routing routing_;
-  uint32_t tokens_ = 0;
-  int64_t id_ = kUnrouted;  // of this warp's next round
+  bool pushes_;
 };
 
 }  // namespace epccl::gpu

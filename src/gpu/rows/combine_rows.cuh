@@ -11,12 +11,19 @@ class CombineRows {
   struct Tables {
     Divisor topk;
     SharedArray<int32_t> rankOffsets;  // [R + 1], the plan's
+    // [R] with EPCCL_TOKEN_WEIGHTS: the tokens whose weights lead the rings to and from each peer.
+    SharedArray<uint32_t> leadsTo;
+    SharedArray<uint32_t> leadsFrom;
 
     void place(const WorkspaceMap& map, const PlanView& plan, SharedArena& arena) {
       topk = Divisor(plan.topk);
       arena.place(rankOffsets, map.ranks + 1);
+      arena.place(leadsTo, map.ranks);
+      arena.place(leadsFrom, map.ranks);
     }
   };
+
+  static constexpr uint32_t kLeadEntryBytes = 8;  // a slot
 
   // One slot of a pair that we hold.
   struct Slot {
@@ -31,8 +38,13 @@ class CombineRows {
   __device__ bool hasFlag(unsigned flags) const { return (call_.in.flags & flags) != 0; }
   __device__ bool carriesGrads() const { return step_.has(kRowOptions) && hasFlag(EPCCL_WEIGHT_GRADS); }
   __device__ bool takesTokenWeights() const {
-    return step_.has(kTokenWeights) && hasFlag(EPCCL_TOKEN_WEIGHTS);
+    return step_.has(kRareWeights) && hasFlag(EPCCL_TOKEN_WEIGHTS);
   }
+  __device__ bool weightsPairs() const {
+    return step_.has(kRareWeights) && call_.plan.layout == epcclRankMajor &&
+           hasFlag(EPCCL_WEIGHTED | EPCCL_TOKEN_WEIGHTS);
+  }
+  __device__ const Divisor& byTopk() const { return tables_.topk; }
   __device__ const std::byte* zeros() const { return step_.own() + step_.map().zerosOffset; }
   __device__ int32_t firstPairOf(int source) const { return tables_.rankOffsets[source]; }
   __device__ uint32_t pairsFrom(int source) const { return firstPairOf(source + 1) - firstPairOf(source); }
@@ -51,34 +63,73 @@ class CombineRows {
     return {call_.plan.recvRows[entry], hasFlag(EPCCL_WEIGHTED) ? call_.plan.recvWeights[entry] : 1.0F};
   }
 
-  // Of the items for a ring this deep, those that the first half of a split call can stage.
+  // The whole warp, for up to kLanes slots: the lanes that give a term to their pair's sum. A rank-major row
+  // stands for all its slots, so one lane does, and its weight becomes the sum of theirs.
+  __device__ __forceinline__ uint32_t termsOf(Slot& slot) const {
+    const uint32_t lanes = ballot(slot.row >= 0);
+    if (call_.plan.layout != epcclRankMajor) return lanes;
+    if (weightsPairs()) slot.weight = sumOfLanes(lanes, slot.weight);
+    return lanes & -lanes;
+  }
+  __device__ __forceinline__ static float sumOfLanes(uint32_t lanes, float weight) {
+    float sum = -0.0F;
+    forEachLane(lanes, [&](int lane) { sum += fromLane(weight, lane); });
+    return sum;
+  }
+
+  // Of the sums for a ring this deep, those that the first half of a split call can stage.
   __device__ uint32_t stagedAtOnce(uint32_t depth) const { return takesTokenWeights() ? 0 : depth; }
+
+  // All threads, while the block enters: the first lines of the plan are all that a few tokens need.
+  __device__ __forceinline__ void prefetchPlan() const {
+    const uint32_t slot = threadIdx.x;
+    if (slot < static_cast<uint32_t>(call_.plan.maxTokens) * topk()) prefetchLine(call_.plan.routes + slot);
+    if (slot >= static_cast<uint32_t>(call_.plan.maxRecvTokens) * topk()) return;
+    prefetchLine(call_.plan.recvRows + slot);
+    prefetchLine(call_.plan.recvWeights + slot);
+  }
+
+  // One lane's slot of one of our tokens.
+  __device__ SlotRoute routeOf(uint32_t token) const {
+    if (laneId() >= topk() || token >= static_cast<uint32_t>(step_.state().plan.tokens))
+      return {kUnrouted, 0, 0, 0};
+    return call_.plan.routes[token * topk() + laneId()];
+  }
 
   // All threads, before enterStep()'s __syncthreads().
   __device__ __forceinline__ void readOffsets() const {
 #pragma unroll 1
     for (int peer = threadIdx.x; peer <= step_.ranks(); peer += kBlockThreads) {
       tables_.rankOffsets[peer] = call_.plan.rankOffsets[peer];
+      if (!takesTokenWeights() || peer == step_.ranks()) continue;
+      const bool isFar = spansNodes(step_) && step_.comm().links[peer].isRemote();
+      tables_.leadsTo[peer] = findLeadTokens(peer, call_.plan.state->tokens, isFar);
+      tables_.leadsFrom[peer] = 0;
     }
   }
 
-  // All threads of all blocks, first in a call. The weights travel where a dispatch has its counts.
-  __device__ __forceinline__ void sendWeights() const {
-    if (!takesTokenWeights() || call_.common.half == Half::kSecond) return;
-    const uint32_t slots = step_.state().plan.tokens * topk();
-#pragma unroll 1
-    for (uint32_t slot = (gridDim.x - 1 - blockIdx.x) * kBlockThreads + threadIdx.x; slot < slots;
-         slot += gridDim.x * kBlockThreads) {
-      const SlotRoute route = call_.plan.routes[slot];
-      const float weight = call_.in.tokenWeights[slot];
-      if (route.target == kUnrouted) continue;
-      channel_.postCount(rankOf(route.target), route.pairIndex * topk() + slot % tables_.topk,
-                         __float_as_uint(weight));
-    }
-  }
+  // ---- With EPCCL_TOKEN_WEIGHTS (token_weights.cuh). A ring's lead is 0 without it.
 
-  // The whole warp, with EPCCL_TOKEN_WEIGHTS. Sources send them before they wait for anything.
+  __device__ bool fitSignals(int64_t pairs) const { return pairs * topk() <= step_.map().countsStride; }
+  __device__ uint32_t findLeadTokens(int peer, int32_t tokens, bool isFar) const {
+    if (!takesTokenWeights() || (!isFar && fitSignals(tokens))) return 0;
+    const int32_t pairs = call_.plan.sentCounts[step_.ranks() * call_.plan.localExperts + peer];
+    return pairs != 0 && (isFar || !fitSignals(pairs)) ? tokens : 0;
+  }
+  __device__ uint32_t leadTokensTo(int peer) const { return takesTokenWeights() ? tables_.leadsTo[peer] : 0; }
+  __device__ void takeLead(int source, uint32_t tokens) const { tables_.leadsFrom[source] = tokens; }
+  __device__ uint32_t leadSlotsFrom(int source) const {
+    return takesTokenWeights() ? tables_.leadsFrom[source] * topk() : 0;
+  }
+  __device__ uint32_t leadTo(int peer) const { return itemsOf(leadTokensTo(peer) * topk()); }
+  __device__ uint32_t leadFrom(int source) const { return itemsOf(leadSlotsFrom(source)); }
+
+  // The whole warp. Sources post the signals before they wait for anything.
   __device__ __forceinline__ bool awaitWeight(int source, uint32_t pair, int slot, Slot& ours) const {
+    if (leadSlotsFrom(source) != 0) {
+      if (ours.row >= 0) ours.weight = call_.plan.recvWeights[pair * topk() + slot];
+      return true;
+    }
     const uint32_t entry = min((pair - firstPairOf(source)) * topk() + slot, step_.map().countsStride - 1);
     return await(step_, ours.row >= 0, source, [&] {
       const uint64_t word = channel_.peek(step_.map().count(step_.number(), source, entry));
@@ -88,6 +139,10 @@ class CombineRows {
   }
 
  private:
+  __device__ uint32_t itemsOf(uint32_t leadSlots) const {
+    return leadSlots != 0 ? ceilDiv(leadSlots, step_.tiling().recordBytes / kLeadEntryBytes) : 0;
+  }
+
   const StepContext& step_;
   const CombineChannel& channel_;
   const CombineCall& call_;

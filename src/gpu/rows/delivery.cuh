@@ -55,19 +55,11 @@ class Delivery {
       if (call_.scaleCount != 0) copyScales(record, tile, writers, layout_.firstScaleOf(row, expert));
       if (slot >= topk()) continue;
 
-      const uint32_t entry = static_cast<uint32_t>(pair) * topk() + slot;
-      if (tile == 0 && pair < call_.plan.maxRecvTokens) {
-        if (!isWeightsOnly(step_, call_)) call_.plan.recvRows[entry] = slotRow;
-        if ((call_.in.flags & EPCCL_WEIGHTED) != 0) call_.plan.recvWeights[entry] = mine.weight;
-      }
-      if (row < 0) continue;
-      const int64_t element = rankMajor ? int64_t{pair} * topk() + slot : row;
-      if (float* grads = call_.out.weightGrads; scalesRows() && grads != nullptr) {
+      if (tile == 0) layout_.noteSlot(source, pair, slot, mine, slotRow, row);
+      if (float* grads = call_.out.weightGrads; scalesRows() && grads != nullptr && row >= 0) {
+        const int64_t element = layout_.elementOf(pair, slot, row);
         grads[element] = !isOurs ? 0.0F : tile == 0 ? dot : grads[element] + dot;
       }
-      if (tile != 0) continue;
-      layout_.describeSlot(element, isOurs ? expert : kUnrouted, isOurs ? mine.weight : 0.0F);
-      if (writes) layout_.describeRow(row, source, mine.token);
     }
     if (step_.usesTma()) awaitTmaReads();  // before the stage is given back
   }

@@ -19,24 +19,36 @@ class InPlaceRows {
   };
 
   __device__ InPlaceRows(const CombineChannel& channel, const CombineCall& call, const CombineRows& rows,
-                         const Tables& tables)
-      : step_(channel.step()), channel_(channel), call_(call), rows_(rows), tables_(tables) {}
+                         const Tables& tables, bool hasPushed = false)
+      : step_(channel.step()),
+        channel_(channel),
+        call_(call),
+        rows_(rows),
+        tables_(tables),
+        hasPushed_(hasPushed) {}
 
-  // ---- At the experts.
+  // ---- At the experts. A rank that has pushed offers nothing.
+
+  __device__ bool hasPushed() const { return hasPushed_; }
+  __device__ bool areOffered() const { return !hasPushed() && call_.peersReadInPlace(); }
 
   __device__ bool areReadBy(int reader) const {
     // In a header, address 0 means staged.
-    const bool isOffered =
-        reader != step_.rank() ? call_.peersReadInPlace() : call_.readableInPlace && call_.in.rows != nullptr;
+    const bool isOffered = reader != step_.rank()
+                               ? areOffered()
+                               : !hasPushed() && call_.readableInPlace && call_.in.rows != nullptr;
     return isOffered && channel_.canReadInPlace(reader);
   }
 
   // All threads of all blocks.
   __device__ __forceinline__ void offer() const {
     if (call_.common.half == Half::kSecond || blockIdx.x != 0) return;
-    if (call_.peersReadInPlace()) fenceSystem();  // peers may read the rows as soon as they have the header
+    if (areOffered()) fenceSystem();  // peers may read the rows as soon as they have the header
     sendHeaders<Channel>(channel_, 0, [&](int reader) {
-      if (!areReadBy(reader)) return ReaderFields{0, 0, channel_.relayedItems(reader)};
+      if (!areReadBy(reader)) {
+        const uint32_t items = spansNodes(step_) ? rows_.leadTo(reader) + channel_.relayedItems(reader) : 0;
+        return ReaderFields{rows_.leadTokensTo(reader), 0, items};
+      }
       const int32_t first = rows_.firstPairOf(reader);
       const uint64_t rows = reader == step_.rank()
                                 ? reinterpret_cast<uint64_t>(call_.in.rows)
@@ -49,16 +61,23 @@ class InPlaceRows {
 
   // ---- At the tokens.
 
+  // Whether the field points to another rank's rows. Whoever takes one fences before they are read.
+  __device__ __forceinline__ bool takeField(int peer, int field, uint32_t value) const {
+    if (field == kFieldCount) {
+      tables_.counts[peer] = value;
+      if (rows_.takesTokenWeights()) rows_.takeLead(peer, value);
+      return false;
+    }
+    if (field == kFieldLow) value &= ~kPushedMask;
+    takeWideField(&tables_.rows[peer], field, value);
+    return value != 0 && peer != step_.rank();
+  }
+
   // All readers wait for all headers.
   __device__ __forceinline__ bool learnOffers(Readers readers) const {
     bool readsPeers = false;
     receiveHeaders<Channel>(channel_, readers, 0, [&](int peer, int field, uint32_t value) {
-      if (field == kFieldCount) {
-        tables_.counts[peer] = value;
-      } else {
-        takeWideField(&tables_.rows[peer], field, value);
-        readsPeers |= value != 0 && peer != step_.rank();
-      }
+      readsPeers |= takeField(peer, field, value);
     });
     if (readsPeers) fenceSystem();  // acquires the rows that those headers released
     return readers.mayGoOn(step_);
@@ -77,7 +96,7 @@ class InPlaceRows {
     const bool mayBeInPlace = call_.plan.layout == epcclRankMajor && call_.common.half != Half::kFirst;
     if (channel_.close() && mayBeInPlace && warpId() == 0) {
       tellOwners();
-      if (blockIdx.x == 0 && call_.peersReadInPlace()) awaitReaders();
+      if (blockIdx.x == 0 && areOffered()) awaitReaders();
     }
     __syncwarp();
   }
@@ -119,6 +138,7 @@ class InPlaceRows {
   const CombineCall& call_;
   const CombineRows& rows_;
   const Tables& tables_;
+  bool hasPushed_;
 };
 
 }  // namespace epccl::gpu

@@ -41,28 +41,38 @@ class OutputLayout : public OutputRules {
     return OutputRules::rowOf(source, pair, slot, tables_.earlier.get(), tables_.starts.get());
   }
 
+  // What a source's header and counts say.
+  __device__ void takeField(int source, int field, uint32_t value) const {
+    if (field == kFieldCount) tables_.rankOffsets[source + 1] = static_cast<int32_t>(value);
+    channel_.takeField(source, field, value);
+  }
+  __device__ void takeCount(uint32_t place, uint32_t value) const {
+    tables_.earlier[place] = static_cast<int32_t>(value);
+  }
+
   // All readers wait for all headers and counts.
   __device__ __forceinline__ bool receive(Readers readers) const {
-    const auto takeHeader = [&](int source, int field, uint32_t value) {
-      if (field == kFieldCount) tables_.rankOffsets[source + 1] = static_cast<int32_t>(value);
-      channel_.takeField(source, field, value);
-    };
+    const auto takeHeader = [&](int source, int field, uint32_t value) { takeField(source, field, value); };
     const auto addressOf = [&](uint32_t place) {
       const uint32_t source = place / tables_.experts;
       return wordFrom(step_, source, step_.map().count(step_.number(), source, place % tables_.experts));
     };
-    const auto takeCount = [&](uint32_t place, uint32_t value) {
-      tables_.earlier[place] = static_cast<int32_t>(value);
-    };
-    if (receiveHeaders<Channel>(channel_, readers, experts(), takeHeader))
-      gather(channel_, readers, step_.ranks() * experts(), addressOf, takeCount);
+    if (receiveHeaders<Channel>(channel_, readers, experts(), takeHeader)) {
+      gather(channel_, readers, step_.ranks() * experts(), addressOf,
+             [&](uint32_t place, uint32_t value) { takeCount(place, value); });
+    }
     if (!readers.mayGoOn(step_)) return false;
+    sumCounts(readers);
+    return true;
+  }
 
+  // All readers, once they have all taken everything.
+  __device__ __forceinline__ void sumCounts(Readers readers) const {
     if (readers.isLast()) sizesToOffsets(tables_.rankOffsets.get(), step_.ranks());
 #pragma unroll 1
     for (int expert = readers.thread(); expert < experts(); expert += readers.threads()) {
       int64_t total = 0;
-#pragma unroll 1
+#pragma unroll 4
       for (int source = 0; source < step_.ranks(); ++source) {
         int32_t& entry = tables_.earlier[source * experts() + expert];
         const int32_t count = entry;
@@ -72,48 +82,66 @@ class OutputLayout : public OutputRules {
       tables_.totals[expert] = saturate(total);
     }
     readers.sync();
-    if (!isExpertMajor()) return true;
+    if (!isExpertMajor()) return;
     if (readers.warp == 0) findStarts();
     readers.sync();
-    return true;
   }
 
-  // One warp of block 0, after receive().
+  // One warp of block 0, after sumCounts(). Or one for each of the three parts.
   __device__ __forceinline__ void publish() const {
-    const epcclDispatchOut_t& out = call_.out;
     if (isWeightsOnly(step_, call_)) return;
-    const bool delivers = call_.common.operation() == Operation::kDispatch;
+    publishExperts();
+    publishRanks();
+    publishDemand(0);
+  }
+
+  __device__ __forceinline__ void publishExperts() const {
+    const epcclDispatchOut_t& out = call_.out;
     const int64_t* starts = tables_.starts.get();
     if (isRankMajor()) findStarts();
-    int32_t largest = 0;
+    if (out.expertOffsets != nullptr && laneId() == 0)
+      out.expertOffsets[experts()] = expertOffset(experts(), starts);
 #pragma unroll 1
-    for (int expert = laneId(); expert <= experts(); expert += kLanes) {
-      if (out.expertOffsets != nullptr) out.expertOffsets[expert] = expertOffset(expert, starts);
-      if (expert == experts()) break;
+    for (int expert = laneId(); expert < experts(); expert += kLanes) {
       const int32_t total = tables_.totals[expert];
-      largest = max(largest, total);
+      if (out.expertOffsets != nullptr) out.expertOffsets[expert] = expertOffset(expert, starts);
       if (out.expertCounts != nullptr) out.expertCounts[expert] = expertCount(expert, total, starts);
-      if (out.expertLoad != nullptr) out.expertLoad[expert] += total;
+      if (out.expertLoad != nullptr) addTo(reinterpret_cast<uint64_t&>(out.expertLoad[expert]), total);
       tellHost(kCountsExperts + expert, total);
     }
+  }
+
+  __device__ __forceinline__ void publishRanks() const {
 #pragma unroll 1
     for (int source = laneId(); source <= step_.ranks(); source += kLanes) {
-      if (out.rankOffsets != nullptr) out.rankOffsets[source] = firstPairOf(source);
-      if (delivers) call_.plan.rankOffsets[source] = firstPairOf(source);
-      if (delivers) channel_.saveCounts(source);
+      if (call_.out.rankOffsets != nullptr) call_.out.rankOffsets[source] = firstPairOf(source);
+      if (delivers()) call_.plan.rankOffsets[source] = firstPairOf(source);
+      if (delivers()) channel_.saveCounts(source);
     }
+  }
+
+  // `pushedTokens` is PlanState's, unless rows are dropped.
+  __device__ __forceinline__ void publishDemand(uint32_t pushedTokens) const {
+    int32_t largest = 0;
+#pragma unroll 1
+    for (int expert = laneId(); expert < experts(); expert += kLanes)
+      largest = max(largest, tables_.totals[expert]);
     largest = __reduce_max_sync(kAllLanes, largest);
     if (laneId() != 0) return;
 
     const int32_t pairs = firstPairOf(step_.ranks());
-    const int64_t demand = OutputRules::demand(pairs, largest, starts);
-    if (out.demand != nullptr) *out.demand = demand;
+    const int64_t demand = OutputRules::demand(pairs, largest, tables_.starts.get());
+    if (call_.out.demand != nullptr) *call_.out.demand = demand;
     tellHost(kCountsDemandLow, static_cast<uint32_t>(demand));
     tellHost(kCountsDemandHigh, static_cast<uint32_t>(demand >> 32));
     tellHost(kCountsTokens, pairs);
-    if (!delivers) return;
-    call_.plan.state->dispatchedCookie = call_.plan.cookie;
-    call_.plan.state->keptTokens = keptTokens(pairs);
+    if (!delivers()) return;
+    PlanState& plan = *call_.plan.state;
+    const bool keepsAll = demand <= call_.out.capacity && pairs <= call_.plan.maxRecvTokens;
+    plan.dispatchedCookie = call_.plan.cookie;
+    plan.keptTokens = keptTokens(pairs);
+    plan.pushedTokens = keepsAll ? pushedTokens : 0;
+    if (keepsAll) return;
     if (const FoundFault fault = overflow(demand, pairs); fault.found())
       reportFault(step_, fault.kind, fault.a, fault.b);
   }
@@ -121,16 +149,38 @@ class OutputLayout : public OutputRules {
   // All threads of all blocks fill the rows that no source does.
   __device__ __forceinline__ void fillUnused() const {
     if (isMasked()) return;
-    if (!isRankMajor() && call_.plan.alignment > 1) zeroGaps();
+    if (!isRankMajor() && call_.plan.alignment > 1) zeroGaps(step_, call_, tables_);
     if (call_.out.ids == nullptr) return;
     const int64_t width = slotsPerRow();
     const int64_t used = isRankMajor() ? firstPairOf(step_.ranks()) : tables_.starts[experts()];
+#pragma unroll 1
     for (int64_t index = used * width + blockIdx.x * kBlockThreads + threadIdx.x;
          index < call_.out.capacity * width; index += gridDim.x * kBlockThreads) {
       storeId(index, kUnrouted);
     }
   }
 
+  // A slot of a pair that has come: what the plan keeps of it, and what the caller is told. `slotRow` is its
+  // own row, and `row` the same or else, in rank-major layout, that of its pair.
+  __device__ __forceinline__ void noteSlot(int source, int32_t pair, int slot, const RecordSlot& found,
+                                           int32_t slotRow, int32_t row) const {
+    const uint32_t entry = static_cast<uint32_t>(pair) * call_.plan.topk + slot;
+    if (pair < call_.plan.maxRecvTokens) {
+      if (!isWeightsOnly(step_, call_)) call_.plan.recvRows[entry] = slotRow;
+      if ((call_.in.flags & EPCCL_WEIGHTED) != 0) call_.plan.recvWeights[entry] = found.weight;
+    }
+    if (row < 0) return;
+    const bool isOurs = channel_.isOurs(found);
+    describeSlot(elementOf(pair, slot, row), isOurs ? localExpertOf(found.target) : kUnrouted,
+                 isOurs ? found.weight : 0.0F);
+    if (!isRankMajor() || slot == 0) describeRow(row, source, found.token);
+  }
+
+  __device__ int64_t elementOf(int32_t pair, int slot, int32_t row) const {
+    return isRankMajor() ? int64_t{pair} * call_.plan.topk + slot : row;
+  }
+
+ private:
   // One element of each slot array.
   __device__ __forceinline__ void describeSlot(int64_t index, int expert, float weight) const {
     if (call_.out.ids != nullptr) storeId(index, expert);
@@ -142,7 +192,7 @@ class OutputLayout : public OutputRules {
     if (call_.out.sourceTokens != nullptr) call_.out.sourceTokens[row] = token;
   }
 
- private:
+  __device__ bool delivers() const { return call_.common.operation() == Operation::kDispatch; }
   __device__ int experts() const { return call_.plan.localExperts; }
 
   // One warp.
@@ -157,6 +207,11 @@ class OutputLayout : public OutputRules {
   __device__ void tellHost(int word, uint32_t value) const {
     if (call_.hostCounts != nullptr)
       storeRelaxed(call_.hostCounts + word, signalWord(call_.countsTicket, value));
+  }
+
+  __device__ __noinline__ static void zeroGaps(const StepContext step, const DispatchCall& call,
+                                               const Tables& tables) {
+    OutputLayout(DispatchChannel(step, call.plan, {}), call, tables).zeroGaps();
   }
 
   __device__ __forceinline__ void zeroGaps() const {

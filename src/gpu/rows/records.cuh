@@ -24,6 +24,20 @@ struct InputTile {
   }
 };
 
+__device__ __forceinline__ bool quantizesPerToken(const StepContext& step, const DispatchCall& call) {
+  return step.has(kRareFormats) && call.in.quantize == epcclQuantizeFp8PerToken;
+}
+
+// The whole warp: the largest magnitude in a token's row, which is aligned.
+template <class Row>
+__device__ __noinline__ float largestOfToken(const InputTile first, uint32_t rowBytes) {
+  float largest = 0.0F;
+#pragma unroll 8
+  for (uint32_t offset = laneId() * kVectorBytes; offset < rowBytes; offset += kLanes * kVectorBytes)
+    largest = fmaxf(largest, largestOf(Row::unpack(*reinterpret_cast<const uint4*>(first.data + offset))));
+  return reduce(largest, Larger{});
+}
+
 class RecordWriter {
  public:
   __device__ RecordWriter(const StepContext& step, const DispatchCall& call, std::byte* record)

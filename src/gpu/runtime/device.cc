@@ -113,4 +113,11 @@ void Device::copy(void* to, const void* from, size_t bytes) {
   check(cudaStreamSynchronize(stream_), "copying between host and GPU");
 }
 
+void Device::clear(void* memory, size_t bytes) {
+  if (bytes == 0) return;
+  const SetupScope scope(context_);
+  check(cudaMemsetAsync(memory, 0, bytes, stream_), "cudaMemsetAsync");
+  check(cudaStreamSynchronize(stream_), "clearing GPU memory");
+}
+
 }  // namespace epccl::gpu

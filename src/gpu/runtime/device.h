@@ -46,6 +46,7 @@ class Device {
   void* allocatePinned(size_t bytes);
   void recyclePinned(void* block, size_t bytes) noexcept;
   void copy(void* to, const void* from, size_t bytes);
+  void clear(void* memory, size_t bytes);
 
  private:
   void close() noexcept;

@@ -22,6 +22,7 @@ class DeviceAllocator final : public Allocator {
   NicMemory allocateForNic(size_t bytes) override;
   std::unique_ptr<Memory> map(const ShareableHandle& handle) override;
   void copy(void* to, const void* from, size_t bytes) override { device_->copy(to, from, bytes); }
+  void clear(void* memory, size_t bytes) override { device_->clear(memory, bytes); }
   void copyWords(std::span<const WordCopy> copies) override;
   bool setSharing(Sharing sharing) override;
   Sharing sharing() const override { return sharing_; }

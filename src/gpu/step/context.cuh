@@ -15,13 +15,14 @@ struct StepState {
   uint32_t number;
   uint32_t launch;
   uint32_t gaveUp;
-  bool mayStart;  // unlike gaveUp it never changes, so all threads branch alike on it
+  uint32_t unchecked;  // in a call that pushes: what HeaderWords has yet to check
+  bool mayStart;       // unlike gaveUp it never changes, so all threads branch alike on it
 };
+static_assert(sizeof(StepState) <= SharedArena::kStateBytes);
 
 // What every kernel is launched with, beside its call.
 struct StepParams {
   DeviceComm comm;
-  SharedArray<StepState> state;
   SharedArray<std::byte*> workspaces;  // [R]
   SharedArray<Link> links;             // [R], across nodes
   Divisor ranks;
@@ -40,7 +41,6 @@ struct StepParams {
       params.comm.groupRanks = 1;
       params.comm.member = 0;
     }
-    arena.place(params.state, 1);
     arena.place(params.workspaces, comm.map.ranks);
     arena.place(params.links, comm.map.spansNodes() ? comm.map.ranks : 0);
     return params;
@@ -82,7 +82,7 @@ class StepContext {
 
   // These hold after enterStep().
   __device__ uint32_t number() const { return number_; }
-  __device__ StepState& state() const { return params_.state[0]; }
+  __device__ StepState& state() const { return *reinterpret_cast<StepState*>(sharedMemory()); }
   __device__ std::byte* workspaceOf(int peer) const { return params_.workspaces[peer]; }
   __device__ RankState& rankStateOf(int peer) const {
     return *reinterpret_cast<RankState*>(workspaceOf(peer));
@@ -96,6 +96,16 @@ class StepContext {
   Traits traits_;
   uint32_t number_ = 0;
 };
+
+// The whole warp: the largest `valueOf(peer)`.
+template <class ValueOf>
+__device__ __forceinline__ uint32_t mostOfPeers(const StepContext& step, ValueOf valueOf) {
+  uint32_t most = laneId() < step.ranks() ? valueOf(laneId()) : 0;
+#pragma unroll 1
+  for (int peer = kLanes + laneId(); step.has(kWide) && peer < step.ranks(); peer += kLanes)
+    most = max<uint32_t>(most, valueOf(peer));
+  return __reduce_max_sync(kAllLanes, most);
+}
 
 __device__ __forceinline__ uint64_t addTo(uint64_t& counter, uint64_t amount) {
   return atomicAdd(reinterpret_cast<unsigned long long*>(&counter), static_cast<unsigned long long>(amount));

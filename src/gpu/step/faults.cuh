@@ -31,8 +31,8 @@ inline __device__ __noinline__ void recordFault(Fault& to, const Fault fault) {
 }
 
 // One thread. The first final fault of a communicator is the one that its user sees.
-__device__ __forceinline__ void failStep(const StepContext& step, FaultKind kind, int peer, int64_t a = 0,
-                                         int64_t b = 0) {
+inline __device__ __noinline__ void failStep(const StepContext step, FaultKind kind, int peer, int64_t a = 0,
+                                             int64_t b = 0) {
   giveUp(step);
   if (atomicExch(&step.rankState().failed, 1U) == 0)
     recordFault(step.comm().status->final, {kind, peer, step.call().operation(), step.number(), a, b});
@@ -44,7 +44,8 @@ __device__ __forceinline__ void failOnMismatch(const StepContext& step, int peer
 }
 
 // One thread. A recoverable fault is kept unless an earlier one is still unread.
-__device__ __forceinline__ void reportFault(const StepContext& step, FaultKind kind, int64_t a, int64_t b) {
+inline __device__ __noinline__ void reportFault(const StepContext step, FaultKind kind, int64_t a,
+                                                int64_t b) {
   if (atomicExch(&step.rankState().reportedLaunch, step.state().launch) == step.state().launch) return;
   Fault& fault = step.comm().status->recoverable;
   if (loadAcquire(kindOf(fault)) == static_cast<uint32_t>(FaultKind::kNone))

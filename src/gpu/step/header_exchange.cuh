@@ -13,10 +13,10 @@ struct ReaderFields {
   uint32_t lastBytes = 0;  // of the last of them; 0: all
 };
 
-// A team of one block. `fieldsFor(peer)` gives the ReaderFields. The caller posts the `counts`.
+// All threads of one block. `fieldsFor(peer)` gives the ReaderFields. The caller posts the `counts`.
 template <class Channel, class FieldsFor>
-__device__ __forceinline__ void sendHeaders(const Channel& channel, uint32_t counts, FieldsFor fieldsFor,
-                                            Team team = Team::lastWarps()) {
+__device__ __forceinline__ void sendHeaders(const Channel& channel, uint32_t counts, FieldsFor fieldsFor) {
+  const Team team = Team::lastWarps();
   const StepContext& step = channel.step();
   channel.open(counts);
 #pragma unroll 1
@@ -97,6 +97,12 @@ __device__ __forceinline__ bool gather(const Channel& channel, Readers readers, 
   return true;
 }
 
+// Whether this block compares a field of the headers. Only the one that sent a fresh routing's header knows
+// the hash of its placement.
+__device__ __forceinline__ bool checksField(int field) {
+  return field < (blockIdx.x == 0 ? kAgreedFields : kFieldPlacement);
+}
+
 // The readers of each block check every peer's header, and give the rest of it to `take(peer, field, value)`.
 template <class Channel, class Take>
 __device__ __forceinline__ bool receiveHeaders(const Channel& channel, Readers readers, uint32_t counts,
@@ -110,8 +116,7 @@ __device__ __forceinline__ bool receiveHeaders(const Channel& channel, Readers r
   if (!awaitVerdicts(step)) return false;
   static_assert(kLanes % kHeaderStride == 0, "a lane reads the same field of every header");
   const int field = laneId() % kHeaderStride;
-  // Only the block that sent a fresh routing's header knows the hash of its placement.
-  const bool checks = field < (blockIdx.x == 0 ? kAgreedFields : kFieldPlacement);
+  const bool checks = checksField(field);
   const uint32_t ours = checks ? step.state().fields[field] : 0;
   uint32_t difference = ~0U;  // field << 16 | peer; the first field explains the later ones
   uint32_t theirs = 0;

@@ -26,19 +26,62 @@ __device__ __forceinline__ bool isAbsent(const StepContext& step, int peer) {
   return masksRanks(step) && valueOf(loadRelaxed(ownSignal(step, verdictOn(step, peer)))) == 0;
 }
 
+// Whether a peer that a call has awaited for so long is left out. A short wait need not ask the host.
+__device__ __forceinline__ bool isOverdue(const StepContext& step, uint64_t waited) {
+  constexpr uint64_t kShortWaitNs = 1'000'000;
+  return masksRanks(step) && waited > kShortWaitNs && waited > loadRelaxed(&step.comm().status->timeoutNs);
+}
+
+// One warp of block 0. `isLeftOut(peer)` is asked by lane peer % kLanes.
+template <class Channel, class IsLeftOut>
+__device__ __forceinline__ bool giveVerdicts(const Channel& channel, IsLeftOut isLeftOut,
+                                             bool fences = true) {
+  const StepContext& step = channel.step();
+  // A rank that slept through its own eviction finds everyone absent, and must evict nobody.
+  if (ballot(laneId() == 0 && failIfEvicted(step)) != 0) return false;
+  bool leavesOut = false;
+  for (int peer = laneId(); peer < step.ranks(); peer += kLanes) {
+    if (!isLeftOut(peer)) continue;
+    leavesOut = true;
+    storeRelaxed<int32_t>(maskOf(step, peer), kMaskEvicted);
+    channel.evict(peer);
+  }
+  __syncwarp();
+  if (ballot(leavesOut && fences) != 0)
+    fenceSystem();  // the evicted can tell before we reuse anything that they may read
+  for (int peer = laneId(); peer < step.ranks(); peer += kLanes)
+    postToSelf(step, verdictOn(step, peer), isLeftOut(peer) ? 0 : 1);
+  return true;
+}
+
 template <class Channel>
 class Membership {
  public:
-  // `counts` follow each header. With masking, every block goes by the verdicts that this leaves.
-  __device__ __noinline__ static bool decide(const StepContext step, uint32_t counts) {
+  struct Attendance {
+    bool mayGoOn;
+    uint32_t absent;  // bit i: peer i * kLanes + lane
+
+    __device__ bool lacks(int peer) const { return (absent >> (peer / kLanes) & 1) != 0; }
+  };
+
+  // Until every peer has joined or is left out, adding to the caller's waiting times. `counts` follow each
+  // header.
+  __device__ __noinline__ static Attendance watch(const StepContext step, uint32_t counts) {
     return Membership(step, counts).run();
+  }
+
+  // With masking, every block goes by the verdicts that this leaves.
+  __device__ __noinline__ static bool decide(const StepContext step, uint32_t counts) {
+    const Attendance found = watch(step, counts);
+    return found.mayGoOn &&
+           (!masksRanks(step) || giveVerdicts(Channel(step), [&](int peer) { return found.lacks(peer); }));
   }
 
  private:
   __device__ Membership(const StepContext& step, uint32_t counts)
       : step_(step), channel_(step), counts_(counts) {}
 
-  __device__ bool run() const {
+  __device__ Attendance run() const {
     const uint64_t start = nanoseconds();
     const bool masks = masksRanks(step_);
     uint32_t pending = 0;  // bit i: peer i * kLanes + lane
@@ -47,14 +90,13 @@ class Membership {
     for (SpinTimeout timeout;;) {
       const uint64_t now = nanoseconds();
       const uint64_t waited = now > start ? now - start : 0;
-      const bool isOverdue =
-          masks && waited > kShortWaitNs && waited > loadRelaxed(&step_.comm().status->timeoutNs);
+      const bool isLate = isOverdue(step_, waited);
       for (uint32_t left = pending; left != 0; left &= left - 1) {
         const uint32_t bit = 1U << firstLane(left);
         const int peer = firstLane(left) * kLanes + laneId();
         const bool isMasked = masks && loadRelaxed(maskOf(step_, peer)) != kMaskClear;
         if (isMasked || !hasJoined(peer)) {
-          if (!isMasked && (!isOverdue || peer == step_.rank())) continue;
+          if (!isMasked && (!isLate || peer == step_.rank())) continue;
           absent |= bit;
         }
         if (step_.call().waitNanoseconds != nullptr && peer != step_.rank() && !isMasked)
@@ -62,8 +104,8 @@ class Membership {
         pending &= ~bit;
       }
       const uint32_t late = ballot(pending != 0);
-      if (late == 0) return !masks || giveVerdicts(absent);
-      if (timeout.runsOut(step_, late, firstLane(pending) * kLanes + laneId())) return false;
+      if (late == 0) return {true, absent};
+      if (timeout.runsOut(step_, late, firstLane(pending) * kLanes + laneId())) return {false, 0};
     }
   }
 
@@ -82,29 +124,18 @@ class Membership {
     const bool sendsOurCounts =
         valueOf(operation) == ours[kFieldOperation] &&
         valueOf(channel_.peek(map.header(number, peer, kFieldExperts))) == ours[kFieldExperts];
-#pragma unroll 8
-    for (uint32_t expert = 0; expert < (sendsOurCounts ? counts_ : 0); ++expert)
-      stale |= stepOf(channel_.peek(map.count(number, peer, expert))) ^ number;
+    // Many loads are in flight, each of only the half that holds the step.
+    constexpr uint32_t kBatch = 32;
+#pragma unroll 1
+    for (uint32_t first = 0; first < (sendsOurCounts ? counts_ : 0); first += kBatch) {
+#pragma unroll
+      for (uint32_t i = 0; i < kBatch; ++i) {
+        const uint64_t* count = ownSignal(step_, map.count(number, peer, min(first + i, counts_ - 1)));
+        stale |= loadRelaxed(reinterpret_cast<const uint32_t*>(count) + 1) ^ number;
+      }
+    }
     return stale == 0;
   }
-
-  __device__ bool giveVerdicts(uint32_t absent) const {
-    // A rank that slept through its own eviction finds everyone absent, and must evict nobody.
-    if (ballot(laneId() == 0 && failIfEvicted(step_)) != 0) return false;
-    for (uint32_t left = absent; left != 0; left &= left - 1) {
-      const int peer = firstLane(left) * kLanes + laneId();
-      storeRelaxed<int32_t>(maskOf(step_, peer), kMaskEvicted);
-      channel_.evict(peer);
-    }
-    __syncwarp();
-    fenceSystem();  // the evicted can tell before we reuse anything that they may read
-    for (int peer = laneId(); peer < step_.ranks(); peer += kLanes) {
-      postToSelf(step_, verdictOn(step_, peer), ~absent >> (peer / kLanes) & 1);
-    }
-    return true;
-  }
-
-  static constexpr uint64_t kShortWaitNs = 1'000'000;  // which need not read the time-out from the host
 
   const StepContext& step_;
   const Channel channel_;

@@ -44,13 +44,4 @@ __device__ __forceinline__ void postToSelf(const StepContext& step, uint32_t off
   storeRelaxed(ownSignal(step, offset), signalWord(step.number(), value));
 }
 
-// One warp of one block, in each step.
-__device__ __forceinline__ void scrubSignals(const StepContext& step) {
-  static_assert(kScrubbedPerStep == kLanes);
-  const uint32_t round = (step.number() & INT32_MAX) % step.params().scrubRounds;
-  uint64_t* word = ownSignal(step, WorkspaceMap::signal(round * kLanes + laneId()));
-  const uint64_t seen = loadRelaxed(word);
-  if (isAncient(seen, step.number())) swapIfEqual(word, seen, expiredWord(step.number()));
-}
-
 }  // namespace epccl::gpu

@@ -16,7 +16,9 @@ inline uint64_t nanoseconds() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
+inline void pinSharedMemory() {}
 inline void gridDependencyWait() {}
+inline void launchDependents() {}
 inline void relax() { emulator::rest(); }
 inline void syncGroup(int barrier, int threads) { emulator::syncBarrier(barrier, threads); }
 
@@ -55,6 +57,22 @@ inline void fenceSystem() { __threadfence(); }
 inline void storeRelaxedPair(uint64_t* words, uint64_t first, uint64_t second) {
   std::atomic_ref(words[1]).store(second);
   storeRelaxed(words, first);
+}
+
+inline void storePacket(void* to, uint4 packet, bool wanted) {
+  if (wanted) emulator::startPacketStore(to, packet);
+}
+
+inline uint4 loadPacket(const void* from) { return emulator::loadWholePacket(from); }
+
+inline void storeWord(void* to, uint2 word, bool wanted = true) {
+  if (wanted) storeRelaxed(static_cast<uint64_t*>(to), uint64_t{word.y} << 32 | word.x);
+}
+
+inline uint2 loadWord(const void* from) {
+  emulator::checkGlobal(from, sizeof(uint64_t), sizeof(uint64_t), "loadWord");
+  const uint64_t word = loadRelaxed(static_cast<const uint64_t*>(from));
+  return {static_cast<uint32_t>(word), static_cast<uint32_t>(word >> 32)};
 }
 
 // ---- L2 residency ----
