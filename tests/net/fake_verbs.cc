@@ -405,7 +405,8 @@ int queryPort(ibv_context* context, uint8_t /*port*/, ibv_port_attr* state) {
             .lid = static_cast<uint16_t>(nicOf(context) + 1),
             .active_width = 2,  // four lanes, of 25, 50 or at most 100 Gb/s
             .active_speed = static_cast<uint8_t>(std::min(nic.gigabits, 400) / 100 * 32),
-            .link_layer = nic.infiniBand ? IBV_LINK_LAYER_INFINIBAND : IBV_LINK_LAYER_ETHERNET};
+            .link_layer =
+                static_cast<uint8_t>(nic.infiniBand ? IBV_LINK_LAYER_INFINIBAND : IBV_LINK_LAYER_ETHERNET)};
   return 0;
 }
 
