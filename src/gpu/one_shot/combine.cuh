@@ -211,7 +211,7 @@ class OneShotCombiner {
 
   __device__ bool isStaged(SourceItem found) const {
     return isStagedNow(half_, rows_.stagedAtOnce(channel_.depth(found.source)), found.item) &&
-           !(spansNodes(step_) && inPlace_.areReadBy(found.source));
+           !(spansNodes(step_) && inPlace_.areReadBy(found.source)) && !rows_.wasEvicted(found.source);
   }
 
   __device__ std::byte* outputOf(uint32_t item) const {
@@ -237,8 +237,6 @@ class OneShotCombiner {
   // Only the weights that lead a ring can be in the way.
   __device__ __forceinline__ Sum forRing(uint32_t place) const {
     const SourceItem found = find(itemAt(place), true);
-    // The plan may lack the rows of a rank that has been evicted, if that was during the dispatch.
-    if (masksRanks(step_) && ballot(isEvicted(step_, found.source)) != 0) return {-1};
     const uint32_t lead = rows_.leadTo(found.source);
     const auto hasRoom = [&] { return channel_.reserve(found.source, lead + found.item); };
     if (!isStaged(found) || (lead != 0 && !await(step_, true, found.source, hasRoom))) return {-1};
@@ -265,9 +263,8 @@ class OneShotCombiner {
   __device__ __forceinline__ PendingSignal signalFor(uint32_t place, uint32_t end) const {
     if (place >= end) return PendingSignal::none();
     const SourceItem found = find(itemAt(place), false);
-    return isStaged(found) && !isEvicted(step_, found.source)
-               ? channel_.commit(found.source, rows_.leadTo(found.source) + found.item)
-               : PendingSignal::none();
+    return isStaged(found) ? channel_.commit(found.source, rows_.leadTo(found.source) + found.item)
+                           : PendingSignal::none();
   }
 
   // Each lane has its first `signal` ready, so that nothing stands between the fence and the signal.
@@ -292,8 +289,12 @@ class OneShotCombiner {
     if (isInPlace) from = inPlace_.tileOf(route, tile);
     if (staged) from = channel_.inbound(peer, item) + tiling_.dataOffset;
 
-    if (!await(step_, staged, peer, [&] { return channel_.poll(peer, item); })) return false;
-    if (isLast && channel_.goesWithout(peer)) {
+    // A sum that has come from a rank that was still in is sound, so the mask need not be read after the
+    // signal.
+    const bool wasOut = isLast && isEvicted(step_, peer);
+    bool hasCome = !staged;
+    if (!await(step_, staged, peer, [&] { return hasCome = channel_.poll(peer, item); })) return false;
+    if ((wasOut || !hasCome) && channel_.goesWithout(peer)) {
       from = nullptr;
       staged = false;
     }

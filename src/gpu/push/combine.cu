@@ -64,7 +64,8 @@ class Pusher {
       const uint32_t pairs = call_.plan.rankOffsets[source + 1] - first;
       const uint32_t slots = call_.plan.recvSlotCounts[source];
       const uint32_t rows = call_.plan.layout == epcclRankMajor ? pairs : slots;
-      params_.held[source] = {first, pairs, rows};
+      // The plan holds garbage for some pairs of a rank that was lost during the dispatch.
+      params_.held[source] = isEvicted(step_, source) ? Held{} : Held{first, pairs, rows};
       mostRows = max(mostRows, rows);
       return pairs;
     });
@@ -117,7 +118,7 @@ class Pusher {
     }
   }
 
-  // All threads. The plan may lack the rows of a rank that has been evicted, if that was during the dispatch.
+  // All threads.
   __device__ __forceinline__ void push(int warp, Choice choice) const {
     const Worker worker = workerFor(warp, choice.turns);
 #pragma unroll 1
@@ -125,7 +126,6 @@ class Pusher {
       const Turn turn = Turn::at(step_, number, params_.strips);
       const Held held = params_.held[turn.peer];
       if (turn.cell >= (choice.pushed == Pushed::kRows ? held.rows : held.pairs)) continue;
-      if (masksRanks(step_) && ballot(isEvicted(step_, turn.peer)) != 0) continue;
       const int32_t pair = held.firstPair + turn.cell;
       Strip<> strip;
       if (choice.pushed == Pushed::kRows) {

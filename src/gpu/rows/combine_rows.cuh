@@ -14,12 +14,14 @@ class CombineRows {
     // [R] with EPCCL_TOKEN_WEIGHTS: the tokens whose weights lead the rings to and from each peer.
     SharedArray<uint32_t> leadsTo;
     SharedArray<uint32_t> leadsFrom;
+    SharedArray<bool> wereEvicted;  // [R] with masking
 
     void place(const WorkspaceMap& map, const PlanView& plan, SharedArena& arena) {
       topk = Divisor(plan.topk);
       arena.place(rankOffsets, map.ranks + 1);
       arena.place(leadsTo, map.ranks);
       arena.place(leadsFrom, map.ranks);
+      arena.place(wereEvicted, map.ranks);
     }
   };
 
@@ -48,6 +50,9 @@ class CombineRows {
   __device__ const std::byte* zeros() const { return step_.own() + step_.map().zerosOffset; }
   __device__ int32_t firstPairOf(int source) const { return tables_.rankOffsets[source]; }
   __device__ uint32_t pairsFrom(int source) const { return firstPairOf(source + 1) - firstPairOf(source); }
+
+  // Before this call. If that was during the dispatch, the plan holds garbage for some of its pairs.
+  __device__ bool wasEvicted(int source) const { return masksRanks(step_) && tables_.wereEvicted[source]; }
 
   // Rows are under 2 GiB, so one wide multiplication does it.
   __device__ uint64_t offsetOf(uint32_t row, uint32_t tile) const {
@@ -101,6 +106,7 @@ class CombineRows {
 #pragma unroll 1
     for (int peer = threadIdx.x; peer <= step_.ranks(); peer += kBlockThreads) {
       tables_.rankOffsets[peer] = call_.plan.rankOffsets[peer];
+      if (masksRanks(step_) && peer != step_.ranks()) tables_.wereEvicted[peer] = isEvicted(step_, peer);
       if (!takesTokenWeights() || peer == step_.ranks()) continue;
       const bool isFar = spansNodes(step_) && step_.comm().links[peer].isRemote();
       tables_.leadsTo[peer] = findLeadTokens(peer, call_.plan.state->tokens, isFar);
