@@ -104,6 +104,20 @@ TEST(KernelChoice, ABatchUpToTheThresholdIsPushed) {
   expectWhenPushing("one_shot_combine", &Case::combine, staged);
 }
 
+// About 84 of the 128 tokens go to each rank.
+TEST(KernelChoice, ABatchThatWouldOverflowTheInboxesIsNotPushed) {
+  const auto roomFor = [](int rows) -> Change {
+    return [=](Case& c) {
+      c.comm.map.inbox = InboxMap::make(0, InboxMap::bytesFor(kRanks, rows, 14336), kRanks);
+      c.dispatch.outRowBytes = c.combine.rowBytes = 14336;
+    };
+  };
+  expectWhenPushing("push_dispatch", &Case::dispatch, {roomFor(100)});
+  expectWhenPushing("push_combine", &Case::combine, {roomFor(100)});
+  expectWhenPushing("one_shot_dispatch", &Case::dispatch, {roomFor(80)});
+  expectWhenPushing("one_shot_combine", &Case::combine, {roomFor(80)});
+}
+
 TEST(KernelChoice, AFirstHalfAlsoStagesIfAPeerWithinTheSplitCapacityMightNotPush) {
   Case c;
   c.comm.splitPushTokens = 64;

@@ -1,6 +1,7 @@
 #include "gpu/launch/choice.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace epccl::gpu {
 namespace {
@@ -69,10 +70,17 @@ bool suitsOneShot(const DeviceComm& comm, const CombineCall& call) {
          (call.peersReadInPlace() || gpu::fitsRings(call));
 }
 
+// A batch that overflows an inbox is staged after all, later than if it had not been pushed. So it must fit
+// one if it is routed evenly.
 template <class Call>
 bool mayPush(const DeviceComm& comm, const Call& call, int64_t tokens) {
   const int most = call.common.half == Half::kWhole ? comm.pushTokens : comm.splitPushTokens;
-  return most != 0 && tokens <= most && inboxCellsOf(comm, call).count != 0;
+  if (most == 0 || tokens > most) return false;
+  const uint32_t cells = inboxCellsOf(comm, call).count;
+  const auto evenPairs = [&] {
+    return static_cast<double>(tokens) * (1 - std::pow(1 - 1.0 / comm.map.ranks, call.plan.topk));
+  };
+  return cells != 0 && (tokens <= cells || evenPairs() + std::sqrt(evenPairs()) <= cells);
 }
 
 // If a peer does not push, these go on as the one-shot kernels do.
