@@ -1,5 +1,5 @@
 // Small batches, which ranks push into each other's inboxes. property_test.cc has the random ones.
-#include <cstring>
+#include <algorithm>
 
 #include "support/masking.h"
 #include "support/world.h"
@@ -99,7 +99,7 @@ TEST_P(Push, RanksWithNoneOneAndThousandsOfTokensShareACall) {
   run({.ranks = 3}, [](Rank& rank) {
     for (int round = 0; round < 3; ++round) {
       std::vector<int64_t> tokens{0, 1, 4096};
-      std::ranges::rotate(tokens, tokens.begin() + round);
+      std::rotate(tokens.begin(), tokens.begin() + round, tokens.end());
       const unsigned split = round == 1 ? EPCCL_SPLIT : 0;
       const unsigned weights = round == 0 ? 0 : EPCCL_TOKEN_WEIGHTS;
       Step step = quickStep(rank, randomRouting({3, 6, 1 + round / 2, kLayouts[round]}, tokens, round),
