@@ -129,15 +129,20 @@ TEST(KernelChoice, AFirstHalfAlsoStagesIfAPeerWithinTheSplitCapacityMightNotPush
   }
 }
 
-TEST(KernelChoice, ThePlansBoundChangesNothing) {
-  const Change bound = [](Case& c) {
-    c.dispatch.plan.maxTokens = c.combine.plan.maxTokens = 1 << 16;
-    c.dispatch.plan.maxRecvTokens = c.combine.plan.maxRecvTokens = kRanks << 16;
+Change boundOf(int tokens, epcclLayout_t layout = epcclExpertMajor) {
+  return [=](Case& c) {
+    c.dispatch.plan.layout = c.combine.plan.layout = layout;
+    c.dispatch.plan.maxTokens = c.combine.plan.maxTokens = tokens;
+    c.dispatch.plan.maxRecvTokens = c.combine.plan.maxRecvTokens = kRanks * tokens;
   };
-  expectKernel("one_shot_dispatch", &Case::dispatch, {bound});
-  expectKernel("one_shot_combine", &Case::combine, {bound});
-  expectWhenPushing("push_dispatch", &Case::dispatch, {bound});
-  expectWhenPushing("push_combine", &Case::combine, {bound});
+}
+
+TEST(KernelChoice, APlansBoundMattersOnlyToACombineThatMayHoldAPrefill) {
+  expectKernel("one_shot_dispatch", &Case::dispatch, {boundOf(1 << 16)});
+  expectWhenPushing("push_dispatch", &Case::dispatch, {boundOf(1 << 16)});
+  expectKernel("one_shot_combine", &Case::combine, {boundOf(1024), boundOf(1 << 16, epcclMasked)});
+  expectWhenPushing("push_combine", &Case::combine, {boundOf(1024), boundOf(1 << 16, epcclMasked)});
+  expectWhenPushing("pipelined_combine", &Case::combine, {boundOf(1025), boundOf(4096, epcclRankMajor)});
 }
 
 TEST(KernelChoice, ALargerBatchTakesThePipeline) {

@@ -49,6 +49,13 @@ bool fitsRings(int64_t tokens, const Tiling& tiling) {
 
 int64_t batchOf(const CombineCall& call) { return std::min<int64_t>(call.out.tokens, call.plan.maxTokens); }
 
+// An idle rank may hold thousands of its peers' tokens, which only the pipeline sums at full speed, and the
+// host cannot tell whether it does. No server's bound for decode is this large.
+bool mayHoldPrefill(const DeviceComm& comm, const PlanView& plan) {
+  constexpr int kMostDecodeTokens = 1024;
+  return plan.layout != epcclMasked && plan.maxRecvTokens / comm.map.ranks > kMostDecodeTokens;
+}
+
 // A one-shot block keeps tables for all ranks and experts, and for as many as all of the batch's slots.
 bool suitsOneShot(const DeviceComm& comm, const PlanView& plan, int64_t slots) {
   const int64_t tableBytes = 4096 + int64_t{comm.map.ranks} * (160 + 12 * plan.localExperts) + 32 * slots;
@@ -67,7 +74,7 @@ bool suitsOneShot(const DeviceComm& comm, const DispatchCall& call) {
 
 bool suitsOneShot(const DeviceComm& comm, const CombineCall& call) {
   return suitsOneShot(comm, call.plan, 0) && call.rowBytes != 0 &&
-         (call.peersReadInPlace() || gpu::fitsRings(call));
+         (call.peersReadInPlace() || (gpu::fitsRings(call) && !mayHoldPrefill(comm, call.plan)));
 }
 
 // A batch that overflows an inbox is staged after all, later than if it had not been pushed. So it must fit
@@ -89,7 +96,8 @@ bool suitsPush(const DeviceComm& comm, const DispatchCall& call) {
 }
 
 bool suitsPush(const DeviceComm& comm, const CombineCall& call) {
-  return mayPush(comm, call, batchOf(call)) && suitsOneShot(comm, call.plan, 0);
+  return mayPush(comm, call, batchOf(call)) && suitsOneShot(comm, call.plan, 0) &&
+         !mayHoldPrefill(comm, call.plan);
 }
 
 // `largest` is the call with the batch for which there is room.
