@@ -24,7 +24,7 @@ const uint64_t kSomeAddresses[kRanks] = {};
 struct Case {
   Case() {
     comm.map.ranks = kRanks;
-    comm.map.inbox = InboxMap::make(0, 8 << 20, kRanks);
+    comm.map.inbox = InboxMap::make(0, 16 << 20, kRanks);
     comm.hasTma = comm.oneShots = true;
     comm.sharedBytes = 227 << 10;
     dispatch.common.tiling = combine.common.tiling = kTiling;
