@@ -17,7 +17,8 @@ __global__ void idCountsKernel(const __grid_constant__ IdCountsCall call) {
   const uint32_t bins = experts + call.ranks;
   for (uint32_t bin = threadIdx.x; bin < bins; bin += kThreads) counts[bin] = 0;
   __syncthreads();
-  for (uint32_t token = blockIdx.x * kThreads + threadIdx.x; token < call.in.tokens; token += gridDim.x * kThreads) {
+  for (uint32_t token = blockIdx.x * kThreads + threadIdx.x; token < call.in.tokens;
+       token += gridDim.x * kThreads) {
     call.count(
         token, [&](int expert) { atomicAdd(&counts[expert], 1); },
         [&](int rank) { atomicAdd(&counts[experts + rank], 1); });
@@ -38,14 +39,16 @@ __global__ void idCountsKernel(const __grid_constant__ IdCountsCall call) {
 void preloadIdCountsKernel() { check(loadKernel(idCountsKernel, kMostSharedBytes), "loading a kernel"); }
 
 void launchIdCounts(const IdCountsCall& call, cudaStream_t stream) {
-  const auto blocks = static_cast<int>(min<int64_t>(max<int64_t>(ceilDiv<int64_t>(call.in.tokens, kThreads), 1), kMostBlocks));
+  const auto blocks = static_cast<int>(
+      min<int64_t>(max<int64_t>(ceilDiv<int64_t>(call.in.tokens, kThreads), 1), kMostBlocks));
   const uint32_t expertBytes = call.placement.experts * sizeof(int32_t);
   const uint32_t rankBytes = call.ranks * sizeof(int32_t);
   if (blocks > 1) {
     check(cudaMemsetAsync(call.expertSlots, 0, expertBytes, stream), "clearing the counts");
     check(cudaMemsetAsync(call.rankTokens, 0, rankBytes, stream), "clearing the counts");
   }
-  check(launchKernel(idCountsKernel, blocks, kThreads, expertBytes + rankBytes, stream, call), "launching a kernel");
+  check(launchKernel(idCountsKernel, blocks, kThreads, expertBytes + rankBytes, stream, call),
+        "launching a kernel");
 }
 
 }  // namespace epccl::gpu
