@@ -1,7 +1,11 @@
 #include "base/nccl_conf.h"
 
+#include <pwd.h>
+#include <unistd.h>
+
 #include <cstdlib>
 #include <fstream>
+#include <vector>
 
 namespace epccl {
 namespace {
@@ -17,17 +21,26 @@ std::optional<std::string> valueIn(const std::string& path, std::string_view nam
 }
 
 std::string userFile() {
-  if (const char* named = std::getenv("NCCL_CONF_FILE"); named != nullptr && *named != 0) return named;
-  const char* home = std::getenv("HOME");
-  return home != nullptr ? std::string(home) + "/.nccl.conf" : "";
+  passwd account{};
+  passwd* found = nullptr;
+  std::vector<char> texts(1 << 16);
+  getpwuid_r(getuid(), &account, texts.data(), texts.size(), &found);
+  return found != nullptr ? std::string(found->pw_dir) + "/.nccl.conf" : "";
 }
 
 }  // namespace
 
-std::optional<std::string> configuredValue(std::string_view name, const char* systemFile) {
+const NcclFiles& NcclFiles::usual() {
+  // Never destroyed, since threads may still read settings while the process exits.
+  static const auto* files = new NcclFiles{userFile(), "/etc/nccl.conf"};
+  return *files;
+}
+
+std::optional<std::string> configuredValue(std::string_view name, const NcclFiles& files) {
   if (const char* value = std::getenv(std::string(name).c_str())) return value;
-  std::optional<std::string> value = valueIn(userFile(), name);
-  return value ? value : valueIn(systemFile, name);
+  const char* named = std::getenv("NCCL_CONF_FILE");
+  std::optional<std::string> value = valueIn(named != nullptr && *named != 0 ? named : files.user, name);
+  return value ? value : valueIn(files.system, name);
 }
 
 }  // namespace epccl

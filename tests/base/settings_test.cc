@@ -1,5 +1,7 @@
 #include "base/settings.h"
 
+#include <pwd.h>
+
 #include <filesystem>
 #include <fstream>
 
@@ -121,22 +123,31 @@ TEST(Settings, ComeFromNcclsFilesInNcclsOrder) {
                                         "NCCL_IB_TC=4\nNCCL_IB_HCA==mlx5_0\nEPCCL_IB_SL=5";
   std::ofstream(home / "named") << "NCCL_IB_TC=41\n";
   std::ofstream(home / "system") << "NCCL_IB_TC=7\nNCCL_IB_PKEY=9\n";
-  const ScopedVariable homeFolder("HOME", home.c_str());
   const ScopedVariable named("NCCL_CONF_FILE", "");
+  const NcclFiles files{home / ".nccl.conf", home / "system"};
+  EXPECT_EQ(configuredValue("NCCL_IB_TC", files), "106");
+  EXPECT_EQ(configuredValue("NCCL_IB_PKEY", files), "9");
+
+  named.set(files.user.c_str());
   EXPECT_EQ(settings::integer("EPCCL_IB_TC"), 106);
   EXPECT_EQ(settings::text("EPCCL_IB_HCA"), "=mlx5_0");
   EXPECT_EQ(settings::integer("EPCCL_IB_SL"), 5);
-  EXPECT_EQ(configuredValue("NCCL_IB_TC", (home / "system").c_str()), "106");
-  EXPECT_EQ(configuredValue("NCCL_IB_PKEY", (home / "system").c_str()), "9");
 
   named.set((home / "named").c_str());
   EXPECT_EQ(settings::integer("EPCCL_IB_TC"), 41);
   EXPECT_FALSE(settings::isSet("EPCCL_IB_SL"));
+  EXPECT_EQ(configuredValue("EPCCL_IB_SL", files), std::nullopt);
   const ScopedVariable variable("NCCL_IB_TC", "160");
   EXPECT_EQ(settings::integer("EPCCL_IB_TC"), 160);
   variable.set("");
   EXPECT_EQ(settings::integer("EPCCL_IB_TC"), -1);
   std::filesystem::remove_all(home);
+}
+
+TEST(Settings, TheUsersFileIsInTheAccountsHomeWhateverHomeSays) {
+  const ScopedVariable home("HOME", "/elsewhere");
+  const passwd* account = getpwuid(getuid());
+  EXPECT_EQ(NcclFiles::usual().user, account != nullptr ? fmt::format("{}/.nccl.conf", account->pw_dir) : "");
 }
 
 TEST(Settings, RefuseAnUnknownNameOrKindInCode) {
