@@ -18,7 +18,7 @@ namespace epccl::plugin {
 
 struct Hello {
   static constexpr uint64_t kMagic = 0x74656e6c63637065;  // "epcclnet"
-  static constexpr uint32_t kVersion = 1;
+  static constexpr uint32_t kVersion = 2;  // Raise it with any change to Details or to either wire.
 
   uint64_t magic = kMagic;
   uint32_t version = kVersion;
