@@ -35,13 +35,13 @@ Network::Network(bootstrap::Bootstrap& bootstrap, const topology::Nodes& nodes, 
   const std::vector<std::string> gpus = bootstrap.gatherBytes(engine.pciBusId());
   topology::Nics nics;
   bootstrap.together([&] { nics = topology::Nics::choose(rank, nodes, gpus); });
-  nicNames_ = nics.names();
   bootstrap::allowDescriptorsFor(
       map.ranks, static_cast<int>(nodes.machine.size() *
                                   (map.ranks * nics.own().size() + kOwnDescriptors * nics.devices().size())));
 
   const net::Gather gather = [&](std::string_view part) { return bootstrap.gatherBytes(part); };
   const auto railMap = net::RailMap::agree(nics.devices(), nics.own(), rank, config.peers, gather);
+  nicNames_ = nics.names(railMap.nicsOf(rank));
   bootstrap.together([&] {
     signals_ = engine.allocator().allocateHost(layout.bytes());
     config.memory.bytes = layout.ringBytes();

@@ -1,12 +1,13 @@
 #include "net/rail_map.h"
 
 #include <algorithm>
+#include <functional>
 #include <set>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "base/settings.h"
-#include "net/interface/rma_endpoint.h"
+#include "net/rails.h"
 
 namespace epccl::net {
 namespace {
@@ -20,6 +21,7 @@ struct Introduction {
   CrossNic crossNic;
   bool isPeerOfFirst;
   bool usesVerbs;
+  int32_t peers;
 };
 
 // Of rank 0's peers, one on each other rail.
@@ -32,61 +34,104 @@ std::vector<int> partnersOfFirst(const std::vector<Introduction>& ranks) {
   return partners;
 }
 
-// Collective: connects rank 0 and its partners for a moment.
-bool railsReachEachOther(Device& device, int rank, int ranks, const std::vector<int>& partners,
-                         const Gather& gather) {
-  struct alignas(4096) Pages {
-    std::array<char, 8192> bytes;
-  };
-  struct Offer {
-    ListenHandle listenHandle;
-    bool failed;
-  };
-  const auto memory = std::make_unique<Pages>();
-  std::unique_ptr<RmaEndpoint> endpoint;
-  const auto attempt = [&](const std::function<void()>& step) {
-    try {
-      step();
-      return true;
-    } catch (const Error& error) {
-      logInfo("rank {}: trying a path between two rails: {}", rank, error.what());
-      endpoint.reset();  // which releases the others
-      return false;
-    }
-  };
+// Connects a few ranks for a moment, to see whether their lanes work.
+struct Trial {
+  enum class Outcome { kReached, kNotOpened, kNotReached };
 
-  const bool opened = attempt([&] {
-    if (rank != 0 && !std::ranges::binary_search(partners, rank)) return;
-    endpoint = device.makeRmaEndpoint({rank,
-                                       ranks,
-                                       rank == 0 ? partners : std::vector{0},
-                                       {memory.get(), sizeof(Pages)},
-                                       sizeof(Pages) / 2});
-  });
-  std::vector<ListenHandle> listenHandles;
-  for (const Offer& offer :
-       gatherValues(gather, Offer{endpoint ? endpoint->listenHandle() : ListenHandle{}, !opened})) {
-    if (offer.failed) return true;  // That says nothing of the rails, and connecting will report it.
-    listenHandles.push_back(offer.listenHandle);
+  // Collective, with one outcome for all. A rank without `peers` only hears it.
+  [[nodiscard]] Outcome run(const RailMap& map, const std::vector<int>& peers) const {
+    struct alignas(4096) Pages {
+      std::array<char, 8192> bytes;
+    };
+    const auto memory = std::make_unique<Pages>();
+    std::optional<Rails> rails;
+    const auto worksForAll = [&](const std::function<void()>& step) {
+      try {
+        step();
+      } catch (const Error& error) {
+        logInfo("rank {}: trying a path between two NICs: {}", rank, error.what());
+        rails.reset();  // which releases the others
+      }
+      return std::ranges::count(gatherValues(gather, uint8_t{rails.has_value()}), 0) == 0;
+    };
+    const auto open = [&] {
+      rails.emplace(devices, map,
+                    RmaConfig{rank, ranks, peers, {memory.get(), sizeof(Pages)}, sizeof(Pages) / 2});
+    };
+    const auto connect = [&] {
+      rails->connect(gather,
+                     [end = Deadline::after(kTrialSeconds)](const std::string& doing) { end.check(doing); });
+    };
+    if (!worksForAll(open)) return Outcome::kNotOpened;
+    return worksForAll(connect) ? Outcome::kReached : Outcome::kNotReached;
   }
-  const bool reached = attempt([&] {
-    if (!endpoint) return;
-    endpoint->connect(listenHandles,
-                      [end = Deadline::after(kTrialSeconds)](const std::string& doing) { end.check(doing); });
-  });
-  return std::ranges::count(gatherValues(gather, uint8_t{reached}), 0) == 0;
+
+  const Devices& devices;
+  int rank;
+  int ranks;
+  const Gather& gather;
+};
+
+std::vector<RailMap::Nics> withoutSpares(std::vector<RailMap::Nics> nics) {
+  for (RailMap::Nics& theirs : nics) theirs.count = 1;
+  return nics;
+}
+
+// Collective.
+bool railsCross(const Trial& trial, const std::vector<Introduction>& all, const RailMap& nearestOnly) {
+  const std::vector<int> partners = partnersOfFirst(all);
+  const auto warn = [&](const char* cause, const char* remedy) {
+    if (trial.rank != 0 || partners.empty()) return;
+    logWarnOnce(
+        fmt::format("{}, so the direct path, all-to-all and masking will use NICs far from their GPUs, which "
+                    "is slower; {}",
+                    cause, remedy));
+  };
+  if (std::ranges::count(all, kNever, &Introduction::crossNic) != 0) {
+    // A job script may have set it with only NCCL's rings in mind.
+    if (settings::isSetByTwin("EPCCL_CROSS_NIC"))
+      warn("NCCL_CROSS_NIC=0 keeps connections to rails",
+           "EPCCL_CROSS_NIC=2 crosses them where it can, and EPCCL_CROSS_NIC=0 silences this");
+    return false;
+  }
+  if (partners.empty() || std::ranges::count(all, kWherePossible, &Introduction::crossNic) == 0) return true;
+  std::vector<int> peers;
+  if (trial.rank == 0) peers = partners;
+  if (std::ranges::binary_search(partners, trial.rank)) peers = {0};
+  // A NIC that does not open says nothing of the rails, and connecting will report it.
+  if (trial.run(nearestOnly, peers) != Trial::Outcome::kNotReached) return true;
+  warn("the rails do not reach each other",
+       "EPCCL_DEBUG=info says what failed, and EPCCL_CROSS_NIC=0 skips this test");
+  return false;
+}
+
+// Collective. A port that no GPU takes may lack an address, or serve another network. Each rank tries its
+// lanes to the ranks one node before and after it.
+bool sparesWork(const Trial& trial, const RailMap& map, std::span<const int> peers, int firstNodeRanks) {
+  std::vector<int> twins;
+  for (const int peer : {trial.rank - firstNodeRanks, trial.rank + firstNodeRanks}) {
+    if (std::ranges::binary_search(peers, peer) && map.lanes(trial.rank, peer).size() > 1)
+      twins.push_back(peer);
+  }
+  if (trial.run(map, twins) == Trial::Outcome::kReached) return true;
+  if (trial.rank == 0) {
+    logWarnOnce(
+        "each rank will use only its nearest NIC, because a test of the others failed; EPCCL_DEBUG=info says "
+        "which, and EPCCL_IB_HCA can leave those out");
+  }
+  return false;
 }
 
 }  // namespace
 
 RailMap RailMap::agree(const Devices& devices, std::span<const size_t> own, int rank,
                        std::span<const int> peers, const Gather& gather) {
-  Device& nearest = *devices[own.front()];
   Introduction mine{
       .nics = {static_cast<uint16_t>(devices.size()), static_cast<uint16_t>(std::min(own.size(), kMostNics))},
       .crossNic = static_cast<CrossNic>(settings::integer("EPCCL_CROSS_NIC")),
       .isPeerOfFirst = !peers.empty() && peers.front() == 0,
-      .usesVerbs = nearest.info().transport == Transport::kVerbs};
+      .usesVerbs = devices[own.front()]->info().transport == Transport::kVerbs,
+      .peers = static_cast<int32_t>(peers.size())};
   std::copy_n(own.begin(), mine.nics.count, mine.nics.own.begin());
   const std::vector<Introduction> all = gatherValues(gather, mine);
   std::vector<Nics> nics;
@@ -94,17 +139,11 @@ RailMap RailMap::agree(const Devices& devices, std::span<const size_t> own, int 
 
   // TCP's interfaces are no rails: the kernel routes.
   if (!std::ranges::all_of(all, &Introduction::usesVerbs)) return {std::move(nics), true};
-  if (std::ranges::count(all, kNever, &Introduction::crossNic) != 0) return {std::move(nics), false};
-  const std::vector<int> partners = partnersOfFirst(all);
-  const bool cross = partners.empty() ||
-                     std::ranges::count(all, kWherePossible, &Introduction::crossNic) == 0 ||
-                     railsReachEachOther(nearest, rank, static_cast<int>(all.size()), partners, gather);
-  if (!cross && rank == 0) {
-    logWarnOnce(
-        "the rails do not reach each other, so the direct path, all-to-all and masking will use NICs far "
-        "from their GPUs, which is slower; EPCCL_DEBUG=info says what failed, and EPCCL_CROSS_NIC=0 skips "
-        "this test");
-  }
+  const Trial trial{devices, rank, static_cast<int>(all.size()), gather};
+  const bool cross = railsCross(trial, all, {withoutSpares(nics), true});
+  const bool hasSpares = std::ranges::any_of(nics, [](const Nics& theirs) { return theirs.count > 1; });
+  if (hasSpares && !sparesWork(trial, {nics, cross}, peers, trial.ranks - all[0].peers))
+    nics = withoutSpares(std::move(nics));
   return {std::move(nics), cross};
 }
 

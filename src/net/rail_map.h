@@ -34,12 +34,15 @@ class RailMap {
   RailMap(std::vector<Nics> nicsOfRank, bool cross) : nicsOfRank_(std::move(nicsOfRank)), cross_(cross) {}
 
   // Collective. `own` are indices into `devices`. Whether rails cross is EPCCL_CROSS_NIC's to say, or else is
-  // tried out.
+  // tried out. So are the NICs beyond each rank's nearest, and if one fails, none of them is used.
   static RailMap agree(const Devices& devices, std::span<const size_t> own, int rank,
                        std::span<const int> peers, const Gather& gather);
 
   // Never empty, and the same at both ends.
   [[nodiscard]] std::vector<Lane> lanes(int rank, int peer) const;
+  [[nodiscard]] size_t nicsOf(int rank) const {
+    return nicsOfRank_[rank].count;
+  }  // The first so many of `own`.
 
  private:
   std::vector<Nics> nicsOfRank_;

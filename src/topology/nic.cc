@@ -31,7 +31,22 @@ std::vector<size_t> worthUsing(std::span<const net::DeviceInfo> devices) {
   return found;
 }
 
+std::vector<net::DeviceInfo> infosOf(const net::Devices& devices) {
+  std::vector<net::DeviceInfo> infos;
+  for (const auto& device : devices) infos.push_back(device->info());
+  return infos;
+}
+
 }  // namespace
+
+net::Devices openNics() {
+  const net::Devices all = net::openDevices();
+  std::vector<size_t> indices = worthUsing(infosOf(all));
+  std::ranges::sort(indices);
+  net::Devices nics;
+  for (const size_t index : indices) nics.push_back(all[index]);
+  return nics;
+}
 
 std::vector<Pairing> pairNics(const Machine& machine, std::span<const std::string> gpus,
                               std::span<const net::DeviceInfo> devices) {
@@ -54,7 +69,7 @@ std::vector<Pairing> pairNics(const Machine& machine, std::span<const std::strin
 
 Nics Nics::choose(int rank, const Nodes& nodes, std::span<const std::string> gpuOfRank) {
   Nics nics;
-  nics.devices_ = net::openDevices();
+  nics.devices_ = openNics();
   if (nics.devices_.size() == 1 && gpuOfRank[rank].empty()) return nics;
 
   // Where a machine holds several nodes, the ranks of a rail come one after another, so that ties give them
@@ -63,22 +78,23 @@ Nics Nics::choose(int rank, const Nodes& nodes, std::span<const std::string> gpu
   std::ranges::stable_sort(order, {},
                            [&](int peer) { return nodes.topology.memberIndex(peer, NetPath::kRelay); });
   std::vector<std::string> gpus;
-  std::vector<net::DeviceInfo> devices;
   for (const int peer : order) gpus.push_back(gpuOfRank[peer]);
-  for (const auto& device : nics.devices_) devices.push_back(device->info());
+  const std::vector<net::DeviceInfo> devices = infosOf(nics.devices_);
   nics.machine_ = Machine::discover();
   const Pairing pairing =
       pairNics(*nics.machine_, gpus, devices)[std::ranges::find(order, rank) - order.begin()];
   nics.own_.front() = pairing.nic;
   for (const size_t spare : pairing.spares) nics.own_.push_back(spare);
   nics.distance_ = pairing.distance;
-  logInfo("rank {}: chose {} of {} NICs ({})", rank, nics.names(), devices.size(), nameOf(nics.distance_));
+  logInfo("rank {}: chose {} of {} NICs ({})", rank, nics.names(nics.own_.size()), devices.size(),
+          nameOf(nics.distance_));
   return nics;
 }
 
-std::string Nics::names() const {
+std::string Nics::names(size_t count) const {
   std::string names;
-  for (const size_t index : own_) names.append(names.empty() ? "" : ",").append(devices_[index]->info().name);
+  for (const size_t index : own().first(count))
+    names.append(names.empty() ? "" : ",").append(devices_[index]->info().name);
   return names;
 }
 

@@ -18,15 +18,19 @@ namespace epccl::topology {
 std::vector<Pairing> pairNics(const Machine& machine, std::span<const std::string> gpus,
                               std::span<const net::DeviceInfo> devices);
 
+// The machine's devices that are worth using. Rails are counted among these, so that the state of a storage
+// port does not shift them.
+net::Devices openNics();
+
 class Nics {
  public:
   // `gpuOfRank` holds each rank's PCI bus id, or "" for the CPU. All ranks of a machine work out the same
   // pairing.
   static Nics choose(int rank, const Nodes& nodes, std::span<const std::string> gpuOfRank);
 
-  [[nodiscard]] const net::Devices& devices() const { return devices_; }  // all of the machine
+  [[nodiscard]] const net::Devices& devices() const { return devices_; }  // those of openNics()
   [[nodiscard]] std::span<const size_t> own() const { return own_; }
-  [[nodiscard]] std::string names() const;  // of its own, with commas
+  [[nodiscard]] std::string names(size_t count) const;  // of so many of its own, with commas
   [[nodiscard]] const net::DeviceInfo& nearest() const { return devices_[own_.front()]->info(); }
   // Whether GPUDirect RDMA is worth trying, by the NIC's drivers, its place and EPCCL_GPUDIRECT. If it is
   // not, although an RDMA port is in use and no setting says so, this warns once.

@@ -140,6 +140,7 @@ TEST_P(Nics, RailsThatCannotReachEachOtherCarryEveryPath) {
     world.environment["NCCL_CROSS_NIC"] = crossNic;
     const std::string log = logOf([&] { run(world, everyPath); });
     EXPECT_EQ(testing::Value(log, HasSubstr("the rails do not reach each other")), crossNic == "2") << log;
+    EXPECT_EQ(testing::Value(log, HasSubstr("keeps connections to rails")), crossNic == "0") << log;
   }
   run(world, [](Rank& rank) {
     rank.quietly([&] {
@@ -168,6 +169,29 @@ TEST_P(Nics, ARankSpreadsItsRowsOverItsNicsHoweverTheirDelaysDiffer) {
   });
   const std::map<int, size_t> bytes = fake_verbs::takeCounts().bytesOfNic;
   for (int nic = 0; nic < 4; ++nic) EXPECT_GT(4 * bytes.at(nic), bytes.at(nic ^ 2)) << nic;
+}
+
+TEST_P(Nics, ASpareThatCannotBeUsedIsLeftOutWithAWarning) {
+  const std::function<void(fake_verbs::Nic&)> faults[] = {
+      [](fake_verbs::Nic& nic) { nic.rail = 1; }, [](fake_verbs::Nic& nic) { nic.largestRegion = 1; }};
+  const std::string log = logOf([&] {
+    for (const auto& spoil : faults) {
+      for (const int spare : {3, 5}) {  // of ranks 0 and 2
+        Fabric fabric = Fabric::of(6);
+        spoil(fabric.nics[spare]);
+        World world = worldOn(fabric);
+        world.ranks = 3;
+        world.nodes = "3x1";
+        run(world, [](Rank& rank) {
+          epcclCommInfo_t info = EPCCL_COMM_INFO_INITIALIZER;
+          REQUIRE_OK(epcclCommGetInfo(rank.comm, &info));
+          REQUIRE(info.nic == join({"fake", rank.id}));
+          stepAcross(rank);
+        });
+      }
+    }
+  });
+  EXPECT_THAT(log, HasSubstr("each rank will use only its nearest NIC"));
 }
 
 TEST_P(Nics, TheLossOfOneOfAPeersLanesEndsTheCall) {

@@ -6,6 +6,7 @@
 #include "net/rails.h"
 #include "net/verbs/device.h"
 #include "plugin/devices.h"
+#include "topology/nic.h"
 
 namespace epccl::net {
 namespace {
@@ -72,6 +73,24 @@ TEST(VerbsEndpoint, BytesInFlightAreCappedButOnePutAlwaysGoes) {
   ends.runUntil([&] { return ends[0].endpoint->drained(); });
   EXPECT_TRUE(ends.put(0, 0, kHalf));
   EXPECT_FALSE(ends.put(0, 0, 1));
+}
+
+TEST(VerbsEndpoint, ASilentPeerThatHoldsAllBytesInFlightHoldsUpNoOther) {
+  const ScopedVariable cap("EPCCL_IB_BYTES_IN_FLIGHT", "10K");
+  Fabric fabric = Fabric::of(3);
+  fabric.delays[{0, 1}] = 0ms;
+  fake_verbs::install(fabric);
+  Ends ends(Topology({0, 1, 2}), 2 * kHalf);
+  int landed = 0;
+  ends[2].land = [&](int, uint32_t) { ++landed; };
+  fake_verbs::change([](Fabric& now) { now.delays[{0, 1}] = 1h; });
+  const Put put{0, kHalf, 10 << 10};
+  ASSERT_TRUE(ends[0].endpoint->put(1, put));
+  for (int sent = 1; sent <= 3; ++sent) {
+    ASSERT_TRUE(ends[0].endpoint->put(2, put));
+    EXPECT_FALSE(ends[0].endpoint->put(2, put) || ends[0].endpoint->put(1, put));
+    ends.runUntil([&] { return landed == sent && ends[0].endpoint->drainedFor(2); });
+  }
 }
 
 TEST(VerbsEndpoint, OnlyAFlushShowsWhatWasWrittenToAGpuAndOtherWorkGoesOnMeanwhile) {
@@ -214,6 +233,17 @@ TEST(VerbsDevices, AreOrderedNumberedAndRatedAsNcclHasThem) {
   }
   EXPECT_THAT(found,
               ElementsAre("fake3 2:1 400000", "fake2 2:2 400000", "fake1 1:1 800000", "fake0 0:1 400000"));
+}
+
+TEST(RailMap, APortThatIsPassedOverTakesNoRail) {
+  Fabric fabric = Fabric::of(5);
+  for (const int nic : {0, 2, 3, 4}) fabric.nics[nic].infiniBand = true;
+  fabric.nics[0].gigabits = 200;
+  fabric.nics[2].gigabits = 100;
+  fake_verbs::install(fabric);
+  std::vector<std::string> names;
+  for (const auto& device : topology::openNics()) names.push_back(device->info().name);
+  EXPECT_THAT(names, ElementsAre("fake0", "fake3", "fake4"));
 }
 
 TEST(RailMap, BothEndsAgreeAndRailsThatMayNotCrossNeverDo) {

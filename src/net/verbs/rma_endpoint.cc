@@ -207,8 +207,9 @@ class VerbsEndpoint final : public RmaEndpoint {
     PeerConnection* connection = peers_[peer].connection.get();
     if (connection == nullptr) return true;
     const size_t inFlight = shared_.inFlight.bytes;
-    const bool isTooMuch =
-        mostBytesInFlight_ != 0 && inFlight != 0 && inFlight + put.bytes > mostBytesInFlight_;
+    // An idle connection may always put, or a silent peer's bytes would hold up all others.
+    const bool isTooMuch = mostBytesInFlight_ != 0 && inFlight != 0 &&
+                           inFlight + put.bytes > mostBytesInFlight_ && !connection->isIdle();
     if (isTooMuch || !connection->put(put)) return false;
     count(put.bytes);
     list(peer);
