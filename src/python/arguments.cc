@@ -131,6 +131,7 @@ Tensor TensorReader::strided(nb::handle object, const Dims& shape, nb::handle dt
   static const nb::handle kRequiresGrad = intern("requires_grad");
   static const nb::handle kIsNeg = intern("is_neg");
   static const nb::handle kIsConj = intern("is_conj");
+  static const nb::handle kIsQuantized = intern("is_quantized");
   if (object.is_none()) return {};
   require(isPlain(object) && attribute(object, kDevice).equal(device_));
   // PyTorch never frees a dtype.
@@ -138,7 +139,9 @@ Tensor TensorReader::strided(nb::handle object, const Dims& shape, nb::handle dt
                       addressOf(object)};
   require(tensor.shape.matches(shape) && (!dtype || tensor.dtype.is(dtype)));
   require(hasMemory(tensor));
-  require(!isTrue(ask(object, kIsNeg)) && (tensor.type() != ncclUint8 || !isTrue(ask(object, kIsConj))));
+  require(!isTrue(ask(object, kIsNeg)));
+  if (tensor.type() == ncclUint8)
+    require(!isTrue(ask(object, kIsConj)) && !isTrue(attribute(object, kIsQuantized)));
   require(!refuseGrad_ || !isTrue(attribute(object, kRequiresGrad)));
   return tensor;
 }

@@ -5,7 +5,7 @@ import epccl
 import pytest
 import torch
 import torch.distributed as dist
-from batches import DEVICE, RANKS, Batch, assert_same
+from batches import DEVICE, RANK, RANKS, Batch, assert_same
 from deep_ep.hybrid_ep_buffer import indices_to_map
 
 
@@ -86,3 +86,12 @@ def test_a_hybrid_buffer(nodes: int) -> None:
         buffer.dispatch_with_permute(hidden=batch.x, **small)
     with pytest.raises(epccl.ArgumentError, match="^hidden "):
         buffer.combine_with_unpermute(hidden=rows[:1], handle=handle)
+
+
+def test_a_hybrid_buffer_takes_uneven_batches_that_fit_its_rows() -> None:
+    buffer = deep_ep.HybridEPBuffer(dist.group.WORLD, 8, 2, 1)
+    x = torch.full((2 if RANK == 0 else 10, 8), RANK, dtype=torch.bfloat16, device=DEVICE)
+    ids = torch.zeros(len(x), 1, dtype=torch.int64, device=DEVICE)
+    rows, _, _, counts, handle = buffer.dispatch_with_permute(hidden=x, topk_idx=ids, num_permuted_tokens=32)
+    assert counts.tolist() == [32 * (RANK == 0)]
+    assert_same(buffer.combine_with_unpermute(hidden=rows, handle=handle)[0], x)

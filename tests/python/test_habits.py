@@ -1,9 +1,12 @@
 """Ordinary PyTorch habits: checkpoints, unusual tensors, compiling, copying and counters."""
 
+import contextlib
 import copy
 import importlib
+import inspect
 import pickle
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import epccl
@@ -67,6 +70,30 @@ def test_rerouting_is_loud_where_the_combine_is_outside_the_checkpoint(
     dist.barrier()
 
 
+def test_branches_of_one_dispatch_have_backward_passes_of_their_own() -> None:
+    batch = Batch()
+    x = batch.x.float().requires_grad_()
+    got = epccl.dispatch(epccl.communicator(), x, batch.ids, experts=12)
+    for factor in 2, 3:
+        epccl.combine(got.rows * factor, got.plan, weighted=False).sum().backward()
+    assert_same(x.grad, 5.0 * (batch.ids >= 0).sum(1, True).expand_as(x))
+
+
+def test_a_plan_from_inference_mode_serves_a_combine_with_gradients() -> None:
+    batch = Batch()
+    with torch.inference_mode():
+        got = epccl.dispatch(epccl.communicator(), batch.x.float(), batch.ids, experts=12)
+    for saving in contextlib.nullcontext(), torch.autograd.graph.save_on_cpu():
+        rows = got.rows.clone().requires_grad_()
+        with saving:
+            epccl.combine(rows, got.plan, weighted=False).sum().backward()
+        assert_same(rows.grad, torch.ones_like(rows))
+
+
+def test_importing_all_names_hides_none_of_pytorchs_modules() -> None:
+    assert not [name for name in epccl.__all__ if inspect.ismodule(getattr(epccl, name))]
+
+
 class Subclass(Tensor):
     pass
 
@@ -101,6 +128,7 @@ REFUSED = [
     Tensor.to_sparse,
     lambda tensor: TwoTensor(tensor, tensor),
     lambda tensor: tensor.to("meta"),
+    lambda tensor: torch.quantize_per_tensor(tensor.float(), 0.1, 0, torch.qint8),
 ]
 
 
@@ -159,6 +187,41 @@ def test_a_tensor_that_is_not_plain_memory_is_resolved_or_refused() -> None:
                     call(**{**tensors, name: changed})
             for change in RESOLVED:
                 assert_same(call(**{**tensors, name: change(tensor)}), expected)
+
+
+class Late(collectives.AsyncCollectiveTensor):
+    """Its values come a while after the first wait for it, on the stream that waits."""
+
+    def trigger_wait(self) -> Tensor:
+        if not self.completed:
+            if DEVICE.type == "cuda":
+                torch.cuda._sleep(20_000_000)
+            self.elem.neg_()
+            self.completed = True
+        return self.elem
+
+
+@torch.no_grad()
+def test_a_pending_collective_is_awaited_by_both_streams_of_an_asynchronous_call() -> None:
+    batch, buffer = Batch(), make_buffer()
+    elastic = ElasticBuffer(dist.group.WORLD, num_max_tokens_per_rank=33)
+    routes = dict(topk_idx=batch.ids, **layout_of(buffer, batch))
+    rows, _, _, _, handle, _ = buffer.dispatch(batch.x, **routes)
+    later = elastic.dispatch(batch.x, batch.ids, num_experts=12)[3]
+    first, second = dict(async_finish=True), dict(async_with_compute_stream=True)
+    for call, given, expected in [
+        (partial(buffer.dispatch, **routes, **first), batch.x, rows),
+        (partial(buffer.dispatch, handle=handle, **first), batch.x, rows),
+        (partial(buffer.combine, handle=handle, **first), rows, batch.times_ranks()),
+        (partial(elastic.dispatch, handle=later, **second), batch.x, rows),
+        (partial(elastic.combine, handle=later, **second), rows, batch.times_ranks()),
+    ]:
+        late = Late(-given)
+        out, *_, event = call(late, previous_event=buffer.capture(), allocate_on_comm_stream=True)
+        beside = late.trigger_wait().clone()
+        event.current_stream_wait()
+        assert_same(beside, given)
+        assert_same(out, expected)
 
 
 def test_gradients_pass_a_pending_collective_and_a_subclass() -> None:

@@ -103,6 +103,7 @@ def test_optional_outputs_and_counters(comm: Communicator) -> None:
         ("stream", dict(stream=1)),
         ("device_tokens", dict(device_tokens=3)),
         ("drop_overflow", dict(drop_overflow="first")),
+        (r"counters\.expert_load", dict(drop_overflow="fair", counters=counters)),
         ("straight_through", dict(straight_through=True)),
     ]:
         with pytest.raises(epccl.ArgumentError, match=f"^{name} "):
@@ -126,6 +127,38 @@ def test_reused_routing_and_late_weights_have_gradients(layout: str) -> None:
     for option in dict(split=True), dict(out=torch.empty_like(x)):
         with pytest.raises(epccl.ArgumentError, match="requires a gradient"):
             epccl.combine(rows, plan, weighted=False, **option)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("late", [False, True])
+def test_a_backward_pass_leaves_a_plan_the_weights_that_it_got_since(layout: str, late: bool) -> None:
+    batch = Batch()
+    x, options = batch.x.float().requires_grad_(), dict(experts=12, layout=layout, max_tokens=33)
+    got = epccl.dispatch(epccl.communicator(), x, batch.ids, None if late else batch.weights, **options)
+    first = epccl.combine(got.rows, got.plan, weighted=True, weights=batch.weights if late else None)
+    with torch.no_grad():
+        weights = 4 * batch.weights
+        rows = epccl.redispatch(x, got.plan, weights).rows
+        weights.zero_()
+    first.sum().backward()
+    assert_same(x.grad, batch.routed_weights().sum(1, True).expand_as(x))
+    assert_same(epccl.combine(rows, got.plan, weighted=True), 4 * batch.times_weights().float())
+
+
+def test_a_plan_tells_nothing_stale_of_tokens_beyond_a_count_on_the_device() -> None:
+    batch = Batch(tokens=(5,) * RANKS)
+    count = torch.tensor(2, dtype=torch.int32, device=DEVICE)
+    got = epccl.dispatch(
+        epccl.communicator(), batch.x, batch.ids, experts=12, max_tokens=5, device_tokens=count
+    )
+    assert_same(got.plan.kept(), (batch.ids >= 0) & (torch.arange(5, device=DEVICE).unsqueeze(1) < 2))
+    for call in (
+        got.plan.places,
+        lambda: epccl.redispatch(batch.x.requires_grad_(), got.plan),
+        lambda: epccl.combine(got.rows, got.plan, weighted=True, weights=batch.weights.requires_grad_()),
+    ):
+        with pytest.raises(epccl.ArgumentError, match="device_tokens"):
+            call()
 
 
 @torch.no_grad()
@@ -238,6 +271,23 @@ def test_overflow_is_dropped_fairly_and_senders_learn_of_it(layout: str) -> None
         assert kept.flatten().tolist() == [token < shares[RANK] for token in range(tokens)]
         assert got.demand == 25 * (RANK == 2)
         assert_same(epccl.combine(got.rows, got.plan, weighted=False), x * kept)
+
+
+@pytest.mark.parametrize("masked", [0, 3])
+def test_fair_drops_go_on_without_a_masked_rank(masked: int) -> None:
+    comm, tokens = Communicator(masking=True), (8, 8, 1, 8)[RANK]
+    comm.barrier()
+    assert comm.get_mask().tolist() == [0] * RANKS
+    dist.barrier()
+    if masked != RANK:
+        comm.set_mask(masked)
+        x, ids = torch.ones(tokens, 4, device=DEVICE), torch.full((tokens, 1), 4, device=DEVICE)
+        for layout, (capacity, share) in itertools.product(LAYOUTS, ((17, 8), (9, 4))):
+            options = dict(experts=6, layout=layout, max_tokens=8, capacity=capacity)
+            got = epccl.dispatch(comm, x, ids, drop_overflow="fair", **options)
+            assert got.plan.kept().flatten().tolist() == [token < share for token in range(tokens)]
+            assert got.demand == 17 * (RANK == 2)
+    dist.barrier()
 
 
 def test_fair_drops_fit_any_capacity_and_drop_nothing_that_fits() -> None:

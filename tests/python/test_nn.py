@@ -110,6 +110,20 @@ def test_the_layer_and_its_copy_match_a_dense_one(kind: str, most: int | None) -
             assert len({expert.down.untyped_storage().data_ptr() for expert in layer.experts.values()}) == 1
 
 
+@pytest.mark.parametrize("grad", [False, True])
+def test_an_expert_that_reads_all_its_rows_finds_the_unused_ones_zero(grad: bool) -> None:
+    class Total(nn.Module):
+        def forward(self, x: Tensor) -> Tensor:
+            return x.sum(0).expand_as(x)
+
+    layer, ones = (
+        ExpertParallel(None, EXPERTS, lambda _: Total(), max_tokens=9),
+        torch.ones(1, 1, device=DEVICE),
+    )
+    with torch.set_grad_enabled(grad):
+        assert layer(ones, ones.long(), ones).item() == RANKS
+
+
 def test_a_rank_that_makes_up_an_empty_batch_stays_in_the_backward_pass() -> None:
     layer = ExpertParallel(None, EXPERTS, seeded("own"), average_gradients=False).to(DEVICE)
     (x, mine), dense = inputs(), Dense("own")

@@ -62,6 +62,15 @@ def test_an_error_in_the_data_is_no_refusal() -> None:
     assert_works(comm)
 
 
+def test_an_error_in_a_local_call_is_no_refusal() -> None:
+    buffer = make_buffer()
+    if RANK == 1:
+        with pytest.raises(epccl.ArgumentError):
+            buffer.get_dispatch_layout(Batch().ids.float(), 12)
+        time.sleep(0.5)
+    assert_works(buffer.runtime)
+
+
 class Forwarding(dist.ProcessGroup):
     """As RL trainers make, to drop and rebuild the group behind it."""
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from batches import DEVICE, RANKS, Batch, assert_masked_rows, assert_same, layout_of
 from epccl import _streams
-from epccl.deep_ep import Buffer, ElasticBuffer
+from epccl.deep_ep import Buffer, ElasticBuffer, EPHandle
 from torch import Tensor
 
 pytestmark = pytest.mark.gpu
@@ -201,3 +201,34 @@ def test_replays_never_change_an_eager_result(buffer: Buffer) -> None:
         assert_same(rows, batch.rank_major()[0])
         assert_same(buffer.combine(rows, handle)[0], batch.times_ranks())
         assert_same(replayed, static.times_ranks())
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_replays_renew_what_was_read_once_from_a_handle(elastic: ElasticBuffer, asynchronous: bool) -> None:
+    static = Batch(100, tokens=(33,) * RANKS)
+
+    def step() -> EPHandle:
+        options = dict(num_experts=12, expert_alignment=4, do_cpu_sync=False)
+        *_, handle, event = elastic.dispatch(
+            static.x, static.ids, async_with_compute_stream=asynchronous, **options
+        )
+        event.current_stream_wait()
+        return handle
+
+    def read(handle: EPHandle) -> list[Tensor]:
+        return [
+            handle.topk_idx,
+            handle.psum_num_recv_tokens_per_expert,
+            handle.psum_num_recv_tokens_per_scaleup_rank,
+        ]
+
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = step()
+    kept = read(captured)
+    for seed in range(3):
+        static.ids.copy_(Batch(seed, tokens=(33,) * RANKS).ids)
+        graph.replay()
+        for replayed, eager in zip(kept, read(step()), strict=True):
+            assert_same(replayed, eager)

@@ -9,7 +9,7 @@ except ImportError as error:
         f"{error}. epccl needs hwloc 2: `apt install libhwloc15`, or `dnf install hwloc-libs`."
     ) from None
 
-from . import nn
+from . import nn as nn  # not in __all__, where it would hide torch.nn
 from ._all_to_all import all_to_all
 from ._communicator import Communicator, Stats, communicator
 from ._groups import Group
@@ -38,6 +38,5 @@ __all__ = [
     "count_ids",
     "dispatch",
     "from_routing_map",
-    "nn",
     "redispatch",
 ]

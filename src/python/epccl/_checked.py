@@ -64,6 +64,11 @@ def stable(weights: Tensor | None, grad: bool) -> Tensor | None:
     return weights.detach().clone() if weights is not None and (grad or weights.requires_grad) else weights
 
 
+def replace_weights(plan: Plan, weights: Tensor, slot_weights: Tensor | None) -> None:
+    plan._token_weights, plan._slot_weights = stable(weights, torch.is_grad_enabled()), slot_weights
+    _ops.note_new_weights(plan._token, weights)
+
+
 def dispatched(tensors: Tensors, host_counts: list[int] | None, plan: Plan) -> Dispatched:
     rows, scales, ids, weights, counts, offsets, demand, rank_offsets, sources = tensors
     return Dispatched(
@@ -121,6 +126,10 @@ def dispatch(comm: Communicator, routes: Routes, payload: Payload, straight_thro
         check_choice("drop_overflow", payload.drop_overflow, ("fair",))
     routes, payload = _check_dispatch(comm, routes, payload)
     x = payload.x
+    if fair and payload.counters is not None and payload.counters.expert_load is not None:
+        raise ArgumentError(
+            'counters.expert_load cannot be given with "fair", whose drops it would not count'
+        )
     if straight_through:
         if payload.quantize is None:
             raise ArgumentError("straight_through needs quantize")
@@ -212,7 +221,9 @@ def redispatch(plan: Plan, payload: Payload) -> Dispatched:
     payload = payload.checked(comm, x, plan.topk, plan.local_experts, batch_shape)
     _check_differentiable(payload)
     if _needs_op(payload.x, payload.weights):
-        _refuse_for_op(out=payload.out, split=payload.split, stream=payload.stream)
+        _refuse_for_op(
+            out=payload.out, split=payload.split, stream=payload.stream, device_tokens=plan._counted_on_device
+        )
         numbers = (
             *(LAYOUTS.index(plan.layout), comm.size, plan.experts, plan.local_experts, plan.topk, 1),
             *(0, int(plan._id_type == torch.int64), 0, plan.max_received, 0, plan.capacity),
@@ -222,8 +233,7 @@ def redispatch(plan: Plan, payload: Payload) -> Dispatched:
         payload = payload.with_checked_out(comm.device, geometry_of(plan))
         tensors, slot_weights = accepted(native_of(plan._token).redispatch(payload.dense(), False)), None
     if payload.weights is not None:
-        plan._token_weights = stable(payload.weights, torch.is_grad_enabled())
-        plan._slot_weights = slot_weights
+        replace_weights(plan, payload.weights, slot_weights)
     return dispatched(tensors, None, plan)
 
 
@@ -237,7 +247,11 @@ def combine(plan: Plan, request: Combination) -> Tensor:
     out: Tensor
     if _needs_op(request.rows, slot_weights, request.weights, request.first_bias, request.second_bias):
         _refuse_for_op(
-            out=request.out, split=request.split, stream=request.stream, slot_values=request.slot_values
+            out=request.out,
+            split=request.split,
+            stream=request.stream,
+            slot_values=request.slot_values,
+            device_tokens=plan._counted_on_device,
         )
         _, wait_ns, incomplete = Counters() if request.counters is None else request.counters
         out = _ops.combine_op(

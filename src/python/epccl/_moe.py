@@ -94,6 +94,7 @@ def dispatch(
         local_experts: L; the default is E / R, rounded up.
         direct: across nodes, sends straight to each rank and not once to each node; right for decode.
         device_tokens: int32 []: only so many of the first tokens are sent. It is read when the call runs.
+            A combine leaves the other tokens' rows undefined, and the plan has no gradients or `places`.
         outputs: the fields of the result to make, besides its rows and scales.
         counters: tensors that the call updates.
         out: with `max_tokens`, a tensor for the rows, or an earlier result whose tensors are written again.
@@ -128,6 +129,7 @@ def _all_none(*values: object) -> bool:
 
 
 _WEIGHTS, _ZERO_UNUSED, _OUT, _SMS = map(Payload._fields.index, ("weights", "zero_unused", "out", "sms"))
+_DEVICE_TOKENS = Routes._fields.index("device_tokens")
 
 
 def _dispatch_now(
@@ -146,6 +148,8 @@ def _dispatch_now(
     except Exception as error:
         tell_peers(comm, error)
         raise
+    if routes[_DEVICE_TOKENS] is not None:
+        got.plan._counted_on_device = True
     if payload[_OUT] is not None:
         _note_writes(payload[_OUT])
     return got
@@ -206,7 +210,7 @@ def _redispatch_now(plan: Plan, payload: Arguments) -> Dispatched:
             got = _checked.redispatch(plan, Payload(*payload))
         else:
             if payload[_WEIGHTS] is not None:
-                plan._token_weights, plan._slot_weights = stable(payload[_WEIGHTS], grad), None
+                _checked.replace_weights(plan, payload[_WEIGHTS], None)
             got = dispatched(tensors, None, plan)
     except Exception as error:
         tell_peers(plan.comm, error)

@@ -176,12 +176,25 @@ def _without_width(rows: Tensor) -> Tensor:
     return rows.new_empty((*rows.shape[:-1], 0), dtype=torch.float32)
 
 
-def _token_for_backward(first: Tensor, saved: Tensor) -> Tensor:
+def _save_token(ctx: Context, token: Tensor, *others: Tensor | None) -> None:
+    """Saves it only under a hook, since what is saved forbids a second backward pass."""
+    ctx.token = token
+    ctx.is_token_saved = (
+        not torch.compiler.is_compiling()
+        and torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+        and not token.is_inference()
+    )
+    ctx.save_for_backward(*others, *([token] if ctx.is_token_saved else []))
+
+
+def _token_for_backward(ctx: Context, saved: Sequence[Tensor] | None = None) -> Tensor:
     """A checkpoint hands back the token of its recomputation, which made the rows that backward sees.
 
-    A hook that offloads saved tensors hands back a copy, which owns nothing.
+    A hook that offloads saved tensors hands back a copy, which owns nothing. A checkpoint hands them back
+    only once, so a caller that has them passes them on.
     """
-    return saved if is_original(saved) else first
+    token: Tensor = (saved or ctx.saved_tensors)[-1] if ctx.is_token_saved else ctx.token
+    return token if is_original(token) else ctx.token
 
 
 def _check_rerouting(first: Tensor, second: Tensor, tokens: int, topk: int) -> None:
@@ -208,8 +221,7 @@ def _remember_dispatch(ctx: Context, inputs: tuple[Any, ...], output: tuple[Tens
     x, weights = inputs[:2]
     ctx.tokens = x.shape[0]
     ctx.settings = Settings(*inputs[-1])
-    ctx.token = output[-1]
-    ctx.save_for_backward(ctx.token)
+    _save_token(ctx, output[-1])
     ctx.wanted = x.requires_grad, weights is not None and weights.requires_grad
     learnt = {0: ctx.wanted[0], _WEIGHTS: ctx.wanted[1]}
     ctx.mark_non_differentiable(*(tensor for index, tensor in enumerate(output) if not learnt.get(index)))
@@ -217,7 +229,7 @@ def _remember_dispatch(ctx: Context, inputs: tuple[Any, ...], output: tuple[Tens
 
 def _differentiate_dispatch(ctx: Context, *grads: Tensor) -> tuple[Tensor | None, ...]:
     for_x, for_weights = ctx.wanted
-    token = _token_for_backward(ctx.token, *ctx.saved_tensors)
+    token = _token_for_backward(ctx)
     _check_rerouting(ctx.token, token, ctx.tokens, ctx.settings.topk)
     home = _dispatch_backward_op(
         grads[0] if for_x else _without_width(grads[0]),
@@ -238,15 +250,15 @@ class StraightThrough(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Context, x: Tensor, rows: Tensor, token: Tensor, topk: int, sms: int) -> Tensor:
-        ctx.token, ctx.sizes, ctx.sms = token, (x.shape[0], topk), sms
-        ctx.save_for_backward(token)
+        ctx.sizes, ctx.sms = (x.shape[0], topk), sms
+        _save_token(ctx, token)
         return rows.view_as(rows)
 
     @staticmethod
     def backward(ctx: Context, *grads: Tensor) -> tuple[Tensor | None, ...]:
         token = ctx.token
         if not torch.compiler.is_compiling():
-            token = _token_for_backward(token, *ctx.saved_tensors)
+            token = _token_for_backward(ctx)
             _check_rerouting(ctx.token, token, *ctx.sizes)
         return _dispatch_backward_op(grads[0], None, token, *ctx.sizes, ctx.sms)[0], None, None, None, None
 
@@ -268,6 +280,8 @@ def combine_op(
     sms: int,
 ) -> Tensor:
     """Unless it sends `token_weights`, the plan holds them, and `slot_weights` takes their gradient."""
+    if token_weights is not None:
+        token.untyped_storage().epccl_weighted = True  # type: ignore[attr-defined]
     request = Combination(
         rows,
         token_weights is not None,
@@ -284,6 +298,13 @@ def combine_op(
 @combine_op.register_fake
 def _(rows: Tensor, *rest: Any) -> Tensor:  # noqa: ANN401
     return rows.new_empty(rest[-4], rows.shape[-1])
+
+
+def note_new_weights(token: Tensor, weights: Tensor) -> None:
+    """The backward pass of an earlier combine sends the plan its old weights, and must then restore these."""
+    storage = token.untyped_storage()
+    if hasattr(storage, "epccl_weighted"):
+        storage.epccl_later_weights = weights.detach().clone()  # type: ignore[attr-defined]
 
 
 @torch.library.custom_op("epccl::combine_backward", mutates_args=())
@@ -303,6 +324,10 @@ def _combine_backward_op(
     payload = Payload(grads, token_weights, drop_overflow=True, zero_unused=zero_unused, sms=sms)
     routing: _native.Routing = native_of(token)
     results = accepted(routing.spread_gradient(payload.dense(), dense_or_none(expert_rows)))
+    later = getattr(token.untyped_storage(), "epccl_later_weights", None)
+    if token_weights is not None and later is not None:
+        restoring = Payload(_without_width(grads), later, drop_overflow=True, sms=sms)
+        accepted(routing.redispatch(restoring.dense(), False))
     return [tensor for tensor in results if tensor is not None]
 
 
@@ -323,18 +348,18 @@ def _(
 
 def _remember_combine(ctx: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
     rows, _, token_weights = inputs[:3]
-    ctx.token, slot_shape, _, _, ctx.zero_unused, ctx.sms = inputs[-6:]
+    token, slot_shape, _, _, ctx.zero_unused, ctx.sms = inputs[-6:]
     ctx.wanted = [tensor is not None and tensor.requires_grad for tensor in inputs[:5]]
     ctx.shapes = list(rows.shape), list(slot_shape)
-    ctx.save_for_backward(token_weights, rows if any(ctx.wanted[1:3]) else None, ctx.token)
+    _save_token(ctx, token, token_weights, rows if any(ctx.wanted[1:3]) else None)
 
 
 def _differentiate_combine(ctx: Context, grads: Tensor) -> tuple[Tensor | None, ...]:
     for_rows, for_slots, for_tokens, *for_biases = ctx.wanted
     results: list[Tensor | None] = [None, None, None]
     if for_rows or for_slots or for_tokens:
-        token_weights, rows, saved = ctx.saved_tensors
-        token = _token_for_backward(ctx.token, saved)
+        saved = ctx.saved_tensors
+        (token_weights, rows), token = saved[:2], _token_for_backward(ctx, saved)
         spread = _combine_backward_op(
             grads, token_weights, rows, token, *ctx.shapes, ctx.zero_unused, ctx.sms
         )

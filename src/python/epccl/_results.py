@@ -67,6 +67,7 @@ class Plan:
     _token_weights: Tensor | None
     _slot_weights: Tensor | None = None  # takes the weights' gradient, for the dispatch to carry home
     _batch_shape: tuple[int, ...] | None = None  # unless it is (T,)
+    _counted_on_device: bool = False  # so it holds nothing for the tokens beyond that count
 
     def complete(self) -> None:
         """The second half of this plan's split call, on the stream of the first. Collective."""
@@ -74,6 +75,8 @@ class Plan:
 
     def places(self) -> Tensor:
         """int32 [T, K]: where each of this rank's slots was sent, as rank * L + local expert, or -1."""
+        if self._counted_on_device:
+            raise _native.ArgumentError("places needs a dispatch without device_tokens")
         targets = targets_of(self._token, self.tokens, self.topk)
         ranks, local = targets // _native.TARGET_RANK_UNIT, targets % _native.TARGET_RANK_UNIT
         return torch.where(targets < 0, -1, ranks * self.local_experts + local)
@@ -88,7 +91,7 @@ class Plan:
             dtype=torch.float32,
             device=self.comm.device,
         )
-        home = ones.new_empty((*(self._batch_shape or (self.tokens,)), self.topk))
+        home = ones.new_zeros((*(self._batch_shape or (self.tokens,)), self.topk))
         combine(ones.new_empty((*rows, 0)), self, weighted=False, slot_values=ones, slot_values_out=home)
         return home != 0
 

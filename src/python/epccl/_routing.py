@@ -95,6 +95,14 @@ def _fair_shares(wanted: Tensor, room: Tensor | int) -> Tensor:
     return shares + (unmet & (unmet.cumsum(0) <= room - shares.sum(0)))
 
 
+def _swap_rows(comm: Communicator, rows: Tensor) -> Tensor:
+    """Sends row r to rank r, and gives a row from each. That of a masked rank is zero."""
+    got, arrived = exchange(comm, rows, rows.new_ones(comm.size), comm.size, zero=False)
+    if not comm.masking:
+        return got
+    return torch.where(arrived.unsqueeze(1) > 0, got[(arrived.cumsum(0) - 1).clamp(min=0)], 0)
+
+
 def drop_fairly(comm: Communicator, routes: Routes) -> tuple[Tensor, Tensor]:
     """Ids without each source's last slots, so that the rest fits everywhere, and the demand before.
 
@@ -103,7 +111,6 @@ def drop_fairly(comm: Communicator, routes: Routes) -> tuple[Tensor, Tensor]:
     ids, ranks, local, capacity = routes.ids, comm.size, routes.local_experts, routes.capacity
     assert local is not None and capacity is not None
     places = _places_of(ids.long(), routes, comm, local)
-    one_each = torch.ones(ranks, dtype=torch.int64, device=ids.device)
 
     if routes.layout == "rank":  # a token counts once at each rank
         targets = places // local
@@ -112,7 +119,7 @@ def drop_fairly(comm: Communicator, routes: Routes) -> tuple[Tensor, Tensor]:
     else:
         numbers, wanted = _number_within(places, ranks * local)
         bins = places
-    asked = exchange(comm, wanted.view(ranks, -1), one_each, ranks, zero=False)[0]
+    asked = _swap_rows(comm, wanted.view(ranks, -1))
     room: Tensor | int = capacity
     demand = asked.sum(0).amax()
     if routes.layout == "expert":  # the experts share the rows, and each may leave a gap
@@ -122,6 +129,6 @@ def drop_fairly(comm: Communicator, routes: Routes) -> tuple[Tensor, Tensor]:
         room = torch.where(demand <= capacity, capacity, (capacity // unit * unit - gaps).clamp(min=0))
         asked, bins = asked.sum(1, keepdim=True), places // local
         numbers = _number_within(bins, ranks)[0]
-    shares = exchange(comm, _fair_shares(asked, room), one_each, ranks, zero=False)[0].flatten()
+    shares = _swap_rows(comm, _fair_shares(asked, room)).flatten()
     routed = bins < len(shares)  # the dispatch must still see a bad id
     return ids.masked_fill(routed & (numbers >= shares[bins.clamp(max=len(shares) - 1)]), -1), demand

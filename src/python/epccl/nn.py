@@ -179,7 +179,7 @@ class ExpertParallel(nn.Module):
             max_tokens=self.max_tokens,
             capacity=self.capacity,
             drop_overflow=self.drop_overflow,
-            zero_unused=False if self._grouped else None,
+            zero_unused=not self._grouped,
             outputs=("offsets",) if self._grouped else (),
             sms=self.sms,
         )

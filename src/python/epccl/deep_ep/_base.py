@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 from .. import ArgumentError, Communicator, DataError, Dispatched, Error, Group, Plan, communicator
 from .._checks import ceil_div, check_tensor
 from ._events import Event, EventHandle, EventOverlap, cuda_event
-from ._transfers import ON_CURRENT_STREAM, SideTransfer, Transfer
+from ._transfers import ON_CURRENT_STREAM, SideTransfer, Transfer, order_pending
 
 Rows = Tensor | tuple[Tensor, Tensor]  # alone, or with their scales
 Bias = Tensor | Sequence[Tensor | None] | None
@@ -71,8 +71,8 @@ class LeftOut:
         raise _Absent(f"epccl.deep_ep has no {self._name}")
 
 
-def collective(**names: str) -> Callable[[_Method], _Method]:
-    """Makes a buffer's method run outside compilers and autograd, and tell waiting peers if it refuses.
+def _call(tells_peers: bool, /, **names: str) -> Callable[[_Method], _Method]:
+    """Makes a buffer's method run outside compilers and autograd, and may tell waiting peers if it refuses.
 
     `names` gives the method's own name for arguments of epccl's calls, which their messages begin with.
     """
@@ -93,7 +93,7 @@ def collective(**names: str) -> Callable[[_Method], _Method]:
                 name, _, rest = str(error).partition(" ")
                 if isinstance(error, ArgumentError) and name in names:
                     error.args = (f"{names[name]} {rest}",)
-                if self.runtime is not None:
+                if tells_peers and self.runtime is not None:
                     self.runtime.refuse(f"{type(error).__name__}: {error}")
                 raise
             finally:
@@ -103,6 +103,9 @@ def collective(**names: str) -> Callable[[_Method], _Method]:
         return cast(_Method, run)
 
     return decorate
+
+
+collective, local_call = functools.partial(_call, True), functools.partial(_call, False)
 
 
 class BufferBase:
@@ -142,13 +145,17 @@ class BufferBase:
             self._stream = torch.cuda.Stream(self._device, priority=-1)
         return self._stream
 
-    def _transfer(self, previous_event: Event | None, asynchronous: bool, allocate_there: bool) -> Transfer:
+    def _transfer(
+        self, previous_event: Event | None, asynchronous: bool, allocate_there: bool, *inputs: object
+    ) -> Transfer:
         after = None if previous_event is None else cuda_event("previous_event", previous_event)
         # Until something uses the communication stream, no one can tell that a blocking call did not.
         unseen = self._stream is None and after is None and not asynchronous
         if unseen or self._device.type != "cuda":
             return ON_CURRENT_STREAM
-        return SideTransfer(self.get_comm_stream(), after, bool(allocate_there), bool(asynchronous))
+        side = self.get_comm_stream()
+        order_pending(side, inputs)
+        return SideTransfer(side, after, bool(allocate_there), bool(asynchronous))
 
 
 def check_handle(handle: object, kind: type[_Handle], source: str) -> _Handle:

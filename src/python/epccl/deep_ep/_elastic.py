@@ -180,7 +180,10 @@ class ElasticBuffer(BufferBase):
             stats = check_output("cumulative_local_expert_recv_stats", stats, self._device, (local,), INT32)
         gate = _gate(previous_event_before_epilogue)
 
-        with self._transfer(previous_event, async_with_compute_stream, allocate_on_comm_stream) as transfer:
+        inputs = data, scales, topk_idx, topk_weights
+        with self._transfer(
+            previous_event, async_with_compute_stream, allocate_on_comm_stream, *inputs
+        ) as transfer:
             if gate is not None:
                 transfer.wait(gate)
             if handle is not None:
@@ -219,6 +222,9 @@ class ElasticBuffer(BufferBase):
                 sms = num_sms or self.get_theoretical_num_sms(experts, topk)
                 ids = None if do_handle_copy else topk_idx
                 handle = EPHandle(got, alignment, most, sms, self.num_scaleout_ranks, ids, topk_idx.dtype)  # type: ignore[union-attr]
+                if handle._captured:
+                    transfer.follow()
+                    transfer.keep(*handle._make_in_graph(topk_idx if do_handle_copy else None))
             if stats is not None:
                 transfer.follow()
                 add_counts(stats, handle.num_unaligned_recv_tokens_per_expert)
@@ -246,7 +252,10 @@ class ElasticBuffer(BufferBase):
         """Sums each token's rows, unweighted, and brings each slot's `topk_weights` home."""
         plan = check_handle(handle, EPHandle, "a dispatch")._plan
         biases, gate = bias_pair(bias), _gate(previous_event_before_epilogue)
-        with self._transfer(previous_event, async_with_compute_stream, allocate_on_comm_stream) as transfer:
+        inputs = x, topk_weights, *biases
+        with self._transfer(
+            previous_event, async_with_compute_stream, allocate_on_comm_stream, *inputs
+        ) as transfer:
             if gate is not None:
                 transfer.wait(gate)
             x, weights = fit_rows("x", x, plan, handle._used_rows, transfer), None

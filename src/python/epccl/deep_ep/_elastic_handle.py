@@ -97,6 +97,14 @@ class EPHandle:
             return sum(self.num_recv_tokens_per_expert_list)
         return expanded_rows(plan.max_received, plan.topk, plan.local_experts, self.expert_alignment)
 
+    def _make_in_graph(self, ids: Tensor | None) -> list[Tensor]:
+        """A caller may read these once after a capture, and expect each replay to renew them."""
+        made = [self.psum_num_recv_tokens_per_expert, self.psum_num_recv_tokens_per_scaleup_rank]
+        if ids is not None:
+            self.topk_idx = ids.clone()
+            made.append(self.topk_idx)
+        return made
+
     def _used_rows(self) -> Tensor:
         sums = self.psum_num_recv_tokens_per_expert if self.do_expand else self._rank_offsets
         return sums[-1]

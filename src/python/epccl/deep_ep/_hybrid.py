@@ -17,7 +17,7 @@ from .. import (
     from_routing_map,
     redispatch,
 )
-from .._checks import FLOAT32, ID_TYPES, check_alignment, check_count, check_experts, check_tensor
+from .._checks import FLOAT32, ID_TYPES, ceil_div, check_alignment, check_count, check_experts, check_tensor
 from ._base import BufferBase, LeftOut, check_handle, collective, fit_rows
 from ._transfers import ON_CURRENT_STREAM
 
@@ -156,7 +156,7 @@ class HybridEPBuffer(BufferBase):
             *(comm, hidden, ids, self._weights(ids, topk_weights, probs, experts)),
             experts=experts,
             alignment=alignment,
-            max_tokens=None if capacity is None else most,
+            max_tokens=None if capacity is None else max(most, ceil_div(capacity, comm.size)),
             capacity=capacity,
             drop_overflow=True,
             scales=scaling_factor,

@@ -27,6 +27,7 @@ from ._base import (
     checked_weights,
     collective,
     fit_rows,
+    local_call,
     overlap_of,
     rows_of,
     split_rows,
@@ -73,7 +74,7 @@ class NormalMode(BufferBase):
             raise ArgumentError(f"config must be a Config, not {type(config).__name__}")
         return check_count("config.num_sms", self.num_sms if config is None else config.num_sms)
 
-    @collective(ids="topk_idx", experts="num_experts")
+    @local_call(ids="topk_idx", experts="num_experts")
     def get_dispatch_layout(
         self,
         topk_idx: Tensor,
@@ -84,7 +85,7 @@ class NormalMode(BufferBase):
     ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, EventOverlap]:
         """Counts this rank's tokens by rank, node and expert. Local; `dispatch` does its own routing."""
         comm = self._comm()
-        with self._transfer(previous_event, async_finish, allocate_on_comm_stream) as transfer:
+        with self._transfer(previous_event, async_finish, allocate_on_comm_stream, topk_idx) as transfer:
             transfer.follow()
             per_expert, per_rank, in_rank = count_ids(comm, topk_idx, experts=num_experts)
             per_node = None
@@ -116,8 +117,9 @@ class NormalMode(BufferBase):
         """Gives a row for each (token, rank), local ids and weights, the experts' counts and a handle."""
         comm = self._comm()
         sms = self._sms(config)
-        transfer = self._transfer(previous_event, async_finish, allocate_on_comm_stream)
         data, scales = split_rows(x)
+        inputs = data, scales, topk_idx, topk_weights, is_token_in_rank, num_tokens_per_expert
+        transfer = self._transfer(previous_event, async_finish, allocate_on_comm_stream, *inputs)
         if handle is not None:
             plan = check_handle(handle, Handle, "dispatch").plan
             if topk_idx is not None or topk_weights is not None:
@@ -204,10 +206,11 @@ class NormalMode(BufferBase):
         """Sums each token's rows, unweighted, and likewise its rows of `topk_weights`."""
         plan = check_handle(handle, Handle, "dispatch").plan
         sms, biases = self._sms(config), bias_pair(bias)
+        inputs = x, topk_weights, *biases
+        transfer = self._transfer(previous_event, async_finish, allocate_on_comm_stream, *inputs)
         if topk_weights is not None:
             topk_weights = check_tensor("topk_weights", topk_weights, self._device, (None, None), FLOAT32)
         weights = None
-        transfer = self._transfer(previous_event, async_finish, allocate_on_comm_stream)
         with transfer, _Earlier() as earlier:
             x = fit_rows("x", x, plan, handle._used_rows, transfer)
             if topk_weights is not None:

@@ -1,5 +1,6 @@
 """DeepEP's rules for its communication stream: what a call waits for, and where it allocates."""
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 
 import torch
@@ -31,6 +32,15 @@ class Transfer:
 
 
 ON_CURRENT_STREAM = Transfer()
+
+
+def order_pending(side: torch.cuda.Stream, inputs: Iterable[object]) -> None:
+    """A collective's pending output makes only its first user's stream wait, but both streams may read it."""
+    pending = [value for value in inputs if hasattr(value, "trigger_wait")]
+    for value in pending:
+        value.trigger_wait()
+    if pending:
+        side.wait_stream(torch.cuda.current_stream(side.device))
 
 
 class SideTransfer(Transfer):
