@@ -8,7 +8,7 @@
 namespace epccl::test {
 namespace {
 
-enum Purpose : uint64_t { kRows = 21, kGrads, kFirstBias, kSecondBias, kTokenWeights };
+enum CombinePurpose : uint64_t { kCombinedRows = 21, kGrads, kFirstBias, kSecondBias, kTokenWeights };
 
 }  // namespace
 
@@ -55,9 +55,9 @@ Combine::Combine(Rank& rank, const RoutingPtr& routing, const CombineOptions& op
 
 void Combine::makeRow(const reference::Target& target, int source, int64_t token, void* row) const {
   if (options_.makeRow) return options_.makeRow(target, source, token, row);
-  fillRow(
-      reference::mix({seed_, kRows, static_cast<uint64_t>(target.rank), static_cast<uint64_t>(target.row)}),
-      options_.extremeValues, options_.type, options_.hidden, row);
+  fillRow(reference::mix(
+              {seed_, kCombinedRows, static_cast<uint64_t>(target.rank), static_cast<uint64_t>(target.row)}),
+          options_.extremeValues, options_.type, options_.hidden, row);
 }
 
 float Combine::weightGrad(const reference::Target& target, int slot) const {

@@ -6,10 +6,10 @@
 namespace epccl::test {
 namespace {
 
-constexpr std::align_val_t kAlignment{256};
+constexpr std::align_val_t kHostAlignment{256};
 
-std::byte* take(size_t bytes) { return static_cast<std::byte*>(::operator new(bytes, kAlignment)); }
-void giveBack(std::byte* memory) { ::operator delete(memory, kAlignment); }
+std::byte* take(size_t bytes) { return static_cast<std::byte*>(::operator new(bytes, kHostAlignment)); }
+void giveBack(std::byte* memory) { ::operator delete(memory, kHostAlignment); }
 
 class CpuEngine final : public Engine {
  public:
