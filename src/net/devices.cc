@@ -1,5 +1,7 @@
 #include "net/devices.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "base/log.h"
 #include "base/settings.h"
@@ -41,6 +43,29 @@ Devices openDevices() {
   if (const std::string warning = unusedRdmaWarning(); !warning.empty()) logWarnOnce(warning);
   logInfo("using TCP, because no RDMA port is usable: {}", why);
   return tcp::openDevices();
+}
+
+std::vector<DeviceInfo> infosOf(const Devices& devices) {
+  std::vector<DeviceInfo> infos;
+  for (const auto& device : devices) infos.push_back(device->info());
+  return infos;
+}
+
+// A storage or front-end port is often as near as the compute NIC.
+std::vector<size_t> worthUsing(std::span<const DeviceInfo> devices) {
+  int64_t infiniBandLead = 0;
+  for (const DeviceInfo& device : devices)
+    infiniBandLead += (device.isInfiniBand ? 1 : -1) * int64_t{device.megabitsPerSecond};
+  const bool takesInfiniBand = infiniBandLead >= 0 && std::ranges::any_of(devices, &DeviceInfo::isInfiniBand);
+  std::vector<size_t> found;
+  for (size_t index = 0; index < devices.size(); ++index) {
+    if (devices[index].isInfiniBand == takesInfiniBand) found.push_back(index);
+  }
+  const auto speedOf = [&](size_t index) { return int64_t{devices[index].megabitsPerSecond}; };
+  std::ranges::stable_sort(found, std::greater(), speedOf);
+  const int64_t fastest = found.empty() ? 0 : speedOf(found.front());
+  std::erase_if(found, [&](size_t index) { return 2 * speedOf(index) < fastest; });
+  return found;
 }
 
 }  // namespace epccl::net

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "net/interface/device.h"
@@ -11,6 +12,12 @@ using Devices = std::vector<std::shared_ptr<Device>>;
 // The devices that the settings allow, all of one transport: RDMA ports if any is usable, else IP interfaces.
 // Never empty.
 Devices openDevices();
+
+std::vector<DeviceInfo> infosOf(const Devices& devices);
+
+// The indices of those of the link layer with the most bandwidth, unless they have less than half the speed
+// of the fastest. The fastest first.
+std::vector<size_t> worthUsing(std::span<const DeviceInfo> devices);
 
 // The warning that openDevices() gives, once, where it takes TCP although the machine has RDMA hardware and
 // no setting asks for that. Otherwise empty.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <optional>
 #include <set>
 
 #include "base/error.h"
@@ -21,8 +22,31 @@ struct Introduction {
   CrossNic crossNic;
   bool isPeerOfFirst;
   bool usesVerbs;
-  int32_t peers;
 };
+
+constexpr size_t kMaskedDevices = 64;
+
+uint64_t passedOverOf(const Devices& devices) {
+  const std::vector<size_t> worthy = worthUsing(infosOf(devices));
+  uint64_t mask = 0;
+  for (size_t index = 0; index < std::min(devices.size(), kMaskedDevices); ++index)
+    mask |= uint64_t{std::ranges::count(worthy, index) == 0} << index;
+  return mask;
+}
+
+// The NIC of `to` that is on one rail with a NIC of `from`, if it has one.
+std::optional<uint16_t> railmateOf(uint16_t device, const RailMap::Nics& from, const RailMap::Nics& to) {
+  if (from.devices == to.devices) return device;
+  const auto counts = [](const RailMap::Nics& nics, uint16_t index) {
+    return index >= kMaskedDevices || (nics.passedOver >> index & 1U) == 0;
+  };
+  int rail = 0;
+  for (uint16_t index = 0; index < device; ++index) rail += counts(from, index) ? 1 : 0;
+  for (uint16_t index = 0; index < to.devices; ++index) {
+    if (counts(to, index) && rail-- == 0) return index;
+  }
+  return std::nullopt;
+}
 
 // Of rank 0's peers, one on each other rail.
 std::vector<int> partnersOfFirst(const std::vector<Introduction>& ranks) {
@@ -105,15 +129,19 @@ bool railsCross(const Trial& trial, const std::vector<Introduction>& all, const 
   return false;
 }
 
-// Collective. A port that no GPU takes may lack an address, or serve another network. Each rank tries its
-// lanes to the ranks one node before and after it.
-bool sparesWork(const Trial& trial, const RailMap& map, std::span<const int> peers, int firstNodeRanks) {
-  std::vector<int> twins;
-  for (const int peer : {trial.rank - firstNodeRanks, trial.rank + firstNodeRanks}) {
-    if (std::ranges::binary_search(peers, peer) && map.lanes(trial.rank, peer).size() > 1)
-      twins.push_back(peer);
+// Collective. A port that no GPU takes may lack an address, or serve another network. Each rank tries the
+// next peer of those to which it has most lanes.
+bool sparesWork(const Trial& trial, const RailMap& map, std::span<const int> peers) {
+  const auto merit = [&](int peer) {
+    return std::pair(map.lanes(trial.rank, peer).size(), (trial.rank - peer + trial.ranks) % trial.ranks);
+  };
+  const int best = std::ranges::max(peers, {}, merit);
+  const std::vector<int> picks = gatherValues(trial.gather, merit(best).first > 1 ? best : -1);
+  std::vector<int> tried;
+  for (const int peer : peers) {
+    if (picks[trial.rank] == peer || picks[peer] == trial.rank) tried.push_back(peer);
   }
-  if (trial.run(map, twins) == Trial::Outcome::kReached) return true;
+  if (trial.run(map, tried) == Trial::Outcome::kReached) return true;
   if (trial.rank == 0) {
     logWarnOnce(
         "each rank will use only its nearest NIC, because a test of the others failed; EPCCL_DEBUG=info says "
@@ -130,9 +158,9 @@ RailMap RailMap::agree(const Devices& devices, std::span<const size_t> own, int 
       .nics = {static_cast<uint16_t>(devices.size()), static_cast<uint16_t>(std::min(own.size(), kMostNics))},
       .crossNic = static_cast<CrossNic>(settings::integer("EPCCL_CROSS_NIC")),
       .isPeerOfFirst = !peers.empty() && peers.front() == 0,
-      .usesVerbs = devices[own.front()]->info().transport == Transport::kVerbs,
-      .peers = static_cast<int32_t>(peers.size())};
+      .usesVerbs = devices[own.front()]->info().transport == Transport::kVerbs};
   std::copy_n(own.begin(), mine.nics.count, mine.nics.own.begin());
+  mine.nics.passedOver = passedOverOf(devices);
   const std::vector<Introduction> all = gatherValues(gather, mine);
   std::vector<Nics> nics;
   for (const Introduction& theirs : all) nics.push_back(theirs.nics);
@@ -142,8 +170,7 @@ RailMap RailMap::agree(const Devices& devices, std::span<const size_t> own, int 
   const Trial trial{devices, rank, static_cast<int>(all.size()), gather};
   const bool cross = railsCross(trial, all, {withoutSpares(nics), true});
   const bool hasSpares = std::ranges::any_of(nics, [](const Nics& theirs) { return theirs.count > 1; });
-  if (hasSpares && !sparesWork(trial, {nics, cross}, peers, trial.ranks - all[0].peers))
-    nics = withoutSpares(std::move(nics));
+  if (hasSpares && !sparesWork(trial, {nics, cross}, peers)) nics = withoutSpares(std::move(nics));
   return {std::move(nics), cross};
 }
 
@@ -158,15 +185,21 @@ std::vector<RailMap::Lane> RailMap::lanes(int rank, int peer) const {
       found.push_back({ours.own[index], theirs.own[index]});
     return found;
   }
-  for (const uint16_t rail : std::span(lower.own).first(lower.count)) {
-    if (std::count(higher.own.begin(), higher.own.begin() + higher.count, rail) != 0)
-      found.push_back({rail, rail});
+  const auto laneOf = [&](bool fromLower, uint16_t device, uint16_t mate) {
+    return fromLower == (rank < peer) ? Lane{device, mate} : Lane{mate, device};
+  };
+  for (const uint16_t device : std::span(lower.own).first(lower.count)) {
+    const std::optional<uint16_t> mate = railmateOf(device, lower, higher);
+    if (mate && std::ranges::count(std::span(higher.own).first(higher.count), *mate) != 0)
+      found.push_back(laneOf(true, device, *mate));
   }
   if (!found.empty()) return found;
   // Each rank leaves its own rail for half of such peers.
   const bool isLowers = (rank + peer) % 2 == 0;
-  for (const uint16_t rail : {(isLowers ? lower : higher).own[0], (isLowers ? higher : lower).own[0]}) {
-    if (rail < std::min(ours.devices, theirs.devices)) return {{rail, rail}};
+  for (const bool fromLower : {isLowers, !isLowers}) {
+    const Nics& owner = fromLower ? lower : higher;
+    if (const std::optional<uint16_t> mate = railmateOf(owner.own[0], owner, fromLower ? higher : lower))
+      return {laneOf(fromLower, owner.own[0], *mate)};
   }
   fail(ncclInternalError, "ranks {} and {} have no rail in common", rank, peer);
 }

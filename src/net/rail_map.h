@@ -1,4 +1,5 @@
 // Which NICs join two ranks. A rail is the NICs that have the same index in every machine's list of devices.
+// Where two lists differ in length, as when a storage port is down, only ports that are worth using count.
 #pragma once
 
 #include <array>
@@ -21,6 +22,7 @@ class RailMap {
     uint16_t devices;  // In its machine's list.
     uint16_t count;
     std::array<uint16_t, kMostNics> own;  // The nearest first.
+    uint64_t passedOver = 0;              // A bit for each of the first devices that is not worth using.
   };
   // One way between two ranks.
   struct Lane {

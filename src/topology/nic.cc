@@ -13,44 +13,11 @@ namespace {
 
 std::string busIdOf(const net::DeviceInfo& device) { return std::string(net::busIdOf(device.pciPath)); }
 
-// The fastest first. A storage or front-end port is often as near as the compute NIC.
-std::vector<size_t> worthUsing(std::span<const net::DeviceInfo> devices) {
-  int64_t infiniBandLead = 0;
-  for (const net::DeviceInfo& device : devices)
-    infiniBandLead += (device.isInfiniBand ? 1 : -1) * int64_t{device.megabitsPerSecond};
-  const bool takesInfiniBand =
-      infiniBandLead >= 0 && std::ranges::any_of(devices, &net::DeviceInfo::isInfiniBand);
-  std::vector<size_t> found;
-  for (size_t index = 0; index < devices.size(); ++index) {
-    if (devices[index].isInfiniBand == takesInfiniBand) found.push_back(index);
-  }
-  const auto speedOf = [&](size_t index) { return int64_t{devices[index].megabitsPerSecond}; };
-  std::ranges::stable_sort(found, std::greater(), speedOf);
-  const int64_t fastest = found.empty() ? 0 : speedOf(found.front());
-  std::erase_if(found, [&](size_t index) { return 2 * speedOf(index) < fastest; });
-  return found;
-}
-
-std::vector<net::DeviceInfo> infosOf(const net::Devices& devices) {
-  std::vector<net::DeviceInfo> infos;
-  for (const auto& device : devices) infos.push_back(device->info());
-  return infos;
-}
-
 }  // namespace
-
-net::Devices openNics() {
-  const net::Devices all = net::openDevices();
-  std::vector<size_t> indices = worthUsing(infosOf(all));
-  std::ranges::sort(indices);
-  net::Devices nics;
-  for (const size_t index : indices) nics.push_back(all[index]);
-  return nics;
-}
 
 std::vector<Pairing> pairNics(const Machine& machine, std::span<const std::string> gpus,
                               std::span<const net::DeviceInfo> devices) {
-  const std::vector<size_t> candidates = worthUsing(devices);
+  const std::vector<size_t> candidates = net::worthUsing(devices);
   std::vector<std::string> busIds;
   for (const size_t index : candidates) busIds.push_back(busIdOf(devices[index]));
   std::vector<Pairing> pairings = machine.pair(gpus, busIds);
@@ -69,7 +36,7 @@ std::vector<Pairing> pairNics(const Machine& machine, std::span<const std::strin
 
 Nics Nics::choose(int rank, const Nodes& nodes, std::span<const std::string> gpuOfRank) {
   Nics nics;
-  nics.devices_ = openNics();
+  nics.devices_ = net::openDevices();
   if (nics.devices_.size() == 1 && gpuOfRank[rank].empty()) return nics;
 
   // Where a machine holds several nodes, the ranks of a rail come one after another, so that ties give them
@@ -79,7 +46,7 @@ Nics Nics::choose(int rank, const Nodes& nodes, std::span<const std::string> gpu
                            [&](int peer) { return nodes.topology.memberIndex(peer, NetPath::kRelay); });
   std::vector<std::string> gpus;
   for (const int peer : order) gpus.push_back(gpuOfRank[peer]);
-  const std::vector<net::DeviceInfo> devices = infosOf(nics.devices_);
+  const std::vector<net::DeviceInfo> devices = net::infosOf(nics.devices_);
   nics.machine_ = Machine::discover();
   const Pairing pairing =
       pairNics(*nics.machine_, gpus, devices)[std::ranges::find(order, rank) - order.begin()];

@@ -12,15 +12,9 @@
 
 namespace epccl::topology {
 
-// As Machine::pair(), among the devices that are worth using: those of the link layer with the most
-// bandwidth, unless they have less than half the speed of the fastest. Spares are RDMA ports as fast as the
-// first.
+// As Machine::pair(), among the devices that are worth using. Spares are RDMA ports as fast as the first.
 std::vector<Pairing> pairNics(const Machine& machine, std::span<const std::string> gpus,
                               std::span<const net::DeviceInfo> devices);
-
-// The machine's devices that are worth using. Rails are counted among these, so that the state of a storage
-// port does not shift them.
-net::Devices openNics();
 
 class Nics {
  public:
@@ -28,7 +22,7 @@ class Nics {
   // pairing.
   static Nics choose(int rank, const Nodes& nodes, std::span<const std::string> gpuOfRank);
 
-  [[nodiscard]] const net::Devices& devices() const { return devices_; }  // those of openNics()
+  [[nodiscard]] const net::Devices& devices() const { return devices_; }  // all of the machine
   [[nodiscard]] std::span<const size_t> own() const { return own_; }
   [[nodiscard]] std::string names(size_t count) const;  // of so many of its own, with commas
   [[nodiscard]] const net::DeviceInfo& nearest() const { return devices_[own_.front()]->info(); }

@@ -18,7 +18,7 @@ epccl_add_include_roots(fake_verbs PRIVATE)
 set_target_properties(fake_verbs PROPERTIES OUTPUT_NAME ibverbs SOVERSION 1 CXX_VISIBILITY_PRESET default
                                             LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/fake-verbs")
 
-epccl_add_test(verbs_test LABEL host SOURCES verbs_test.cc LINK epccl_two_sided epccl_protocol epccl_topology fake_verbs
+epccl_add_test(verbs_test LABEL host SOURCES verbs_test.cc LINK epccl_two_sided epccl_protocol fake_verbs
                ENVIRONMENT EPCCL_SOCKET_IFNAME=lo EPCCL_TRANSPORT=verbs)
 
 # The API's cases on the stand-in at its worst (on_fabric.cc). On a GPU the link rings lie in its memory.

@@ -176,16 +176,16 @@ TEST_P(Nics, ASpareThatCannotBeUsedIsLeftOutWithAWarning) {
       [](fake_verbs::Nic& nic) { nic.rail = 1; }, [](fake_verbs::Nic& nic) { nic.largestRegion = 1; }};
   const std::string log = logOf([&] {
     for (const auto& spoil : faults) {
-      for (const int spare : {3, 5}) {  // of ranks 0 and 2
-        Fabric fabric = Fabric::of(6);
+      for (const auto& [spare, nodes] : {std::pair{4, "4x1"}, {7, "0,1,0,1"}, {5, "3+1"}}) {
+        Fabric fabric = Fabric::of(8);
         spoil(fabric.nics[spare]);
         World world = worldOn(fabric);
-        world.ranks = 3;
-        world.nodes = "3x1";
+        world.ranks = 4;
+        world.nodes = nodes;
         run(world, [](Rank& rank) {
           epcclCommInfo_t info = EPCCL_COMM_INFO_INITIALIZER;
           REQUIRE_OK(epcclCommGetInfo(rank.comm, &info));
-          REQUIRE(info.nic == join({"fake", rank.id}));
+          REQUIRE(std::string_view(info.nic).find(',') == std::string_view::npos);
           stepAcross(rank);
         });
       }

@@ -6,7 +6,6 @@
 #include "net/rails.h"
 #include "net/verbs/device.h"
 #include "plugin/devices.h"
-#include "topology/nic.h"
 
 namespace epccl::net {
 namespace {
@@ -235,15 +234,13 @@ TEST(VerbsDevices, AreOrderedNumberedAndRatedAsNcclHasThem) {
               ElementsAre("fake3 2:1 400000", "fake2 2:2 400000", "fake1 1:1 800000", "fake0 0:1 400000"));
 }
 
-TEST(RailMap, APortThatIsPassedOverTakesNoRail) {
-  Fabric fabric = Fabric::of(5);
-  for (const int nic : {0, 2, 3, 4}) fabric.nics[nic].infiniBand = true;
-  fabric.nics[0].gigabits = 200;
-  fabric.nics[2].gigabits = 100;
-  fake_verbs::install(fabric);
-  std::vector<std::string> names;
-  for (const auto& device : topology::openNics()) names.push_back(device->info().name);
-  EXPECT_THAT(names, ElementsAre("fake0", "fake3", "fake4"));
+TEST(RailMap, NeitherAStoragePortThatIsDownNorASlowPortShiftsTheRails) {
+  // Machines with the ports [a, storage, b], [a, b] and [a but slow, storage, b], and a rank on each b.
+  const RailMap map({{3, 1, {2}, 0b010}, {2, 1, {1}}, {3, 1, {2}, 0b011}, {2, 1, {0}}}, false);
+  EXPECT_THAT(map.lanes(0, 1), ElementsAre(RailMap::Lane{2, 1}));
+  EXPECT_THAT(map.lanes(1, 0), ElementsAre(RailMap::Lane{1, 2}));
+  EXPECT_THAT(map.lanes(0, 2), ElementsAre(RailMap::Lane{2, 2}));
+  EXPECT_THAT(map.lanes(3, 0), ElementsAre(RailMap::Lane{0, 0})) << "and a rank on the second machine's a";
 }
 
 TEST(RailMap, BothEndsAgreeAndRailsThatMayNotCrossNeverDo) {

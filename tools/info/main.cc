@@ -118,9 +118,8 @@ class Report {
   void printPairing() {
     if (gpus_.empty()) return;
     std::vector<std::string> gpuIds;
-    std::vector<net::DeviceInfo> nics;
     for (const Gpu& gpu : gpus_) gpuIds.push_back(gpu.busId);
-    for (const auto& device : devices_) nics.push_back(device->info());
+    const std::vector<net::DeviceInfo> nics = net::infosOf(devices_);
     const std::vector<topology::Pairing> pairings =
         topology::pairNics(topology::Machine::discover(), gpuIds, nics);
 

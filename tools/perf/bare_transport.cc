@@ -6,7 +6,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "net/devices.h"
-#include "topology/nic.h"
+#include "topology/machine.h"
 
 namespace epccl::perf {
 namespace {
@@ -26,7 +26,7 @@ BareTransport::BareTransport(Rank& rank, const Options& options)
   const size_t place = std::hash<std::string>()(hostName() + std::to_string(cpus.front()));
   const auto cores = static_cast<int>(std::ssize(cpus) / std::ranges::count(rank.gather(place), place));
   config.cores = net::coresForRma(cores, rank.onGpu());
-  const net::Devices devices = topology::openNics();
+  const net::Devices devices = net::openDevices();
   std::vector<size_t> own;
   for (const std::string_view name : split(rank.info().nic, ',')) {
     own.push_back(std::ranges::find(devices, name, [](const auto& device) { return device->info().name; }) -
