@@ -160,6 +160,13 @@ def test_a_plan_tells_nothing_stale_of_tokens_beyond_a_count_on_the_device() -> 
         with pytest.raises(epccl.ArgumentError, match="device_tokens"):
             call()
 
+    def step(x: torch.Tensor) -> torch.Tensor:
+        return epccl.combine(epccl.redispatch(x, got.plan).rows, got.plan, weighted=False)
+
+    with torch.no_grad():
+        out = torch.compile(step, fullgraph=True, backend="aot_eager")(batch.x)
+        assert_same(out[:2], batch.times_slots()[:2])
+
 
 @torch.no_grad()
 def test_split_calls_overlap_and_a_count_on_the_device_limits_them() -> None:

@@ -53,6 +53,11 @@ def _refuse_for_op(**options: object) -> None:
             raise ArgumentError(f"{name} cannot be given while an input requires a gradient")
 
 
+def _check_plan_has_gradients(plan: Plan, *inputs: Tensor | None) -> None:
+    if plan._counted_on_device and torch.is_grad_enabled():
+        _refuse_for_op(device_tokens=any(tensor is not None and tensor.requires_grad for tensor in inputs))
+
+
 def _check_differentiable(payload: Payload) -> None:
     x = payload.x
     if torch.is_grad_enabled() and x.requires_grad and (payload.quantize or x.dtype not in SUMMABLE_TYPES):
@@ -221,9 +226,8 @@ def redispatch(plan: Plan, payload: Payload) -> Dispatched:
     payload = payload.checked(comm, x, plan.topk, plan.local_experts, batch_shape)
     _check_differentiable(payload)
     if _needs_op(payload.x, payload.weights):
-        _refuse_for_op(
-            out=payload.out, split=payload.split, stream=payload.stream, device_tokens=plan._counted_on_device
-        )
+        _refuse_for_op(out=payload.out, split=payload.split, stream=payload.stream)
+        _check_plan_has_gradients(plan, payload.x, payload.weights)
         numbers = (
             *(LAYOUTS.index(plan.layout), comm.size, plan.experts, plan.local_experts, plan.topk, 1),
             *(0, int(plan._id_type == torch.int64), 0, plan.max_received, 0, plan.capacity),
@@ -245,14 +249,12 @@ def combine(plan: Plan, request: Combination) -> Tensor:
     if request.weighted and not sends_weights:
         slot_weights, token_weights = plan._slot_weights, plan._token_weights
     out: Tensor
-    if _needs_op(request.rows, slot_weights, request.weights, request.first_bias, request.second_bias):
+    inputs = request.rows, slot_weights, request.weights, request.first_bias, request.second_bias
+    if _needs_op(*inputs):
         _refuse_for_op(
-            out=request.out,
-            split=request.split,
-            stream=request.stream,
-            slot_values=request.slot_values,
-            device_tokens=plan._counted_on_device,
+            out=request.out, split=request.split, stream=request.stream, slot_values=request.slot_values
         )
+        _check_plan_has_gradients(plan, *inputs)
         _, wait_ns, incomplete = Counters() if request.counters is None else request.counters
         out = _ops.combine_op(
             *(request.rows, slot_weights, token_weights, request.first_bias, request.second_bias),

@@ -303,8 +303,9 @@ def _(rows: Tensor, *rest: Any) -> Tensor:  # noqa: ANN401
 def note_new_weights(token: Tensor, weights: Tensor) -> None:
     """The backward pass of an earlier combine sends the plan its old weights, and must then restore these."""
     storage = token.untyped_storage()
-    if hasattr(storage, "epccl_weighted"):
-        storage.epccl_later_weights = weights.detach().clone()  # type: ignore[attr-defined]
+    # Whether it restores them must be alike on all ranks, so only the copy depends on this rank's past.
+    kept = weights.detach().clone() if hasattr(storage, "epccl_weighted") else weights.detach()
+    storage.epccl_later_weights = kept  # type: ignore[attr-defined]
 
 
 @torch.library.custom_op("epccl::combine_backward", mutates_args=())
