@@ -3,6 +3,8 @@
 #include <pwd.h>
 #include <unistd.h>
 
+#include <array>
+#include <climits>
 #include <cstdlib>
 #include <fstream>
 #include <vector>
@@ -20,20 +22,22 @@ std::optional<std::string> valueIn(const std::string& path, std::string_view nam
   return std::nullopt;
 }
 
-std::string userFile() {
+std::array<char, PATH_MAX> userFile() {
   passwd account{};
   passwd* found = nullptr;
   std::vector<char> texts(1 << 16);
   getpwuid_r(getuid(), &account, texts.data(), texts.size(), &found);
-  return found != nullptr ? std::string(found->pw_dir) + "/.nccl.conf" : "";
+  std::array<char, PATH_MAX> path{};
+  if (found != nullptr) (std::string(found->pw_dir) + "/.nccl.conf").copy(path.data(), path.size() - 1);
+  return path;
 }
 
 }  // namespace
 
-const NcclFiles& NcclFiles::usual() {
-  // Never destroyed, since threads may still read settings while the process exits.
-  static const auto* files = new NcclFiles{userFile(), "/etc/nccl.conf"};
-  return *files;
+NcclFiles NcclFiles::usual() {
+  // Not on the heap: threads may read settings while the process exits, and NCCL unloads the plugin.
+  static const auto kUserFile = userFile();
+  return {kUserFile.data(), "/etc/nccl.conf"};
 }
 
 std::optional<std::string> configuredValue(std::string_view name, const NcclFiles& files) {

@@ -8,7 +8,7 @@ namespace epccl {
 
 struct NcclFiles {
   // ~/.nccl.conf and /etc/nccl.conf. As in NCCL, the home folder is the account's, whatever HOME says.
-  static const NcclFiles& usual();
+  static NcclFiles usual();
 
   std::string user;
   std::string system;
