@@ -42,9 +42,8 @@ class RailMap {
 
   // Never empty, and the same at both ends.
   [[nodiscard]] std::vector<Lane> lanes(int rank, int peer) const;
-  [[nodiscard]] size_t nicsOf(int rank) const {
-    return nicsOfRank_[rank].count;
-  }  // The first so many of `own`.
+  // How many of its own NICs a rank uses, the nearest first.
+  [[nodiscard]] size_t nicsOf(int rank) const { return nicsOfRank_[rank].count; }
 
  private:
   std::vector<Nics> nicsOfRank_;
