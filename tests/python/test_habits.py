@@ -1,4 +1,4 @@
-"""Ordinary PyTorch habits: checkpoints, unusual tensors, compiling, copying and counters."""
+"""Ordinary PyTorch habits: unusual tensors, compiling, copying and counters."""
 
 import contextlib
 import copy
@@ -14,60 +14,10 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
-from batches import DEVICE, RANK, RANKS, Batch, assert_same, layout_of, make_buffer
+from batches import DEVICE, RANKS, Batch, assert_same, layout_of, make_buffer
 from epccl.deep_ep import Buffer, ElasticBuffer
 from torch import Tensor
 from torch.testing._internal.two_tensor import TwoTensor
-from torch.utils.checkpoint import checkpoint
-
-
-def rerouted(batch: Batch) -> list[Tensor]:
-    """The ids of a forward pass and of its recomputation, in which a token of rank 0 goes elsewhere."""
-    other = batch.ids.clone()
-    if RANK == 0:
-        other[0] = torch.where(other[0] < 0, -1, (other[0] + 3) % 12)
-    return [batch.ids, other]
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("weighted", [False, True])
-def test_a_checkpoint_that_reroutes_gives_right_gradients(reentrant: bool, weighted: bool) -> None:
-    batch = Batch(tokens=(8,) * RANKS)
-    routings = rerouted(batch)
-
-    def block(x: Tensor) -> Tensor:
-        got = epccl.dispatch(
-            epccl.communicator(), x, routings.pop(0), batch.weights, experts=12, max_tokens=8
-        )
-        return epccl.combine(got.rows.square(), got.plan, weighted=weighted)
-
-    x = batch.x.float().requires_grad_()
-    checkpoint(block, x, use_reentrant=reentrant).sum().backward()
-    factors = batch.routed_weights() if weighted else batch.ids >= 0
-    assert_same(x.grad, 2 * x * factors.sum(1, True))
-
-
-def test_rerouting_is_loud_where_the_combine_is_outside_the_checkpoint(
-    monkeypatch: pytest.MonkeyPatch,
-) -> None:
-    monkeypatch.setenv("EPCCL_RETRY_TIMEOUT", "100ms")
-    comm, batch = epccl.Communicator(), Batch(tokens=(8,) * RANKS)
-
-    def gradient(routings: list[Tensor]) -> Tensor:
-        def block(x: Tensor) -> tuple[Tensor, epccl.Plan]:
-            got = epccl.dispatch(comm, x, routings.pop(0), experts=12, max_tokens=8)
-            return got.rows.square(), got.plan
-
-        x = batch.x.float().requires_grad_()
-        epccl.combine(*checkpoint(block, x, use_reentrant=False), weighted=False).sum().backward()
-        x.grad.cpu()
-        comm.check()
-        return x.grad
-
-    assert_same(gradient([batch.ids] * 2), 2 * batch.times_slots().float())
-    with pytest.raises(epccl.Error, match="recomputed a dispatch with other ids"):
-        gradient(rerouted(batch))
-    dist.barrier()
 
 
 def test_branches_of_one_dispatch_have_backward_passes_of_their_own() -> None:

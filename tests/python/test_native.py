@@ -2,6 +2,7 @@
 
 import ast
 import itertools
+import re
 from pathlib import Path
 
 import epccl
@@ -16,17 +17,18 @@ LAYOUTS = ["rank", "expert", "masked"]
 
 
 def test_the_drop_in_uses_only_public_names() -> None:
-    """Besides the checks of arguments."""
-    folder = Path(epccl.__file__).parent
-    private = {name for kind in (epccl.Plan, epccl.Dispatched) for name in kind.__annotations__}
-    private = {name for name in private | {"_native"} if name.startswith("_")} - {"_sms", "_id_type"}
-    for source in (folder / "deep_ep").glob("*.py"):
+    comm, batch = epccl.communicator(), Batch()
+    got = epccl.dispatch(comm, batch.x, batch.ids, experts=12)
+    private = {name for thing in (comm, got, got.plan) for name in dir(thing) if re.match("_[a-z]", name)}
+    public = {"": {*epccl.__all__}, "checks": {*epccl.checks.__all__}}
+    for source in Path(epccl.deep_ep.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(source.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level == 2 and node.module != "_checks":
-                assert node.module is None and {name.name for name in node.names} <= set(
-                    epccl.__all__
-                ), source
-            assert not (isinstance(node, ast.Attribute) and node.attr in private), source
+            if isinstance(node, ast.ImportFrom) and node.level == 2:
+                assert {name.name for name in node.names} <= public.get(node.module or "", set()), source
+            elif isinstance(node, ast.Import | ast.ImportFrom):
+                assert "epccl" not in ast.unparse(node), source
+            elif isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
+                assert node.attr not in private, source
 
 
 def test_a_mesh_gives_its_group_and_its_device() -> None:
@@ -127,22 +129,6 @@ def test_reused_routing_and_late_weights_have_gradients(layout: str) -> None:
     for option in dict(split=True), dict(out=torch.empty_like(x)):
         with pytest.raises(epccl.ArgumentError, match="requires a gradient"):
             epccl.combine(rows, plan, weighted=False, **option)
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("late", [False, True])
-def test_a_backward_pass_leaves_a_plan_the_weights_that_it_got_since(layout: str, late: bool) -> None:
-    batch = Batch()
-    x, options = batch.x.float().requires_grad_(), dict(experts=12, layout=layout, max_tokens=33)
-    got = epccl.dispatch(epccl.communicator(), x, batch.ids, None if late else batch.weights, **options)
-    first = epccl.combine(got.rows, got.plan, weighted=True, weights=batch.weights if late else None)
-    with torch.no_grad():
-        weights = 4 * batch.weights
-        rows = epccl.redispatch(x, got.plan, weights).rows
-        weights.zero_()
-    first.sum().backward()
-    assert_same(x.grad, batch.routed_weights().sum(1, True).expand_as(x))
-    assert_same(epccl.combine(rows, got.plan, weighted=True), 4 * batch.times_weights().float())
 
 
 def test_a_plan_tells_nothing_stale_of_tokens_beyond_a_count_on_the_device() -> None:

@@ -9,18 +9,22 @@ except ImportError as error:
         f"{error}. epccl needs hwloc 2: `apt install libhwloc15`, or `dnf install hwloc-libs`."
     ) from None
 
+from . import checks as checks
 from . import nn as nn  # not in __all__, where it would hide torch.nn
 from ._all_to_all import all_to_all
+from ._checks import MAX_ALIGNMENT
 from ._communicator import Communicator, Stats, communicator
 from ._groups import Group
 from ._moe import combine, dispatch, redispatch
-from ._native import MAX_TOPK, ArgumentError, DataError, Error, RemoteError
+from ._native import MAX_EXPERTS, MAX_TOPK, ArgumentError, DataError, Error, RemoteError
 from ._results import Counters, Dispatched, Plan
 from ._routing import count_ids, from_routing_map
 
 __version__ = ".".join(str(_native.VERSION_CODE // unit % 100) for unit in (10000, 100, 1))
 
 __all__ = [
+    "MAX_ALIGNMENT",
+    "MAX_EXPERTS",
     "MAX_TOPK",
     "ArgumentError",
     "Communicator",

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from . import _ops
-from ._checks import SUMMABLE_TYPES, check_choice
+from . import _ops, _weights
+from ._checks import SUMMABLE_TYPES, accepted, check_choice
 from ._communicator import Communicator
 from ._native import ArgumentError
-from ._ops import accepted
 from ._requests import (
     LAYOUTS,
     QUANTIZERS,
@@ -62,16 +61,6 @@ def _check_differentiable(payload: Payload) -> None:
     x = payload.x
     if torch.is_grad_enabled() and x.requires_grad and (payload.quantize or x.dtype not in SUMMABLE_TYPES):
         raise ArgumentError("x requires a gradient, which needs BF16, FP16 or FP32 rows without quantize")
-
-
-def stable(weights: Tensor | None, grad: bool) -> Tensor | None:
-    """Combine applies the library's copy of the weights, so its gradients need a copy that stays as it is."""
-    return weights.detach().clone() if weights is not None and (grad or weights.requires_grad) else weights
-
-
-def replace_weights(plan: Plan, weights: Tensor, slot_weights: Tensor | None) -> None:
-    plan._token_weights, plan._slot_weights = stable(weights, torch.is_grad_enabled()), slot_weights
-    _ops.note_new_weights(plan._token, weights)
 
 
 def dispatched(tensors: Tensors, host_counts: list[int] | None, plan: Plan) -> Dispatched:
@@ -215,7 +204,7 @@ def _dispatch(
         tensors, host_counts, routing, sizes = result
         token, slot_weights = new_token(routing), None
 
-    weights = stable(payload.weights, torch.is_grad_enabled())
+    weights = _weights.stable(payload.weights, torch.is_grad_enabled())
     plan = Plan(*sizes, comm, token, payload.zero_unused, payload.sms, weights, slot_weights, batch_shape)
     return dispatched(tensors, host_counts, plan)
 
@@ -237,7 +226,7 @@ def redispatch(plan: Plan, payload: Payload) -> Dispatched:
         payload = payload.with_checked_out(comm.device, geometry_of(plan))
         tensors, slot_weights = accepted(native_of(plan._token).redispatch(payload.dense(), False)), None
     if payload.weights is not None:
-        replace_weights(plan, payload.weights, slot_weights)
+        _weights.replace(plan, payload.weights, slot_weights)
     return dispatched(tensors, None, plan)
 
 
@@ -258,13 +247,15 @@ def combine(plan: Plan, request: Combination) -> Tensor:
         _, wait_ns, incomplete = Counters() if request.counters is None else request.counters
         out = _ops.combine_op(
             *(request.rows, slot_weights, token_weights, request.first_bias, request.second_bias),
-            *(wait_ns, incomplete, plan._token, list(geometry_of(plan).slot_shape()), plan.tokens),
-            *(sends_weights, plan._zero_unused, request.sms),
+            *(wait_ns, incomplete, plan._token, list(geometry_of(plan).slot_shape()), plan.topk),
+            *(plan.tokens, sends_weights, plan._zero_unused, request.sms),
         )
+        if sends_weights:
+            plan._token_weights = plan._slot_weights = None
     else:
         out = accepted(native_of(plan._token).combine(request.dense(), False))
-    if sends_weights:
-        plan._token_weights = plan._slot_weights = None
+        if sends_weights:
+            _weights.lose(plan)
     if given is not None:
         return given
     return out if plan._batch_shape is None else out.unflatten(0, plan._batch_shape)

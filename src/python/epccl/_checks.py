@@ -1,7 +1,7 @@
 """Checks of arguments. The library sees only addresses, so shapes and types must be right before it runs."""
 
 from collections.abc import Sequence
-from typing import SupportsIndex
+from typing import SupportsIndex, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,11 +16,19 @@ QUANTIZABLE_TYPES = (torch.bfloat16, torch.float16)
 FLOAT32 = (torch.float32,)
 INT32 = (torch.int32,)
 INT64 = (torch.int64,)
+MAX_ALIGNMENT = 2**16
 
 _INTEGERS = (int, torch.SymInt)  # not a union, which torch.compile cannot trace in PyTorch 2.8
 _MOST = 2**31 - 1
-_MOST_ALIGNMENT = 2**16
 _PLAIN = (Tensor, torch.nn.Parameter)
+_Result = TypeVar("_Result")
+
+
+def accepted(result: _Result | None) -> _Result:
+    """The result of a native call whose arguments have passed their checks."""
+    if result is None:
+        raise _native.Error("an argument passed epccl's checks, but the library cannot read it")
+    return result
 
 
 def ceil_div(value: int, unit: int) -> int:
@@ -70,7 +78,7 @@ def check_tensor(
     shape: Sequence[int | None],
     dtypes: Sequence[torch.dtype] | None = None,
 ) -> Tensor:
-    """Gives the tensor to use in its place. A None in `shape` admits any size."""
+    """Gives a plain tensor to use in its place. A None in `shape` admits any size."""
     if not isinstance(value, Tensor):
         raise ArgumentError(f"{name} must be a tensor, not {type(value).__name__}")
     if not torch.compiler.is_compiling():
@@ -127,6 +135,7 @@ def check_scales(name: str, value: object, device: torch.device, tokens: int) ->
 
 
 def check_count(name: str, value: object, least: int = 0, most: int = _MOST) -> int:
+    """For an integer of any type, NumPy's too."""
     if not isinstance(value, _INTEGERS):
         if not isinstance(value, SupportsIndex):
             raise ArgumentError(f"{name} must be an integer, not {type(value).__name__}")
@@ -142,7 +151,7 @@ def check_experts(name: str, value: object) -> int:
 
 
 def check_alignment(name: str, value: object) -> int:
-    return check_count(name, value, 1, _MOST_ALIGNMENT)
+    return check_count(name, value, 1, MAX_ALIGNMENT)
 
 
 def check_choice(name: str, value: object, choices: Sequence[str]) -> str:

@@ -13,13 +13,16 @@ from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
-from . import _checked
-from ._checked import dispatched, stable
+from . import _checked, _weights
+from ._checked import dispatched
 from ._communicator import Communicator, tell_peers
 from ._native import ArgumentError
+from ._ops import note_recomputed_combine
 from ._requests import Combination, Payload, Routes
+from ._rerouting import backward_task, note_recomputed
 from ._results import FIELDS, Counters, Dispatched, Plan
 from ._tokens import native_of, new_token
+from ._weights import stable
 
 Quantize = Literal["fp8_per_128", "fp8_per_token"]
 ScaleFormat = Literal["float32", "power_of_two", "ue8m0"]
@@ -150,6 +153,8 @@ def _dispatch_now(
         raise
     if routes[_DEVICE_TOKENS] is not None:
         got.plan._counted_on_device = True
+    elif grad and backward_task() >= 0:
+        note_recomputed(got.plan._token, (got.plan.tokens, got.plan.topk), payload[_WEIGHTS])
     if payload[_OUT] is not None:
         _note_writes(payload[_OUT])
     return got
@@ -204,13 +209,15 @@ def redispatch(
 def _redispatch_now(plan: Plan, payload: Arguments) -> Dispatched:
     grad = is_grad_enabled()
     try:
+        if payload[_WEIGHTS] is not None and backward_task() >= 0:
+            _weights.restore_after_backward(plan)
         plain = forward_ad._current_level < 0 and type(plan._token) is Tensor
         tensors = native_of(plan._token).redispatch(payload, grad) if plain else None
         if tensors is None:
             got = _checked.redispatch(plan, Payload(*payload))
         else:
             if payload[_WEIGHTS] is not None:
-                _checked.replace_weights(plan, payload[_WEIGHTS], None)
+                _weights.replace(plan, payload[_WEIGHTS], None)
             got = dispatched(tensors, None, plan)
     except Exception as error:
         tell_peers(plan.comm, error)
@@ -282,12 +289,17 @@ def _combine_now(plan: Plan, request: Arguments) -> Tensor:
         and plan._slot_weights is None
         and (weighted is not True or weights is not None or plan._token_weights is not None)
     )
+    grad = is_grad_enabled()
     try:
-        out: Tensor | None = native_of(plan._token).combine(request, is_grad_enabled()) if plain else None
+        if grad and backward_task() >= 0:
+            note_recomputed_combine(plan._token, bool(weighted) and weights is None)
+            if weights is not None:
+                _weights.restore_after_backward(plan)
+        out: Tensor | None = native_of(plan._token).combine(request, grad) if plain else None
         if out is None:
             out = _checked.combine(plan, Combination(*request))
         elif weights is not None:
-            plan._token_weights = None
+            _weights.lose(plan)
     except Exception as error:
         tell_peers(plan.comm, error)
         raise

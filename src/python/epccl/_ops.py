@@ -1,13 +1,13 @@
 """Dispatch and combine as custom ops with autograd, for checked arguments. Their schemas are private."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import _native
-from ._checks import dense_or_none
+from . import _native, _rerouting, _weights
+from ._checks import accepted, dense_or_none
 from ._requests import (
     LAYOUTS,
     QUANTIZERS,
@@ -18,19 +18,12 @@ from ._requests import (
     Routes,
     worst_capacity,
 )
-from ._results import FIELDS, Counters, targets_of
-from ._tokens import is_original, native_of, new_token
+from ._rerouting import backward_task
+from ._results import FIELDS, Counters
+from ._tokens import another_token, history_of, is_original, native_of, new_token
 
 Context = Any  # autograd's, to which an op adds what it likes
-_Result = TypeVar("_Result")
 _WEIGHTS = FIELDS.index("weights")
-
-
-def accepted(result: _Result | None) -> _Result:
-    """The result of a native call whose arguments have passed their checks."""
-    if result is None:
-        raise _native.Error("an argument passed epccl's checks, but the library cannot read it")
-    return result
 
 
 class Settings(NamedTuple):
@@ -109,7 +102,7 @@ def dispatch_op(
     payload = settings.payload(x, weights, scales, Counters(expert_load, wait_ns, incomplete)).dense()
     found = None
     if ids is None:
-        tensors, routing = accepted(native.redispatch(payload, False)), native
+        tensors, token = accepted(native.redispatch(payload, False)), another_token(token, None)
     else:
         geometry = settings.geometry()
         routes = Routes(
@@ -126,8 +119,9 @@ def dispatch_op(
         )
         comm: _native.Comm = native
         tensors, host_counts, routing, sizes = accepted(comm.dispatch(routes.dense(), payload, False))
-        found = host_counts, sizes
-    token = new_token(routing)
+        token, found = new_token(routing), (host_counts, sizes)
+    if backward_task() >= 0 and (ids is not None or weights is not None):
+        _rerouting.note_recomputed(token, None if ids is None else (x.shape[0], settings.topk), weights)
     token.untyped_storage().epccl_found = found  # type: ignore[attr-defined]
     return *(_or_empty(tensor, x) for tensor in tensors), token  # type: ignore[return-value]
 
@@ -197,29 +191,9 @@ def _token_for_backward(ctx: Context, saved: Sequence[Tensor] | None = None) -> 
     return token if is_original(token) else ctx.token
 
 
-def _check_rerouting(first: Tensor, second: Tensor, tokens: int, topk: int) -> None:
-    """Where gradients come laid out by the forward pass's routing, a checkpoint must have repeated that."""
-    if not is_original(second) or native_of(first) is native_of(second):
-        return
-    if hasattr(second.untyped_storage(), "epccl_spread") and not hasattr(
-        first.untyped_storage(), "epccl_spread"
-    ):
-        return
-    before, after = (targets_of(token, tokens, topk) for token in (first, second))
-    message = (
-        "a checkpoint recomputed a dispatch with other ids, and its combine lies outside that checkpoint; "
-        "move the combine in, or the router out"
-    )
-    if before.is_cuda and torch.cuda.is_current_stream_capturing():
-        torch._assert_async((before == after).all(), message)
-    elif not torch.equal(before, after):
-        native_of(second).refuse(message)
-        raise _native.Error(message)
-
-
 def _remember_dispatch(ctx: Context, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     x, weights = inputs[:2]
-    ctx.tokens = x.shape[0]
+    ctx.tokens, ctx.routed = x.shape[0], inputs[3] is not None
     ctx.settings = Settings(*inputs[-1])
     _save_token(ctx, output[-1])
     ctx.wanted = x.requires_grad, weights is not None and weights.requires_grad
@@ -230,7 +204,7 @@ def _remember_dispatch(ctx: Context, inputs: tuple[Any, ...], output: tuple[Tens
 def _differentiate_dispatch(ctx: Context, *grads: Tensor) -> tuple[Tensor | None, ...]:
     for_x, for_weights = ctx.wanted
     token = _token_for_backward(ctx)
-    _check_rerouting(ctx.token, token, ctx.tokens, ctx.settings.topk)
+    _rerouting.check_dispatch(ctx.token, token, (ctx.tokens, ctx.settings.topk), ctx.routed)
     home = _dispatch_backward_op(
         grads[0] if for_x else _without_width(grads[0]),
         grads[_WEIGHTS] if for_weights else None,
@@ -259,8 +233,15 @@ class StraightThrough(torch.autograd.Function):
         token = ctx.token
         if not torch.compiler.is_compiling():
             token = _token_for_backward(ctx)
-            _check_rerouting(ctx.token, token, *ctx.sizes)
+            _rerouting.check_dispatch(ctx.token, token, ctx.sizes, routed=True)
         return _dispatch_backward_op(grads[0], None, token, *ctx.sizes, ctx.sms)[0], None, None, None, None
+
+
+def note_recomputed_combine(token: Tensor, applies_plans_weights: bool) -> None:
+    if is_original(token):
+        _rerouting.note_combined(token)
+        if applies_plans_weights:
+            _weights.check_recomputed_combine(token)
 
 
 @torch.library.custom_op("epccl::combine", mutates_args=())
@@ -274,14 +255,20 @@ def combine_op(
     incomplete: Tensor | None,
     token: Tensor,
     slot_shape: Sequence[int],
+    topk: int,
     tokens: int,
     sends_weights: bool,
     zero_unused: bool,
     sms: int,
 ) -> Tensor:
     """Unless it sends `token_weights`, the plan holds them, and `slot_weights` takes their gradient."""
+    applies_plans = token_weights is not None and not sends_weights
     if token_weights is not None:
-        token.untyped_storage().epccl_weighted = True  # type: ignore[attr-defined]
+        history = history_of(token)
+        history.weighted = True
+        history.constant_weights |= applies_plans and slot_weights is None
+    if backward_task() >= 0:
+        note_recomputed_combine(token, applies_plans)
     request = Combination(
         rows,
         token_weights is not None,
@@ -300,14 +287,6 @@ def _(rows: Tensor, *rest: Any) -> Tensor:  # noqa: ANN401
     return rows.new_empty(rest[-4], rows.shape[-1])
 
 
-def note_new_weights(token: Tensor, weights: Tensor) -> None:
-    """The backward pass of an earlier combine sends the plan its old weights, and must then restore these."""
-    storage = token.untyped_storage()
-    # Whether it restores them must be alike on all ranks, so only the copy depends on this rank's past.
-    kept = weights.detach().clone() if hasattr(storage, "epccl_weighted") else weights.detach()
-    storage.epccl_later_weights = kept  # type: ignore[attr-defined]
-
-
 @torch.library.custom_op("epccl::combine_backward", mutates_args=())
 def _combine_backward_op(
     grads: Tensor,
@@ -316,19 +295,18 @@ def _combine_backward_op(
     token: Tensor,
     row_shape: Sequence[int],
     slot_shape: Sequence[int],
+    topk: int,
     zero_unused: bool,
     sms: int,
 ) -> list[Tensor]:
     """One dispatch gives the rows' gradient and, with `expert_rows`, each slot's."""
-    token.untyped_storage().epccl_spread = True  # type: ignore[attr-defined]
+    _rerouting.note_spread(token, (grads.shape[0], topk))
     # The forward pass has reported any overflow.
     payload = Payload(grads, token_weights, drop_overflow=True, zero_unused=zero_unused, sms=sms)
     routing: _native.Routing = native_of(token)
     results = accepted(routing.spread_gradient(payload.dense(), dense_or_none(expert_rows)))
-    later = getattr(token.untyped_storage(), "epccl_later_weights", None)
-    if token_weights is not None and later is not None:
-        restoring = Payload(_without_width(grads), later, drop_overflow=True, sms=sms)
-        accepted(routing.redispatch(restoring.dense(), False))
+    if token_weights is not None:
+        _weights.restore_after_spread(token, sms)
     return [tensor for tensor in results if tensor is not None]
 
 
@@ -340,6 +318,7 @@ def _(
     token: Tensor,
     row_shape: Sequence[int],
     slot_shape: Sequence[int],
+    topk: int,
     zero_unused: bool,
     sms: int,
 ) -> list[Tensor]:
@@ -349,9 +328,9 @@ def _(
 
 def _remember_combine(ctx: Context, inputs: tuple[Any, ...], output: Tensor) -> None:
     rows, _, token_weights = inputs[:3]
-    token, slot_shape, _, _, ctx.zero_unused, ctx.sms = inputs[-6:]
+    token, slot_shape, topk, _, ctx.sends_weights, ctx.zero_unused, ctx.sms = inputs[-7:]
     ctx.wanted = [tensor is not None and tensor.requires_grad for tensor in inputs[:5]]
-    ctx.shapes = list(rows.shape), list(slot_shape)
+    ctx.shapes = list(rows.shape), list(slot_shape), topk
     _save_token(ctx, token, token_weights, rows if any(ctx.wanted[1:3]) else None)
 
 
@@ -361,6 +340,8 @@ def _differentiate_combine(ctx: Context, grads: Tensor) -> tuple[Tensor | None, 
     if for_rows or for_slots or for_tokens:
         saved = ctx.saved_tensors
         (token_weights, rows), token = saved[:2], _token_for_backward(ctx, saved)
+        if token_weights is not None and not ctx.sends_weights:
+            _weights.check_same_weights(ctx.token, token)
         spread = _combine_backward_op(
             grads, token_weights, rows, token, *ctx.shapes, ctx.zero_unused, ctx.sms
         )
@@ -368,7 +349,7 @@ def _differentiate_combine(ctx: Context, grads: Tensor) -> tuple[Tensor | None, 
         if for_tokens:
             nothing = _without_width(spread[0])
             results[2] = _dispatch_backward_op(nothing, spread[1], token, *token_weights.shape, ctx.sms)[1]
-    return *results, *(grads if wanted else None for wanted in for_biases), *[None] * 8
+    return *results, *(grads if wanted else None for wanted in for_biases), *[None] * 9
 
 
 combine_op.register_autograd(_differentiate_combine, setup_context=_remember_combine)

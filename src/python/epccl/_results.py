@@ -37,8 +37,8 @@ def _words(place: tuple[Tensor, int], *shape: int) -> Tensor:
     return memory[start:].view(torch.int32)[: torch.Size(shape).numel()].view(shape)
 
 
-def targets_of(token: Tensor, tokens: int, topk: int) -> Tensor:
-    return _words(native_of(token).routes(), tokens, topk, _native.ROUTE_WORDS)[..., 0]
+def targets_of(routing: _native.Routing, tokens: int, topk: int) -> Tensor:
+    return _words(routing.routes(), tokens, topk, _native.ROUTE_WORDS)[..., 0]
 
 
 @dataclass(eq=False, repr=False)
@@ -77,7 +77,7 @@ class Plan:
         """int32 [T, K]: where each of this rank's slots was sent, as rank * L + local expert, or -1."""
         if self._counted_on_device:
             raise _native.ArgumentError("places needs a dispatch without device_tokens")
-        targets = targets_of(self._token, self.tokens, self.topk)
+        targets = targets_of(native_of(self._token), self.tokens, self.topk)
         ranks, local = targets // _native.TARGET_RANK_UNIT, targets % _native.TARGET_RANK_UNIT
         return torch.where(targets < 0, -1, ranks * self.local_experts + local)
 

@@ -5,10 +5,9 @@ from torch import Tensor
 
 from . import _native
 from ._all_to_all import exchange
-from ._checks import SUMMABLE_TYPES, check_count, check_experts, check_ids, check_tensor, dense
+from ._checks import SUMMABLE_TYPES, accepted, check_count, check_experts, check_ids, check_tensor, dense
 from ._communicator import Communicator
 from ._native import ArgumentError
-from ._ops import accepted
 from ._requests import Routes
 
 

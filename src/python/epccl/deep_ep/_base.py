@@ -11,7 +11,8 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
 from .. import ArgumentError, Communicator, DataError, Dispatched, Error, Group, Plan, communicator
-from .._checks import ceil_div, check_tensor
+from ..checks import check_tensor
+from ._arguments import ceil_div
 from ._events import Event, EventHandle, EventOverlap, cuda_event
 from ._transfers import ON_CURRENT_STREAM, SideTransfer, Transfer, order_pending
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import ArgumentError, Communicator, Group
-from .._checks import check_count
+from ..checks import check_count
 from ._base import LeftOut
 from ._config import Config
 from ._events import EventHandle, EventOverlap

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from .. import ArgumentError, Communicator, Group, combine, dispatch, redispatch
-from .._checks import INT32, check_alignment, check_count, check_experts, check_ids, check_output
+from ..checks import check_count, check_output, check_tensor
+from ._arguments import INT32, check_multiple, check_num_experts
 from ._base import (
     Bias,
     BufferBase,
@@ -152,16 +153,16 @@ class ElasticBuffer(BufferBase):
         topk_weights = checked_weights(topk_weights)
         if handle is None:
             if getattr(topk_idx, "ndim", None) != 2:
-                check_ids("topk_idx", topk_idx, self._device, None)
+                check_tensor("topk_idx", topk_idx, self._device, (None, None))
             assert topk_idx is not None
             tokens, topk = topk_idx.shape
             most = (
                 self.num_max_tokens_per_rank if num_max_tokens_per_rank is None else num_max_tokens_per_rank
             )
             most = check_count("num_max_tokens_per_rank", most, tokens)
-            experts = check_experts("num_experts", num_experts)
+            experts = check_num_experts("num_experts", num_experts)
             alignment = (
-                1 if expert_alignment is None else check_alignment("expert_alignment", expert_alignment)
+                1 if expert_alignment is None else check_multiple("expert_alignment", expert_alignment)
             )
         else:
             check_handle(handle, EPHandle, "a dispatch")

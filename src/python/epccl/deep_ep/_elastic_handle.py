@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import Dispatched
-from .._checks import round_up
+from ._arguments import round_up
 
 _Handle = TypeVar("_Handle", bound="EPHandle")
 

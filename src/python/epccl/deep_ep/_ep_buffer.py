@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from .. import ArgumentError, Error, Group
-from .._checks import check_count, check_tensor, round_up
+from ..checks import check_count, check_tensor
+from ._arguments import round_up
 from ._base import Bias, LeftOut, Rows, bias_pair, check_handle, collective
 from ._elastic import ElasticBuffer
 from ._elastic_handle import EPHandle

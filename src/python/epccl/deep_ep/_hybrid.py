@@ -17,7 +17,8 @@ from .. import (
     from_routing_map,
     redispatch,
 )
-from .._checks import FLOAT32, ID_TYPES, ceil_div, check_alignment, check_count, check_experts, check_tensor
+from ..checks import check_count, check_tensor
+from ._arguments import FLOAT32, ID_TYPES, ceil_div, check_multiple, check_num_experts
 from ._base import BufferBase, LeftOut, check_handle, collective, fit_rows
 from ._transfers import ON_CURRENT_STREAM
 
@@ -126,10 +127,10 @@ class HybridEPBuffer(BufferBase):
             if num_of_experts_per_rank is None
             else num_of_experts_per_rank
         )
-        experts = check_experts(
+        experts = check_num_experts(
             "num_of_experts", comm.size * local if num_of_experts is None else num_of_experts
         )
-        alignment = check_alignment("pad_multiple", pad_multiple or 1)
+        alignment = check_multiple("pad_multiple", pad_multiple or 1)
         if non_blocking and num_permuted_tokens is None:
             raise ArgumentError("non_blocking needs num_permuted_tokens")
         capacity = (

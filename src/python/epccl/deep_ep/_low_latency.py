@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from .. import ArgumentError, Communicator, Counters, Dispatched, Error, Plan, combine, dispatch
-from .._checks import INT32, ceil_div, check_count, check_experts, check_output, check_tensor
+from ..checks import check_count, check_output, check_tensor
+from ._arguments import INT32, ceil_div, check_num_experts
 from ._base import (
     BufferBase,
     Rows,
@@ -110,7 +111,7 @@ class LowLatencyMode(BufferBase):
             raise ArgumentError("use_ue8m0 needs round_scale")
         stats, waits = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
         if stats is not None:
-            shape = (ceil_div(check_experts("num_experts", num_experts), comm.size),)
+            shape = (ceil_div(check_num_experts("num_experts", num_experts), comm.size),)
             stats = check_output("cumulative_local_expert_recv_stats", stats, self._device, shape, INT32)
 
         with self._low_latency_transfer(async_finish, return_recv_hook) as transfer:

@@ -7,17 +7,8 @@ import torch
 from torch import Tensor
 
 from .. import MAX_TOPK, ArgumentError, DataError, Dispatched, combine, count_ids, dispatch, redispatch
-from .._checks import (
-    FLOAT32,
-    INT32,
-    ceil_div,
-    check_alignment,
-    check_count,
-    check_experts,
-    check_scales,
-    check_tensor,
-    round_up,
-)
+from ..checks import check_count, check_tensor
+from ._arguments import FLOAT32, INT32, ceil_div, check_multiple, check_num_experts, round_up
 from ._base import (
     Bias,
     BufferBase,
@@ -133,10 +124,10 @@ class NormalMode(BufferBase):
         data = check_tensor("x", data, self._device, (None, None))
         tokens = data.shape[0]
         if scales is not None:
-            scales = check_scales("x[1]", scales, self._device, tokens)
+            scales = check_tensor("x[1]", scales, self._device, (tokens, None))
         sent = check_tensor("num_tokens_per_expert", num_tokens_per_expert, self._device, (None,), INT32)
-        experts = check_experts("the length of num_tokens_per_expert", sent.shape[0])
-        alignment = check_alignment("expert_alignment", expert_alignment)
+        experts = check_num_experts("the length of num_tokens_per_expert", sent.shape[0])
+        alignment = check_multiple("expert_alignment", expert_alignment)
         capacity = check_count("num_worst_tokens", num_worst_tokens)
         topk_weights = checked_weights(topk_weights)
         if topk_idx is not None:
