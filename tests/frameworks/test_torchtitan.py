@@ -1,4 +1,4 @@
-"""torchtitan's RoutedExperts, with epccl's dispatcher and with its own two on the drop-in."""
+"""torchtitan's RoutedExperts and MoE, with epccl's dispatcher and with its own two on the drop-in."""
 
 import importlib
 import sys
@@ -6,6 +6,7 @@ from pathlib import Path
 from types import ModuleType
 
 import epccl
+import pytest
 import torch
 import torch.distributed as dist
 import torch_remat as remat
@@ -15,10 +16,12 @@ from epccl.torchtitan import TokenDispatcher
 from torch import Tensor
 from torch._library import opaque_object
 from torch.distributed.device_mesh import DeviceMesh
-from torchtitan.distributed.spmd_types import set_spmd_meshes
+from torchtitan.distributed.spmd_types import set_current_spmd_mesh, set_spmd_meshes
+from torchtitan.models.common.activation import Softmax
 from torchtitan.models.common.linear import GroupedLinear
-from torchtitan.models.common.moe import RoutedExperts, token_dispatcher
-from training import EXPERTS, TOKENS, TOPK, Reference, assert_close
+from torchtitan.models.common.linear.hi_mid_lo_linear import HiMidLoLinear
+from torchtitan.models.common.moe import MoE, RoutedExperts, TokenChoiceTopKRouter, token_dispatcher
+from training import EXPERTS, HIDDEN, INNER, TOKENS, TOPK, Reference, assert_close
 
 # This release is written for PyTorch 2.15, which has this name, and more that the package of transforms
 # imports.
@@ -57,15 +60,20 @@ def dispatchers(tokens: int) -> dict[str, object]:
     }
 
 
-def make_experts(transform: object, gate_up: Tensor, down: Tensor, topk: int) -> RoutedExperts:
-    """From all experts' weights."""
-    experts, hidden, inner = down.shape
-    config = RoutedExperts.Config(
+def configure_experts(experts: int, hidden: int, inner: int, topk: int) -> RoutedExperts.Config:
+    return RoutedExperts.Config(
         w13=GroupedLinear.Config(group_size=experts, in_features=hidden, out_features=inner, num_linears=2),
         w2=GroupedLinear.Config(group_size=experts, in_features=inner, out_features=hidden),
         token_dispatcher=token_dispatcher.LocalTokenDispatcher.Config(num_experts=experts, top_k=topk),
     )
-    layer = transform.transform(config).build()
+
+
+def make_experts(transform: object, gate_up: Tensor, down: Tensor, topk: int) -> RoutedExperts:
+    """From all experts' weights."""
+    return load_experts(transform.transform(configure_experts(*down.shape, topk)).build(), gate_up, down)
+
+
+def load_experts(layer: RoutedExperts, gate_up: Tensor, down: Tensor) -> RoutedExperts:
     for linear, whole in (layer.w13, gate_up), (layer.w2, down):
         linear.weight = torch.nn.Parameter(whole.detach().chunk(RANKS)[RANK].to(DEVICE))
     layer.configure_remat_regions(save_patterns=["w13.*"])
@@ -77,6 +85,14 @@ def make_mesh() -> DeviceMesh:
     made = DeviceMesh.from_group(dist.new_group(), DEVICE.type, mesh_dim_names=("ep",))
     set_spmd_meshes(dense_mesh=made, sparse_mesh=made, dense_sp_enabled=False)
     return made
+
+
+def check_parameters(reference: Reference, router: Tensor, experts: RoutedExperts) -> None:
+    router_grad = router.grad.float().cpu()
+    dist.all_reduce(router_grad)
+    assert_close(router_grad, reference.router.grad, 0.03)
+    assert_close(experts.w13.weight.grad, reference.gate_up.grad.chunk(RANKS)[RANK], 0.03)
+    assert_close(experts.w2.weight.grad, reference.down.grad.chunk(RANKS)[RANK], 0.03)
 
 
 def test_both_passes(nodes: int) -> None:
@@ -92,14 +108,37 @@ def test_both_passes(nodes: int) -> None:
         reference.check(
             x, remat.checkpoint()(block)(x) if checkpointed else block(x), 0.03
         )  # it works in BF16
-        router_grad = router.grad.cpu()
-        dist.all_reduce(router_grad)
-        assert_close(router_grad, reference.router.grad, 0.03)
-        assert_close(layer.w13.weight.grad, reference.gate_up.grad.chunk(RANKS)[RANK], 0.03)
-        assert_close(layer.w2.weight.grad, reference.down.grad.chunk(RANKS)[RANK], 0.03)
+        check_parameters(reference, router, layer)
     assert (
         epccl.communicator(mesh).nodes
         == deepep._buffer.runtime.nodes
         == hybridep._buffer.runtime.nodes
         == nodes
     )
+
+
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_a_whole_layer_with_tensor_parallelism(nodes: int, sequence_parallel: bool) -> None:
+    """Two pairs of ranks share their tokens, and the experts lie on all four."""
+    reference, experts = Reference(), make_mesh()
+    dense = DeviceMesh(DEVICE.type, torch.arange(RANKS).view(2, 2), mesh_dim_names=("dp", "tp"))
+    set_spmd_meshes(dense_mesh=dense, sparse_mesh=experts, dense_sp_enabled=sequence_parallel)
+    own = slice(RANK, RANK + 1) if sequence_parallel else slice(RANK // 2 * 2, RANK // 2 * 2 + 2)
+    router = TokenChoiceTopKRouter.Config(
+        num_experts=EXPERTS,
+        gate=HiMidLoLinear.Config(in_features=HIDDEN, out_features=EXPERTS),
+        score_func=Softmax.Config(),
+        top_k=TOPK,
+        route_norm=True,
+    )
+    for transform in dispatchers(TOKENS).values():
+        routed = configure_experts(EXPERTS, HIDDEN, INNER, TOPK)
+        config = MoE.Config(num_experts=EXPERTS, routed_experts=routed, router=router)
+        layer = transform.transform(config).build().to(DEVICE)
+        load_experts(layer.routed_experts, reference.gate_up, reference.down)
+        layer.router.gate.weight = torch.nn.Parameter(reference.router.detach().to(DEVICE, torch.bfloat16))
+        x = reference.x[own].detach().to(DEVICE).requires_grad_()
+        with set_current_spmd_mesh(dense):
+            reference.check(x, layer(x.flatten(0, 1).bfloat16()).view_as(x), 0.03, own)
+        check_parameters(reference, layer.router.gate.weight, layer.routed_experts)
+    assert epccl.communicator(experts).nodes == deepep._buffer.runtime.nodes == nodes

@@ -33,11 +33,11 @@ class Reference:
     def own_x(self) -> Tensor:
         return self.x[RANK].detach().to(DEVICE).requires_grad_()
 
-    def check(self, x: Tensor, out: Tensor, tolerance: float) -> None:
-        """Runs the backward pass of a rank's output, and compares both."""
-        (out.float() * self.targets[RANK].to(DEVICE)).sum().backward()
-        assert_close(out, self.out[RANK], tolerance)
-        assert_close(x.grad, self.x.grad[RANK], tolerance)
+    def check(self, x: Tensor, out: Tensor, tolerance: float, ranks: int | slice = RANK) -> None:
+        """Runs the backward pass of the output for some ranks' tokens, and compares both."""
+        (out.float() * self.targets[ranks].to(DEVICE)).sum().backward()
+        assert_close(out, self.out[ranks], tolerance)
+        assert_close(x.grad, self.x.grad[ranks], tolerance)
 
 
 def assert_close(actual: Tensor | None, expected: Tensor, tolerance: float) -> None:
