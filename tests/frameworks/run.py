@@ -19,7 +19,7 @@ if __name__ == "__main__":
         "megatron.core",
         "transformers.models.auto.modeling_auto",
         "epccl.transformers",
-        "epccl.torchtitan",
+        "for_torchtitan",
     )
     main = runpy.run_path(str(HERE.parent / "python/run.py"))["main"]
     sys.exit(main(HERE, slow if sys.argv[1:2] == ["cpu"] else ()))

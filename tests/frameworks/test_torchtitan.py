@@ -1,21 +1,17 @@
 """torchtitan's RoutedExperts and MoE, with epccl's dispatcher and with its own two on the drop-in."""
 
-import importlib
-import sys
-from pathlib import Path
-from types import ModuleType
+from for_torchtitan import Transform, deepep, hybridep
 
+# isort: split
 import epccl
 import pytest
 import torch
 import torch.distributed as dist
 import torch_remat as remat
-import torchtitan
 from batches import DEVICE, RANK, RANKS
 from epccl.torchtitan import TokenDispatcher
 from torch import Tensor
-from torch._library import opaque_object
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torchtitan.distributed.spmd_types import set_current_spmd_mesh, set_spmd_meshes
 from torchtitan.models.common.activation import Softmax
 from torchtitan.models.common.linear import GroupedLinear
@@ -23,16 +19,6 @@ from torchtitan.models.common.linear.hi_mid_lo_linear import HiMidLoLinear
 from torchtitan.models.common.moe import MoE, RoutedExperts, TokenChoiceTopKRouter, token_dispatcher
 from training import EXPERTS, HIDDEN, INNER, TOKENS, TOPK, Reference, assert_close
 
-# This release is written for PyTorch 2.15, which has this name, and more that the package of transforms
-# imports.
-opaque_object.CustomClassBase = opaque_object.OpaqueBase
-sys.modules["torchtitan.config.transform"] = package = ModuleType("torchtitan.config.transform")
-package.__path__ = [str(Path(torchtitan.__file__).parent / "config/transform")]
-Transform = importlib.import_module("torchtitan.config.transform.token_dispatcher").TokenDispatcherTransform
-
-deepep, hybridep = (
-    importlib.import_module(f"torchtitan.distributed.deepep.{name}") for name in ("deepep", "hybridep")
-)
 if DEVICE.type == "cpu":  # its ops are registered for CUDA alone
     deepep._lib.impl("dispatch", deepep._dispatch_op_impl, "CPU")
     deepep._lib.impl("combine", deepep._combine_op_impl, "CPU")
@@ -121,7 +107,8 @@ def test_both_passes(nodes: int) -> None:
 def test_a_whole_layer_with_tensor_parallelism(nodes: int, sequence_parallel: bool) -> None:
     """Two pairs of ranks share their tokens, and the experts lie on all four."""
     reference, experts = Reference(), make_mesh()
-    dense = DeviceMesh(DEVICE.type, torch.arange(RANKS).view(2, 2), mesh_dim_names=("dp", "tp"))
+    backends = {"tp": "nccl" if DEVICE.type == "cuda" else "gloo"}  # gloo crashes in this all-gather on a GPU
+    dense = init_device_mesh(DEVICE.type, (2, 2), mesh_dim_names=("dp", "tp"), backend_override=backends)
     set_spmd_meshes(dense_mesh=dense, sparse_mesh=experts, dense_sp_enabled=sequence_parallel)
     own = slice(RANK, RANK + 1) if sequence_parallel else slice(RANK // 2 * 2, RANK // 2 * 2 + 2)
     router = TokenChoiceTopKRouter.Config(
