@@ -288,6 +288,17 @@ def test_a_handle_keeps_the_ids_of_its_dispatch() -> None:
         assert_same(handle.topk_idx, batch.ids.int())
 
 
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_a_handle_gives_the_same_tensors_each_time(asynchronous: bool) -> None:
+    batch, elastic = Batch(), ElasticBuffer(dist.group.WORLD, num_max_tokens_per_rank=33)
+    options = dict(num_experts=12, expert_alignment=4, async_with_compute_stream=asynchronous)
+    handle = elastic.dispatch(batch.x, batch.ids, **options)[3]
+    names = [name for name in dir(handle) if name[0] != "_" and isinstance(getattr(handle, name), Tensor)]
+    assert {"topk_idx", "recv_src_metadata"} < set(names)
+    assert all(getattr(handle, name) is getattr(handle, name) for name in names)
+    assert_same(handle.topk_idx, batch.ids)
+
+
 def test_counters_may_come_from_inference_mode() -> None:
     batch, buffer = Batch(), Buffer(dist.group.WORLD, allow_mnnvl=True, use_fabric=True)
     elastic = ElasticBuffer(dist.group.WORLD, num_max_tokens_per_rank=33)

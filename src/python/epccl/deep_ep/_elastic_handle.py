@@ -35,12 +35,20 @@ class _Derived(Generic[_Handle]):
             return self  # type: ignore[return-value]
         # What is made beside the dispatch, in its graph or like it in none, stays as true as the dispatch's
         # outputs.
-        beside = _is_capturing(handle._offsets) == handle._captured
-        if beside and handle._end is not None:
-            torch.cuda.current_stream(handle._offsets.device).wait_event(handle._end)
-        tensor = self._make(handle)
-        if beside and handle._end is None:
+        if _is_capturing(handle._offsets) != handle._captured:
+            return self._make(handle)
+        if handle._end is None:
+            tensor = self._make(handle)
             setattr(handle, self._make.__name__, tensor)
+            return tensor
+        # After an asynchronous dispatch, either stream may be the reader's.
+        stream, made = torch.cuda.current_stream(handle._offsets.device), handle._made_after_end
+        if self not in made:
+            stream.wait_event(handle._end)
+            made[self] = self._make(handle), stream.record_event()
+        tensor, ready = made[self]
+        stream.wait_event(ready)
+        tensor.record_stream(stream)
         return tensor
 
 
@@ -73,6 +81,10 @@ class EPHandle:
         self._id_type, self._scaleout_ranks = id_type, scaleout_ranks
         self._offsets, self._rank_offsets, self._sources = got.offsets, got.rank_offsets, got.sources
         self._captured = _is_capturing(got.offsets)
+
+    @cached_property
+    def _made_after_end(self) -> dict[object, tuple[Tensor, torch.cuda.Event]]:
+        return {}
 
     @cached_property
     def do_expand(self) -> bool:
