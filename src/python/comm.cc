@@ -47,6 +47,7 @@ epcclComm_t Comm::get() const {
 
 void Comm::destroy() {
   handle_.reset();
+  std::exchange(pool_, {});
   std::exchange(sparePlans_, {});
 }
 
@@ -62,11 +63,20 @@ void Comm::raise(epcclComm_t comm, ncclResult_t result) const {
   throw Error("a call failed without an error");
 }
 
-void Comm::checkAsync() const {
+nb::object Comm::pool() {
+  if (!pool_ || !handle_) return nb::none();
+  ncclResult_t found = ncclSuccess;
+  check(epcclCommGetAsyncError(get(), &found));
+  if (found == ncclInvalidArgument && !foundByPool_) foundByPool_ = epcclGetLastError(nullptr);
+  return found == ncclSuccess || found == ncclInvalidArgument ? pool_ : nb::none();
+}
+
+void Comm::checkAsync() {
   ncclResult_t found = ncclSuccess;
   check(epcclCommGetAsyncError(get(), &found));
   if (found == ncclInvalidArgument) throw DataError(epcclGetLastError(nullptr));
   check(found);
+  if (foundByPool_) throw DataError(*std::exchange(foundByPool_, std::nullopt));
 }
 
 std::optional<PlanInTensor> Comm::takeSparePlan(const epcclShape_t& shape, cudaStream_t home) {

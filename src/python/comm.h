@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "python/arguments.h"
@@ -37,6 +38,12 @@ class Comm {
   [[nodiscard]] bool destroyed() const { return !handle_; }
   [[nodiscard]] epcclComm_t get() const;
   void destroy();
+  // Whoever holds this puts off the destruction.
+  [[nodiscard]] std::shared_ptr<epcclComm> share() const { return handle_; }
+
+  // What allocates rows in registered memory, or None. After a failure a late peer may still write there.
+  nb::object pool();
+  void setPool(nb::object pool) { pool_ = std::move(pool); }
 
   // Runs a call that may wait. Other threads go on meanwhile, so they take turns here, and one that destroys
   // the communicator leaves the work to whoever uses it last.
@@ -51,7 +58,7 @@ class Comm {
     if (const ncclResult_t result = call(); result != ncclSuccess) raise(comm, result);
   }
   // Throws what calls that have run so far have found.
-  void checkAsync() const;
+  void checkAsync();
   void refuse(const char* reason) const {
     if (handle_) check(epcclCommRefuse(handle_.get(), reason));
   }
@@ -70,6 +77,8 @@ class Comm {
   std::map<epcclPlan_t, nb::object> splitTensors_;
   std::vector<PlanInTensor> sparePlans_;  // the latest last
   std::shared_ptr<epcclComm> handle_;  // destroyed first, since that waits for the calls that use the above
+  nb::object pool_;
+  std::optional<std::string> foundByPool_;  // a DataError, which the library gives only once
   epcclCommInfo_t info_ = EPCCL_COMM_INFO_INITIALIZER;
   std::mutex calls_;
 };

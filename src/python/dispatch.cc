@@ -146,8 +146,8 @@ Payload::Payload(const Comm& comm, const TensorReader& read, const Sizes& sizes,
 // Takes each output from the caller's `out`, or else allocates it.
 class Outputs {
  public:
-  Outputs(const TensorReader& read, Transfer& transfer, const Payload& payload)
-      : read_(read), transfer_(transfer), payload_(payload) {}
+  Outputs(Comm& comm, const TensorReader& read, Transfer& transfer, const Payload& payload)
+      : comm_(comm), read_(read), transfer_(transfer), payload_(payload) {}
 
   // `unused` is the value of what the library leaves unwritten, if the caller wants one.
   template <class T = void>
@@ -155,6 +155,7 @@ class Outputs {
     if (!payload_.wanted[field]) return nullptr;
     Tensor tensor = read_.dense(given(field), shape, dtype);
     transfer_.keep(tensor);
+    if (!tensor && field <= kScales) tensor = transfer_.emptyIn(comm_.pool(), shape, dtype);
     return static_cast<T*>(note(field, tensor ? tensor : transfer_.empty(shape, dtype), unused));
   }
 
@@ -183,6 +184,7 @@ class Outputs {
     return tensor.data;
   }
 
+  Comm& comm_;
   const TensorReader& read_;
   Transfer& transfer_;
   const Payload& payload_;
@@ -197,7 +199,7 @@ class Dispatch {
       : routing_(routing),
         transfer_(transfer),
         payload_(payload),
-        outputs_(read, transfer, payload),
+        outputs_(routing.comm(), read, transfer, payload),
         in_(routes) {
     const Counters& counters = *payload.counters;
     transfer.keep(payload.x, payload.weights, payload.scales, counters.expertLoad, counters.waitNanoseconds,
@@ -372,7 +374,7 @@ nb::object spreadGradient(Routing& routing, nb::handle payloadTuple, nb::handle 
 
 // Routing nothing waits for every rank's counts.
 void barrier(nb::handle comm) {
-  const Comm& native = *nb::cast<Comm*>(comm);
+  Comm& native = *nb::cast<Comm*>(comm);
   Sizes sizes;
   sizes.shape.experts = native.info().nranks;
   sizes.shape.topk = sizes.shape.localExperts = 1;

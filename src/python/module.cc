@@ -3,6 +3,7 @@
 #include "base/settings.h"
 #include "protocol/plan.h"
 #include "python/calls.h"
+#include "python/pool.h"
 #include "python/sizes.h"
 
 namespace epccl::python {
@@ -121,6 +122,8 @@ void bindComm(nb::module_& module) {
       .def("destroyed", &Comm::destroyed)
       .def("destroy", &Comm::destroy)
       .def("check", &Comm::checkAsync)
+      .def("pool", &Comm::pool)
+      .def("set_pool", &Comm::setPool)
       .def("set_mask", setMask)
       .def("get_mask", getMask)
       .def("all_to_all", allToAll)
@@ -172,5 +175,6 @@ NB_MODULE(_native, module) {
   bindConstants(module);
   bindComm(module);
   bindRouting(module);
+  bindPool(module);
   bindSizes(module);
 }

@@ -29,6 +29,14 @@ Tensor Transfer::empty(const Dims& shape, nb::handle dtype) {
   return {tensor, dtype, shape, addressOf(tensor)};
 }
 
+Tensor Transfer::emptyIn(nb::handle pool, const Dims& shape, nb::handle dtype) {
+  if (pool.is_none()) return {};
+  const nb::object tensor = pool.attr("empty")(shape.tuple(), dtype);
+  if (tensor.is_none()) return {};
+  tensors_.append(tensor);
+  return {tensor, dtype, shape, addressOf(tensor)};
+}
+
 Dims columnMajorStrides(const Dims& shape, int64_t pitch) {
   const int64_t column = std::max<int64_t>(pitch, 1);
   return shape.size() == 2 ? Dims{1, column} : Dims{std::max<int64_t>(shape.back(), 1) * column, 1, column};

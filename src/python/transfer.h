@@ -20,6 +20,7 @@ class Transfer {
   [[nodiscard]] const nb::list& tensors() const { return tensors_; }
 
   Tensor empty(const Dims& shape, nb::handle dtype);
+  Tensor emptyIn(nb::handle pool, const Dims& shape, nb::handle dtype);  // None without a pool or room in it
   Tensor emptyColumnMajor(const Dims& shape, int64_t pitch, nb::handle dtype);
   static void fill(const Tensor& tensor, int value);
 

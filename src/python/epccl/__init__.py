@@ -17,6 +17,7 @@ from ._communicator import Communicator, Stats, communicator
 from ._groups import Group
 from ._moe import combine, dispatch, redispatch
 from ._native import MAX_EXPERTS, MAX_TOPK, ArgumentError, DataError, Error, RemoteError
+from ._pool import MemoryPool
 from ._results import Counters, Dispatched, Plan
 from ._routing import count_ids, from_routing_map
 
@@ -33,6 +34,7 @@ __all__ = [
     "Dispatched",
     "Error",
     "Group",
+    "MemoryPool",
     "Plan",
     "RemoteError",
     "Stats",
