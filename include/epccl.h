@@ -56,9 +56,13 @@ typedef struct {
   int64_t splitTokens;   /* [agreed] reserves room in the first half of a split call for this many tokens */
   int64_t splitRowBytes; /* [agreed] ... of this size; what does not fit moves in epcclComplete */
   int64_t masking;       /* [agreed] non-zero: go on without ranks that are masked or gone */
+  /* [agreed] With masking: R, if that is more than nranks. The further ranks are masked until they join. */
+  int64_t maxRanks;
+  /* [agreed] With masking, non-zero: ranks may join from other nodes, although all start on one. */
+  int64_t growsAcrossNodes;
 } epcclConfig_t;
 #define EPCCL_CONFIG_INITIALIZER \
-  { sizeof(epcclConfig_t), epcclDeviceAuto, 0, 0, 0.0, 0, 0, 0 }
+  { sizeof(epcclConfig_t), epcclDeviceAuto, 0, 0, 0.0, 0, 0, 0, 0, 0 }
 
 /* Call on one rank and broadcast. That process must live until the communicator has been created. */
 ncclResult_t epcclGetUniqueId(epcclUniqueId* id);
@@ -87,8 +91,9 @@ ncclResult_t epcclCommAbort(epcclComm_t comm);
 ncclResult_t epcclCommRefuse(epcclComm_t comm, const char* reason);
 
 /* Errors found while a call ran; the message is in epcclGetLastError. ncclInvalidArgument (a bad id, too
- * small an output) is given once and the communicator goes on. Any other error is final. The CPU engine
- * also returns these errors from the call itself. */
+ * small an output) is given once and the communicator goes on. So is the ncclRemoteError of an all-to-all
+ * that has lost a rank under masking. Any other error is final. The CPU engine also returns these errors
+ * from the call itself. */
 ncclResult_t epcclCommGetAsyncError(epcclComm_t comm, ncclResult_t* asyncError);
 
 /* Also applies to calls that are already waiting or captured. */
@@ -96,12 +101,43 @@ ncclResult_t epcclCommSetTimeout(epcclComm_t comm, double seconds);
 
 /* With config->masking. Calls that follow in the stream leave `rank` out (-1: all other ranks): it sends
  * nothing, and its experts give zero. It is local, so make it on every rank that goes on. Ranks that die,
- * fail or miss a call's time-out are masked by themselves. A rank that a call has left out is evicted: its
- * own calls fail, and its mask can no longer be cleared. */
+ * fail or hang are masked by themselves. A rank that a call has left out is evicted: its own calls fail, and
+ * only epcclCommAdmit clears its mask. */
 ncclResult_t epcclCommSetMask(epcclComm_t comm, int rank, int masked, cudaStream_t stream);
 
 /* Writes 1 for each masked rank, and else 0, to `mask` ([R] in memory), in stream order. */
 ncclResult_t epcclCommGetMask(epcclComm_t comm, int32_t* mask, cudaStream_t stream);
+
+/* ---- Staying up. Agree, Admit, Suspend and Resume are called by all ranks that are not masked, one thread a
+ * rank, outside groups and capture and with no split call open. Those with a stream first wait for it and for
+ * this rank's eager calls. Their masks are [R] in host memory, may be NULL, and are equal on all ranks. ----
+ */
+
+/* With masking: the verdict on the calls since the last Agree or Admit. `*changed` is 0 if all those calls
+ * were complete, on all ranks, and lacked exactly the ranks in `mask`. If it is 1, repeat them. */
+ncclResult_t epcclCommAgree(epcclComm_t comm, int32_t* mask, int* changed, cudaStream_t stream);
+
+/* With masking: the secret with which a process may join. That of any live rank will do. */
+ncclResult_t epcclCommGetToken(epcclComm_t comm, epcclUniqueId* token);
+
+/* Local, on the current GPU, while the others go on: makes `rank` of the token's communicator, with all other
+ * ranks masked, so that it can warm up and capture graphs. The [agreed] fields of `config` but for `device`
+ * come from that communicator. */
+ncclResult_t epcclCommJoin(epcclComm_t* comm, epcclUniqueId token, int rank, const epcclConfig_t* config);
+
+/* With masking: lets in the ranks that ask, waiting up to `seconds` for evicted ones whose processes still
+ * answer. A rank from epcclCommJoin asks by this same call, and so does an evicted one unless `seconds` is 0.
+ * It waits that long or for its time-out, if longer, and may ask again. Graphs stay valid; routings do not.
+ */
+ncclResult_t epcclCommAdmit(epcclComm_t comm, double seconds, int32_t* mask, cudaStream_t stream);
+
+/* Frees the communicator's workspace and link rings, and keeps their addresses. Plans and epcclMemAlloc
+ * memory stay. Calls are refused until epcclCommResume, after which earlier graphs replay. Both may be
+ * repeated. */
+ncclResult_t epcclCommSuspend(epcclComm_t comm, cudaStream_t stream);
+ncclResult_t epcclCommResume(epcclComm_t comm);
+
+/* ---- What a communicator has. ---- */
 
 /* Called by all ranks: the borrowed NCCL communicator, or else one that epccl creates once and owns. */
 ncclResult_t epcclCommGetNccl(epcclComm_t comm, ncclComm_t* ncclComm);

@@ -78,6 +78,23 @@ ncclResult_t epcclCommInitAll(epcclComm_t* comms, int nranks, const int* devices
   });
 }
 
+ncclResult_t epcclCommJoin(epcclComm_t* comm, epcclUniqueId token, int rank, const epcclConfig_t* config) {
+  return enter(__func__, [&] {
+    required(comm, "comm") = nullptr;
+    checkRange(rank, 0, EPCCL_MAX_RANKS - 1, "rank");
+    const ListenHandle handle = bootstrap::listenHandleOfToken(token);
+    *comm = new epcclComm{std::make_shared<comm::Communicator>(handle, rank, readOptions(config, 1))};
+  });
+}
+
+ncclResult_t epcclCommSuspend(epcclComm_t comm, cudaStream_t stream) {
+  return enter(__func__, [&] { communicatorOf(comm).suspend(stream); });
+}
+
+ncclResult_t epcclCommResume(epcclComm_t comm) {
+  return enter(__func__, [&] { communicatorOf(comm).resume(); });
+}
+
 ncclResult_t epcclCommDestroy(epcclComm_t comm) {
   return enter(__func__, [&] {
     if (comm == nullptr) return;
@@ -125,13 +142,13 @@ ncclResult_t epcclCommGetInfo(epcclComm_t comm, epcclCommInfo_t* info) {
     writeStruct(info,
                 {.rank = communicator.rank(),
                  .nranks = communicator.ranks(),
-                 .nodes = communicator.topology().nodes(),
+                 .nodes = communicator.nodes(),
                  .device = communicator.isSynchronous() ? epcclDeviceHost : epcclDeviceCuda,
                  .cudaDevice = communicator.engine().cudaDevice(),
                  .sms = communicator.engine().defaultSms(),
                  .reusesNccl = communicator.reusesNccl() ? 1 : 0,
                  .workspaceBytes = communicator.map().bytes,
-                 .node = communicator.topology().nodeOf(communicator.rank()),
+                 .node = communicator.node(),
                  .linkRings = communicator.linkRings(),
                  .nic = communicator.nic()},
                 "info");

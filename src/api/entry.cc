@@ -59,8 +59,15 @@ ncclResult_t reportCurrentException(const char* function) noexcept {
   }
 }
 
-comm::Communicator& communicatorOf(epcclComm_t comm) { return *required(comm, "comm").communicator; }
-comm::Communicator& communicatorOf(epcclPlan_t plan) { return required(plan, "plan").communicator(); }
+comm::Communicator& communicatorOf(epcclComm_t comm) {
+  required(comm, "comm").communicator->checkProcess();
+  return *comm->communicator;
+}
+
+comm::Communicator& communicatorOf(epcclPlan_t plan) {
+  required(plan, "plan").communicator().checkProcess();
+  return plan->communicator();
+}
 
 }  // namespace epccl::api
 
@@ -71,7 +78,8 @@ ncclResult_t epcclGetVersion(int* version) {
 }
 
 const char* epcclGetLastError(epcclComm_t comm) {
-  if (lastError.front() != '\0' || comm == nullptr) return lastError.data();
+  if (lastError.front() != '\0' || comm == nullptr || comm->communicator->isInForkedChild())
+    return lastError.data();
   try {
     // Kept apart, because this thread was not given it: another communicator may have another to tell.
     thread_local Message finalError{};

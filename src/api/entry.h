@@ -18,9 +18,11 @@ struct epcclPlan final : epccl::comm::Plan {
 
 namespace epccl::api {
 
-// These throw for null.
+// These throw for null, and in a forked child.
 comm::Communicator& communicatorOf(epcclComm_t comm);
 comm::Communicator& communicatorOf(epcclPlan_t plan);
+inline comm::Communicator& uncheckedCommunicatorOf(epcclComm& comm) { return *comm.communicator; }
+inline comm::Communicator& uncheckedCommunicatorOf(epcclPlan& plan) { return plan.communicator(); }
 
 // Keeps the message for epcclGetLastError, logs it, and returns the code. `function` may be null.
 ncclResult_t report(const char* function, ncclResult_t code, const char* message) noexcept;
@@ -47,7 +49,9 @@ ncclResult_t enter(const char* function, Body&& body) noexcept {
 template <class Owner, class Body>
 ncclResult_t enterCollective(const char* function, Owner* owner, Body&& body) noexcept {
   if (owner == nullptr) return enter(function, body);
-  status::RejectedCalls& rejectedCalls = communicatorOf(owner).status().rejectedCalls();
+  if (uncheckedCommunicatorOf(*owner).isInForkedChild())
+    return enter(function, [&] { communicatorOf(owner); });
+  status::RejectedCalls& rejectedCalls = uncheckedCommunicatorOf(*owner).status().rejectedCalls();
   const uint64_t launches = rejectedCalls.launches();
   const ncclResult_t result = enter(function, body);
   if (result != ncclSuccess && rejectedCalls.launches() == launches) {

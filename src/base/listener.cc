@@ -8,16 +8,12 @@
 #include "base/random.h"
 
 namespace epccl {
-namespace {
 
-// Takes the same time wherever the tokens differ.
 bool sameToken(const Token& a, const Token& b) {
   unsigned difference = 0;
   for (size_t i = 0; i < a.size(); ++i) difference |= static_cast<unsigned>(a[i] ^ b[i]);
   return difference == 0;
 }
-
-}  // namespace
 
 Listener::Listener(const SocketAddress& address) : Listener(address, randomValue<Token>()) {}
 

@@ -11,6 +11,7 @@ namespace epccl {
 
 // A shared secret, made with randomValue<Token>(). It keeps strangers out; it does not encrypt.
 using Token = std::array<uint8_t, 16>;
+bool sameToken(const Token& a, const Token& b);  // takes the same time wherever they differ
 
 // What a peer needs to be admitted by a Listener. Its 44 bytes may be copied into ids and handles.
 struct ListenHandle {

@@ -29,4 +29,11 @@ class UnsharedDescriptor {
   std::unique_ptr<Entry, Close> entry_;
 };
 
+// From now on a forked child keeps no descriptor of the character device that `fd` leads to, whoever opened
+// it. It is for one device.
+void unshareDevice(int fd);
+
+// Changes in a forked child. Unlike getpid(), it takes no system call.
+unsigned forkCount();
+
 }  // namespace epccl

@@ -2,6 +2,8 @@
 
 #include <poll.h>
 
+#include <array>
+
 #include "base/log.h"
 #include "base/settings.h"
 
@@ -13,9 +15,9 @@ constexpr double kGraceSeconds = 1;
 constexpr double kSliceSeconds = 0.05;
 
 const char* nameOf(Purpose purpose) {
-  return purpose == Purpose::kMemAlloc  ? "epcclMemAlloc"
-         : purpose == Purpose::kGetNccl ? "epcclCommGetNccl"
-                                        : "epcclCommInitRank";
+  constexpr std::array kNames{"epcclCommInitRank", "epcclMemAlloc",    "epcclCommGetNccl",
+                              "epcclCommAdmit",    "epcclCommSuspend", "epcclCommResume"};
+  return kNames[static_cast<uint32_t>(purpose) % kNames.size()];
 }
 
 }  // namespace
@@ -27,6 +29,12 @@ Bootstrap::Bootstrap(const ListenHandle& root, int rank, int ranks, const status
   const Join join{
       .rank = rank, .ranks = ranks, .process = getpid(), .timeoutSeconds = status.timeoutSeconds()};
   sendFrame(socket_, FrameKind::kJoin, toBytes(join), deadline);
+  roster_ = Roster::ofFirst(std::clamp(ranks, 0, EPCCL_MAX_RANKS), ranks);
+}
+
+Bootstrap::Bootstrap(const ListenHandle& root, int member, Roster roster, const status::Status& status)
+    : Bootstrap(root, roster.placeOf(member), roster.size(), status) {
+  roster_ = std::move(roster);
 }
 
 std::optional<Frame> Bootstrap::receive(const Deadline& deadline) {
@@ -37,7 +45,7 @@ std::optional<Frame> Bootstrap::receive(const Deadline& deadline) {
     } catch (const Error& error) {
       fail(ncclRemoteError, "{} is gone: {}",
            purpose_ == Purpose::kCreation ? "the process that made the id (or the id, if used before)"
-                                          : "rank 0",
+                                          : fmt::format("rank {}", roster_.members.front()),
            error.what());
     }
     if (frame && frame->kind == FrameKind::kFailure) {

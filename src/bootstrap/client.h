@@ -5,20 +5,24 @@
 #include <vector>
 
 #include "base/listener.h"
+#include "base/roster.h"
 #include "bootstrap/frames.h"
 #include "status/status.h"
 
 namespace epccl::bootstrap {
 
 // The public function on whose behalf ranks hold a round; ranks that differ in it get an error.
-enum class Purpose : uint32_t { kCreation, kMemAlloc, kGetNccl };
+enum class Purpose : uint32_t { kCreation, kMemAlloc, kGetNccl, kAdmit, kSuspend, kResume };
 
 // One rank's connection to a root. All ranks make the same calls on it. Once it has broken, every call
 // throws.
 class Bootstrap {
  public:
   Bootstrap(const ListenHandle& root, int rank, int ranks, const status::Status& status);
+  // Among some of a communicator's ranks. All but roster() then goes by places in that.
+  Bootstrap(const ListenHandle& root, int member, Roster roster, const status::Status& status);
 
+  [[nodiscard]] const Roster& roster() const { return roster_; }
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int ranks() const { return ranks_; }
   [[nodiscard]] Deadline deadline() const { return status_.deadline(); }
@@ -67,6 +71,7 @@ class Bootstrap {
 
   int rank_;
   int ranks_;
+  Roster roster_;
   const status::Status& status_;
   Purpose purpose_ = Purpose::kCreation;
   uint64_t bytesReceived_ = 0;

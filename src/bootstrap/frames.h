@@ -15,7 +15,7 @@
 namespace epccl::bootstrap {
 
 // Raise the revision with any change to what ranks say to each other, here or in the workspace.
-inline constexpr uint32_t kProtocolRevision = 6;
+inline constexpr uint32_t kProtocolRevision = 7;
 
 enum class FrameKind : uint32_t {
   // From a rank.

@@ -29,6 +29,7 @@ struct Member {
   bool inThisProcess = false;
   std::optional<std::string> part;
   std::optional<RejectedCall> rejected;  // until its next part
+  int rejections = 0;                    // since the last answer
 };
 
 bool isInRange(const Join& join) {
@@ -75,6 +76,9 @@ class RootServer {
     const Deadline* running = nullptr;
     for (Member& member : members_) {
       if (!member.rejected || parts_ == 0 || failure_) continue;
+      // If all have had that call rejected, then the others are in their next.
+      const auto hadAsMany = [&](const Member& other) { return other.rejections == member.rejections; };
+      if (std::ranges::count_if(members_, hadAsMany) == first_.ranks) continue;
       auto& [seconds, reason, deadline] = *member.rejected;
       if (!deadline) deadline = Deadline::after(seconds);
       running = &*deadline;
@@ -109,6 +113,7 @@ class RootServer {
     } else if (frame.kind == FrameKind::kRejection && !member.part) {
       const auto seconds = take<double>(body);
       member.rejected = {seconds, std::string(body)};
+      ++member.rejections;
     } else if (frame.kind == FrameKind::kPart && !member.part) {
       member.rejected.reset();
       member.part = std::move(frame.body);
@@ -168,7 +173,10 @@ class RootServer {
     for (const Member* member : contributors()) {
       body.append(toBytes(static_cast<uint32_t>(member->part->size()))).append(*member->part);
     }
-    for (Member& member : members_) member.part.reset();
+    for (Member& member : members_) {
+      member.part.reset();
+      member.rejections = 0;
+    }
     parts_ = 0;
     answered_ = true;
     broadcast(FrameKind::kAnswer, body);

@@ -12,7 +12,8 @@
 namespace epccl::bootstrap {
 namespace {
 
-constexpr uint32_t kMagic = 0x4c435045;  // "EPCL"
+constexpr uint32_t kMagic = 0x4c435045;       // "EPCL"
+constexpr uint32_t kTokenMagic = 0x54435045;  // "EPCT"
 
 struct IdContent {
   uint32_t magic;
@@ -59,22 +60,33 @@ OpenRoots& openRoots() {
   return roots;
 }
 
-}  // namespace
-
-epcclUniqueId makeUniqueId(const SocketAddress& address) {
-  const IdContent content{kMagic, openRoots().open(address)};
+epcclUniqueId packId(const IdContent& content) {
   epcclUniqueId id{};
   std::memcpy(id.internal, &content, sizeof content);
   return id;
 }
 
-ListenHandle listenHandleOf(const epcclUniqueId& id) {
+ListenHandle unpackId(const epcclUniqueId& id, uint32_t magic, const char* complaint) {
   IdContent content{};
   std::memcpy(static_cast<void*>(&content), id.internal, sizeof content);
-  if (content.magic != kMagic || !content.listenHandle.address.valid()) {
-    fail(ncclInvalidArgument, "id did not come from epcclGetUniqueId; was it broadcast to this rank?");
-  }
+  if (content.magic != magic || !content.listenHandle.address.valid())
+    fail(ncclInvalidArgument, "{}", complaint);
   return content.listenHandle;
+}
+
+}  // namespace
+
+epcclUniqueId makeUniqueId(const SocketAddress& address) {
+  return packId({kMagic, openRoots().open(address)});
+}
+epcclUniqueId makeToken(const ListenHandle& handle) { return packId({kTokenMagic, handle}); }
+
+ListenHandle listenHandleOf(const epcclUniqueId& id) {
+  return unpackId(id, kMagic, "id did not come from epcclGetUniqueId; was it broadcast to this rank?");
+}
+
+ListenHandle listenHandleOfToken(const epcclUniqueId& token) {
+  return unpackId(token, kTokenMagic, "token did not come from epcclCommGetToken");
 }
 
 void retireUniqueId(const ListenHandle& listenHandle) {

@@ -11,6 +11,10 @@ epcclUniqueId makeUniqueId(const SocketAddress& address);
 // Throws unless `id` came from makeUniqueId.
 ListenHandle listenHandleOf(const epcclUniqueId& id);
 
+// A token has the same form, but leads to a rank of a communicator that exists.
+epcclUniqueId makeToken(const ListenHandle& handle);
+ListenHandle listenHandleOfToken(const epcclUniqueId& token);
+
 // Ends the id's root, if it runs in this process.
 void retireUniqueId(const ListenHandle& listenHandle);
 

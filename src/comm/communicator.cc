@@ -3,9 +3,7 @@
 #include "base/log.h"
 #include "bootstrap/client.h"
 #include "bootstrap/root.h"
-#include "comm/network.h"
-#include "health/rank_state.h"
-#include "health/watchdog.h"
+#include "comm/fixtures.h"
 #include "nccl/owned.h"
 
 namespace epccl::comm {
@@ -20,38 +18,27 @@ void Communicator::close() {
     failure = std::current_exception();
   }
   if (owned_ && !status_.failed()) owned_->endGently();
-  watchdog_.reset();
+  const bool isWatched = !isSettingUp_;
+  fixtures_.reset();
+  if (isWatched) gossip_.reset();
   status_.end({ncclInvalidUsage, "the communicator has been destroyed"});
-  network_.reset();
+  if (!isWatched) gossip_->tellAll();  // no watchdog has
+  gossip_.reset();
   bootstrap_.reset();
   root_.reset();
   owned_.reset();
   family_.reset();
   registry_.clear();
-  workspaces_.clear();
   hostCounts_.reset();
   if (failure) std::rethrow_exception(failure);
 }
 
-epcclLinkRings_t Communicator::linkRings() const {
-  if (!network_) return epcclLinkRingsNone;
-  return network_->ringsOnGpu() ? epcclLinkRingsGpu : epcclLinkRingsHost;
-}
-
-const char* Communicator::nic() const { return network_ ? network_->nicNames().c_str() : ""; }
-
-epcclCommStats_t Communicator::stats() const {
-  const RankState state = health::readRankState(*engine_, workspaceAddresses_[rank_]);
-  return {.peerRows = state.peerRows,
-          .netRows = state.netRows,
-          .wireBytes = network_ ? network_->rails().bytesSent() : 0,
-          .wireMessages = network_ ? network_->rails().messagesSent() : 0,
-          .kernel = engine_->latestKernel()};
-}
+epcclLinkRings_t Communicator::linkRings() const { return fixtures_->linkRings(); }
+const char* Communicator::nic() const { return fixtures_->nicNames().c_str(); }
+epcclCommStats_t Communicator::stats() const { return fixtures_->stats(); }
 
 void Communicator::checkProcess() const {
-  if (process_ != getpid())
-    fail(ncclInvalidUsage, "comm belongs to the process from which this one was forked");
+  if (isInForkedChild()) fail(ncclInvalidUsage, "comm belongs to the process from which this one was forked");
 }
 
 void Communicator::allToAll(const AllToAllCall& call, cudaStream_t stream) {
@@ -61,28 +48,28 @@ void Communicator::allToAll(const AllToAllCall& call, cudaStream_t stream) {
 }
 
 void Communicator::abort() {
-  checkProcess();
-  watchdog_->abort(
+  wasAborted_ = true;
+  fixtures_->abort(
       {ncclRemoteError, fmt::format("rank {} aborted the communicator (epcclCommAbort)", rank_)});
 }
 
 bootstrap::Bootstrap& Communicator::bootstrapFor(bootstrap::Purpose purpose) {
-  checkProcess();
   status_.check();
   if (const std::optional<int> gone = status_.departedPeer()) fail(ncclRemoteError, "rank {} is gone", *gone);
-  if (!bootstrap_) bootstrap_ = std::make_unique<bootstrap::Bootstrap>(rootHandle_, rank_, ranks_, status_);
+  if (!bootstrap_) bootstrap_ = std::make_unique<bootstrap::Bootstrap>(rootHandle_, rank_, roster_, status_);
   bootstrap_->setPurpose(purpose);
   return *bootstrap_;
 }
 
 void* Communicator::allocateRegistered(size_t bytes) {
-  return registry_.allocate(bootstrapFor(bootstrap::Purpose::kMemAlloc), topology(), engine_->allocator(),
-                            bytes);
+  return registry_.allocate(bootstrapFor(bootstrap::Purpose::kMemAlloc), nodes_->topology,
+                            engine_->allocator(), bytes);
 }
 
 ncclComm_t Communicator::nccl() {
   if (reusesNccl()) return borrowed_;
   if (!owned_) {
+    if (!roster_.isFull()) fail(ncclInvalidUsage, "only {} of {} ranks are there", roster_.size(), ranks_);
     owned_ = family_
                  ? family_->take(rank_, status_)
                  : nccl::OwnedNccl::create(bootstrapFor(bootstrap::Purpose::kGetNccl), engine_->cudaDevice());
@@ -93,6 +80,7 @@ ncclComm_t Communicator::nccl() {
 void Communicator::rejectCollective(bootstrap::Purpose purpose, std::string_view reason) noexcept {
   if (purpose == bootstrap::Purpose::kGetNccl && (reusesNccl() || owned_ || family_)) return;  // nobody waits
   try {
+    checkProcess();
     bootstrapFor(purpose).reject(reason);
   } catch (const std::exception& error) {
     logInfo("rank {} could not tell the others of a rejected call: {}", rank_, error.what());

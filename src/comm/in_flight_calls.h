@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <functional>
@@ -34,6 +35,16 @@ class InFlightCalls {
   }
   void complete(size_t place) { open_[place] = nullptr; }
 
+  [[nodiscard]] bool any() const {
+    return std::ranges::any_of(open_, [](const Finish& open) { return !!open; });
+  }
+  // A rank that is admitted again begins a new life, in which the calls of its last cannot be completed.
+  void abandon() {
+    open_ = {};
+    ++life_;
+  }
+  [[nodiscard]] uint64_t life() const { return life_; }
+
   // Makes room for a call of several steps. The split calls stay open to their callers.
   void finishEarly(cudaStream_t stream) const {
     for (size_t age = 0; age < open_.size(); ++age) {
@@ -44,6 +55,7 @@ class InFlightCalls {
  private:
   std::array<Finish, EPCCL_SPLIT_DEPTH> open_{};
   size_t next_ = 0;
+  uint64_t life_ = 0;
 };
 
 }  // namespace epccl::comm

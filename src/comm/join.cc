@@ -3,26 +3,27 @@
 #include <algorithm>
 
 #include "base/log.h"
+#include "base/random.h"
+#include "base/rank_list.h"
 #include "bootstrap/descriptor_limit.h"
 #include "bootstrap/root.h"
 #include "bootstrap/unique_id.h"
 #include "comm/communicator.h"
 #include "comm/engines.h"
-#include "comm/network.h"
+#include "comm/fixtures.h"
 #include "comm/peer_info.h"
-#include "cpu/memory.h"
-#include "health/socket_liveness.h"
-#include "health/watchdog.h"
 #include "nccl/borrowed.h"
 #include "nccl/owned.h"
-#include "net/tcp/device.h"
 
 namespace epccl::comm {
 namespace {
 
-SocketAddress rootAddress(const InitArgs& args) {
+constexpr double kHearingSeconds = 10;
+
+// That of the ranks which `known` belongs to.
+SocketAddress interfaceFor(const ListenHandle& known) {
   const SocketAddress loopback = SocketAddress::loopback();
-  return args.id.address.host() == loopback.host() ? loopback : socketInterfaces().front().address;
+  return known.address.host() == loopback.host() ? loopback : socketInterfaces().front().address;
 }
 
 bool decideReuse(std::span<const PeerInfo> peers, int rank) {
@@ -34,61 +35,25 @@ bool decideReuse(std::span<const PeerInfo> peers, int rank) {
 }
 
 WorkspaceMap agreeOnMap(bootstrap::Bootstrap& bootstrap, Engine& engine, std::span<const PeerInfo> peers,
-                        const Topology& topology) {
+                        const Topology& ofPlaces) {
   const Options& options = peers.front().options;
+  const int ranks = options.maxRanks;
+  const bool spansNodes = ofPlaces.nodes() > 1 || options.growsAcrossNodes;
+  const Topology topology = Fixtures::topologyOf(bootstrap.roster(), ofPlaces, spansNodes);
   // An inbox in host memory would be polled across PCIe.
   const bool pushes =
-      engine.cudaDevice() >= 0 && topology.nodes() == 1 && engine.allocator().sharing() != Sharing::kHost;
+      engine.cudaDevice() >= 0 && !spansNodes && engine.allocator().sharing() != Sharing::kHost;
   uint64_t ringBytes = options.ringBytes;
   if (ringBytes == 0) {  // different GPUs may suggest different sizes
-    const uint64_t suggested = engine.defaultRingBytes(bootstrap.ranks(), fewestRanksOnDevice(peers));
+    const uint64_t suggested = engine.defaultRingBytes(ranks, fewestRanksOnDevice(peers));
     ringBytes = std::ranges::max(bootstrap.gather(suggested));
-    if (pushes) ringBytes = std::min(ringBytes, mostRingBytesBesideInbox(bootstrap.ranks()));
+    if (pushes) ringBytes = std::min(ringBytes, mostRingBytesBesideInbox(ranks));
   }
   const uint64_t linkRingBytes = options.linkRingBytes != 0
                                      ? options.linkRingBytes
                                      : defaultLinkRingBytes(topology, engine.cudaDevice() >= 0);
-  return WorkspaceMap::make({bootstrap.ranks(), ringBytes, options.splitTokens, options.splitRowBytes,
-                             topology.nodes() > 1 ? &topology : nullptr, linkRingBytes, options.masking,
-                             pushes});
-}
-
-ShareableMemory makeWorkspace(Allocator& allocator, const WorkspaceMap& map, uint32_t firstStep) {
-  ShareableMemory workspace = allocator.allocateShareable(map.bytes);
-  std::vector<std::byte> image(map.scratchOffset);
-  writeInitialImage(map, firstStep, image.data());
-  allocator.copy(workspace.block->data(), image.data(), image.size());
-  allocator.clear(workspace.block->data() + map.inbox.offset, map.inbox.bytes);
-  return workspace;
-}
-
-// Each node's first rank makes it, in host memory whatever the engine.
-std::unique_ptr<health::Liveness> shareLivenessTable(memory::HandleExchange& exchange,
-                                                     const Topology& topology) {
-  const bootstrap::Bootstrap& bootstrap = exchange.bootstrap();
-  cpu::HostAllocator host;
-  int first = 0;
-  while (topology.nodeOf(first) != topology.nodeOf(bootstrap.rank())) ++first;
-  ShareableMemory made = bootstrap.rank() == first
-                             ? host.allocateShareable(health::LivenessTable::bytesFor(bootstrap.ranks()))
-                             : ShareableMemory{};
-  memory::Blocks blocks = memory::shareBlocks(exchange, topology, host, std::move(made));
-  return std::make_unique<health::LivenessTable>(std::move(blocks[first]), bootstrap.rank());
-}
-
-std::unique_ptr<health::Liveness> connectLiveness(bootstrap::Bootstrap& bootstrap,
-                                                  const topology::Nodes& nodes) {
-  net::RmaConfig config{bootstrap.rank(), bootstrap.ranks()};
-  for (int peer = 0; peer < config.ranks; ++peer) {
-    if (peer != config.rank && nodes.topology.nodeOf(peer) == nodes.topology.nodeOf(config.rank))
-      config.peers.push_back(peer);
-  }
-  bootstrap::allowDescriptorsFor(config.ranks, static_cast<int>(nodes.machine.size()) * config.ranks);
-  std::unique_ptr<net::RmaEndpoint> endpoint = net::tcp::openDevices().front()->makeRmaEndpoint(config);
-  const std::vector<ListenHandle> listenHandles = bootstrap.gather(endpoint->listenHandle());
-  const Deadline deadline = bootstrap.deadline();
-  endpoint->connect(listenHandles, [&](const std::string& doing) { bootstrap.checkWhile(deadline, doing); });
-  return std::make_unique<health::SocketLiveness>(std::move(endpoint));
+  return WorkspaceMap::make({ranks, ringBytes, options.splitTokens, options.splitRowBytes,
+                             spansNodes ? &topology : nullptr, linkRingBytes, options.masking, pushes});
 }
 
 const char* nameOf(Sharing sharing) {
@@ -99,9 +64,19 @@ const char* nameOf(Sharing sharing) {
 
 }  // namespace
 
+// What a rank that joins takes over.
+struct Communicator::Terms {
+  WorkspaceMap map;
+  epcclDevice_t device;
+  uint32_t linkDelayNs;
+  int32_t sms;  // but for this
+};
+
 Communicator::Communicator(const InitArgs& args, const Options& options)
     : rank_(args.rank),
-      ranks_(args.ranks),
+      ranks_(options.maxRanks),
+      roster_(Roster::ofFirst(args.ranks, ranks_)),
+      reportedOut_(health::firstRanks(ranks_) & ~health::firstRanks(args.ranks)),
       status_(args.rank, options.timeoutSeconds),
       registry_(args.rank),
       family_(args.family) {
@@ -109,13 +84,14 @@ Communicator::Communicator(const InitArgs& args, const Options& options)
   std::call_once(logged, logVersion);
   bootstrap::allowDescriptorsFor(ranks_);
   {
-    bootstrap::Bootstrap bootstrap(args.id, rank_, ranks_, status_);
+    bootstrap::Bootstrap bootstrap(args.id, rank_, roster_, status_);
     try {
-      const std::vector<PeerInfo> peers = introduce(bootstrap, args, options);
+      interface_ = interfaceFor(args.id);
+      health::Postbox postbox(interface_, rank_);
+      const std::vector<PeerInfo> peers = introduce(bootstrap, args, options, postbox);
       memory::HandleExchange exchange = openHandleExchange(bootstrap, args.id);
-      nodes_ = topology::findNodes(exchange, engine_->allocator(), topology::hostIdOf(rank_, ranks_),
-                                   engine_->pciBusId());
-      makeResources(exchange, peers);
+      findNodes(exchange);
+      makeResources(exchange, peers, std::move(postbox));
     } catch (const std::exception& error) {
       bootstrap.quit(error.what());
       throw;
@@ -128,22 +104,79 @@ Communicator::Communicator(const InitArgs& args, const Options& options)
           reusesNccl() ? ", reusing the NCCL communicator" : "");
 }
 
-std::vector<PeerInfo> Communicator::introduce(bootstrap::Bootstrap& bootstrap, const InitArgs& args,
-                                              Options options) {
-  // Not before the root knows of this rank: starting CUDA takes seconds, and may be the end of the process.
+Communicator::Communicator(const ListenHandle& token, int rank, const Options& options)
+    : rank_(rank),
+      ranks_(0),
+      interface_(interfaceFor(token)),
+      isOutside_(true),
+      status_(rank, options.timeoutSeconds),
+      registry_(rank) {
+  health::Postbox postbox(interface_, rank_);
+  postbox.setToken(token.token);
+  const health::Gossip::Charter charter =
+      health::Gossip::fetchCharter(postbox, token.address, status_.deadline());
+  std::string_view bytes = charter.terms;
+  auto terms = bootstrap::take<Terms>(bytes);
+  ranks_ = terms.map.ranks;
+  if (rank_ >= ranks_)
+    fail(ncclInvalidArgument, "rank is {}, but the communicator has room for {} (config->maxRanks)", rank_,
+         ranks_);
+  Options own = options;
+  startEngine(own, -1);
+  if (own.device != terms.device || kLinkDelayNs != terms.linkDelayNs)
+    fail(ncclInvalidUsage, "the communicator has another engine (config->device, EPCCL_DEVICE) or build");
+  bootstrap::allowDescriptorsFor(ranks_);
+  terms.sms = options.sms;
+  startGossip(std::move(postbox), terms);
+  gossip_->addContacts(charter.contacts);
+
+  root_ = std::make_unique<bootstrap::BootstrapRoot>(interface_);
+  const health::Gossip::Invitation alone{{.root = root_->listenHandle(), .firstStep = options.firstStep},
+                                         health::RankSet().set(rank_)};
+  gossip_->enter(randomValue<uint64_t>() | 1, meet(alone, bootstrap::Purpose::kAdmit));
+  reportedOut_ = health::firstRanks(ranks_) & ~alone.members;
+  goOn();
+}
+
+void Communicator::startEngine(Options& options, int cudaDevice) {
   options.device = settleDevice(options.device);
-  engine_ = makeEngine(options.device, args.cudaDevice);
+  engine_ = makeEngine(options.device, cudaDevice);
   statusBlock_ = engine_->allocator().allocateHost(sizeof(StatusBlock));
   status_.attach(reinterpret_cast<StatusBlock*>(statusBlock_->data()));
+}
+
+void Communicator::startGossip(health::Postbox postbox, const Terms& terms) {
+  map_ = terms.map;
+  hostCounts_.emplace(engine_->allocator(), map_.countsStride);
+  gossip_ = std::make_unique<health::Gossip>(std::move(postbox), rank_, ranks_, map_.masking, status_);
+  if (map_.masking) gossip_->setTerms(bootstrap::toBytes(terms));
+  fixtures_ = std::make_unique<Fixtures>(rank_, map_, terms.sms, *engine_, status_, *gossip_);
+}
+
+void Communicator::findNodes(memory::HandleExchange& exchange) {
+  nodes_ = topology::findNodes(exchange, engine_->allocator(), topology::hostIdOf(rank_, ranks_),
+                               engine_->pciBusId());
+  nodeCount_ = nodes_->topology.nodes();
+  node_ = nodes_->topology.nodeOf(exchange.bootstrap().rank());
+}
+
+std::vector<PeerInfo> Communicator::introduce(bootstrap::Bootstrap& bootstrap, const InitArgs& args,
+                                              Options options, const health::Postbox& postbox) {
+  // Not before the root knows of this rank: starting CUDA takes seconds, and may be the end of the process.
+  startEngine(options, args.cudaDevice);
   if (family_) family_->setDevice(rank_, engine_->cudaDevice());
-  if (rank_ == 0) root_ = std::make_unique<bootstrap::BootstrapRoot>(rootAddress(args));
+  if (rank_ == 0) root_ = std::make_unique<bootstrap::BootstrapRoot>(interface_);
 
   // Half the time, so that a communicator which never becomes ready costs a vote and not a peer's time-out.
   const Deadline ballotDeadline = Deadline::after(options.timeoutSeconds / 2);
   std::vector<PeerInfo> peers = bootstrap.gather(
-      PeerInfo{options, kLinkDelayNs, engine_->uuid(),
+      PeerInfo{options,
+               kLinkDelayNs,
+               engine_->uuid(),
                nccl::fillBallot(args.ncclComm, options.reuseNccl, engine_->cudaDevice(), ballotDeadline),
-               root_ ? root_->listenHandle() : ListenHandle{}});
+               root_ ? root_->listenHandle() : ListenHandle{},
+               {postbox.handle().address, randomValue<Token>()},
+               randomValue<uint64_t>() | 1});
   checkAgreement(peers);
   rootHandle_ = peers.front().root;
   if (decideReuse(peers, rank_)) borrowed_ = args.ncclComm;
@@ -159,29 +192,30 @@ memory::HandleExchange Communicator::openHandleExchange(bootstrap::Bootstrap& bo
   return {bootstrap, std::move(socket), std::move(addresses)};
 }
 
-void Communicator::makeResources(memory::HandleExchange& exchange, std::span<const PeerInfo> peers) {
+void Communicator::makeResources(memory::HandleExchange& exchange, std::span<const PeerInfo> peers,
+                                 health::Postbox postbox) {
   bootstrap::Bootstrap& bootstrap = exchange.bootstrap();
-  Allocator& allocator = engine_->allocator();
   const Options& options = peers[rank_].options;
+  postbox.setToken(peers.front().gossip.token);
+  startGossip(std::move(postbox), {agreeOnMap(bootstrap, *engine_, peers, nodes_->topology), options.device,
+                                   kLinkDelayNs, options.sms});
+  std::vector<health::Gossip::Contact> contacts;
+  for (const int peer : roster_.members) contacts.push_back({peer, peers[peer].gossip.address});
+  gossip_->enter(peers.front().epoch, contacts);
 
-  map_ = agreeOnMap(bootstrap, *engine_, peers, topology());
-  hostCounts_.emplace(allocator, map_.countsStride);
-  workspaces_ =
-      memory::shareBlocks(exchange, topology(), allocator, makeWorkspace(allocator, map_, options.firstStep));
-  if (map_.spansNodes()) {
-    network_ = std::make_unique<Network>(bootstrap, *nodes_, map_, options.firstStep, *engine_, status_);
+  fixtures_->connect(exchange, *nodes_, options.firstStep, ranksOnDevice(peers, rank_));
+  // Where datagrams do not get through, one late rank would make all the others look hung.
+  if (map_.masking) {
+    const health::RankSet unheard =
+        gossip_->awaitAnswers(health::setOf(roster_.members), true, status_.deadlineAfter(kHearingSeconds));
+    if (unheard.any()) {
+      fail(ncclSystemError,
+           "masking needs UDP between the ranks' socket interfaces, but {} did not answer {}",
+           listRanks(health::ranksIn(unheard)), gossip_->handle().address.toString());
+    }
   }
-
-  for (const auto& block : workspaces_) workspaceAddresses_.push_back(block ? block->data() : nullptr);
-  engine_->attach({rank_, map_, workspaceAddresses_, &status_.block(), ranksOnDevice(peers, rank_),
-                   options.sms, network_ ? network_->proxyChannel() : ProxyChannel{}});
-  auto liveness = allocator.sharing() == Sharing::kFabric ? connectLiveness(bootstrap, *nodes_)
-                                                          : shareLivenessTable(exchange, topology());
-  watchdog_ =
-      std::make_unique<health::Watchdog>(std::move(liveness), rank_, *engine_, map_, workspaceAddresses_,
-                                         status_, network_ ? &network_->proxy() : nullptr);
   bootstrap.barrier();
-  watchdog_->start();
+  goOn();
 }
 
 }  // namespace epccl::comm

@@ -9,23 +9,32 @@
 namespace epccl::comm {
 namespace {
 
-std::optional<LinkRings> tryRingsOnGpu(const net::Devices& devices, const net::RailMap& map,
-                                       net::RmaConfig config, Allocator& allocator) try {
-  LinkRings rings{allocator.allocateForNic(config.memory.bytes)};
-  if (!rings.memory.block) return std::nullopt;
-  config.memory = {rings.memory.block->data(), config.memory.bytes, true, rings.memory.dmaBuf.get()};
+std::unique_ptr<net::Rails> openRails(const LinkRings& rings, const topology::Nics& nics,
+                                      const net::RailMap& map, net::RmaConfig& config) {
+  config.memory = {rings.memory.block->data(), config.memory.bytes, rings.onGpu, rings.memory.dmaBuf.get()};
   config.flushes = rings.memory.needsFlush;
+  return std::make_unique<net::Rails>(nics.devices(), map, config);
+}
+
+std::unique_ptr<net::Rails> tryRingsOnGpu(LinkRings& kept, const topology::Nics& nics,
+                                          const net::RailMap& map, net::RmaConfig config,
+                                          Allocator& allocator) try {
+  LinkRings rings{allocator.allocateForNic(config.memory.bytes), true};
+  if (!rings.memory.block) return nullptr;
   // First, so that the self-tests share its registrations.
-  rings.rails = std::make_unique<net::Rails>(devices, map, config);
-  for (const auto& device : rings.rails->devicesInUse())
+  std::unique_ptr<net::Rails> rails = openRails(rings, nics, map, config);
+  // A rank that is alone so far uses none yet.
+  for (const auto& device :
+       config.peers.empty() ? net::Devices{nics.devices()[nics.own().front()]} : rails->devicesInUse())
     net::gdrSelfTest(*device, config.memory, std::bind_front(&Allocator::copy, &allocator));
-  return rings;
+  kept = std::move(rings);
+  return rails;
 } catch (const Error& error) {
   logWarn(
       "rank {}: rows will pass through host memory, because GPUDirect RDMA does not work "
       "(EPCCL_GPUDIRECT=off skips the test): {}",
       config.rank, error.what());
-  return std::nullopt;
+  return nullptr;
 }
 
 }  // namespace
@@ -38,17 +47,19 @@ uint64_t defaultLinkRingBytes(const Topology& topology, bool onGpu) {
   return kLinkBytes * (onGpu ? std::min(topology.shares(NetPath::kRelay), kMostLinks) : 1);
 }
 
-LinkRings openLinkRings(const topology::Nics& nics, const net::RailMap& map, net::RmaConfig config,
-                        Engine& engine) {
+std::unique_ptr<net::Rails> openLinkRings(LinkRings& rings, const topology::Nics& nics,
+                                          const net::RailMap& map, net::RmaConfig config, Engine& engine) {
   Allocator& allocator = engine.allocator();
-  if (engine.cudaDevice() >= 0 && nics.mayReachGpu()) {
-    if (std::optional<LinkRings> rings = tryRingsOnGpu(nics.devices(), map, config, allocator))
-      return std::move(*rings);
+  if (rings.memory.block) {
+    allocator.refill(*rings.memory.block);
+    if (rings.onGpu) rings.memory.dmaBuf = allocator.dmaBufOf(*rings.memory.block);
+    return openRails(rings, nics, map, config);
   }
-  LinkRings rings{{allocator.allocateHost(config.memory.bytes)}};
-  config.memory.data = rings.memory.block->data();
-  rings.rails = std::make_unique<net::Rails>(nics.devices(), map, config);
-  return rings;
+  if (engine.cudaDevice() >= 0 && nics.mayReachGpu()) {
+    if (std::unique_ptr<net::Rails> rails = tryRingsOnGpu(rings, nics, map, config, allocator)) return rails;
+  }
+  rings.memory.block = allocator.allocateHostPages(config.memory.bytes);
+  return openRails(rings, nics, map, config);
 }
 
 }  // namespace epccl::comm

@@ -13,12 +13,12 @@ uint64_t defaultLinkRingBytes(const Topology& topology, bool onGpu);
 
 struct LinkRings {
   NicMemory memory;
-  std::unique_ptr<net::Rails> rails;  // with which the memory is registered
+  bool onGpu = false;
 };
 
-// In GPU memory if every NIC in use passes the GPUDirect self-test, and else in host memory. Of
-// `config.memory`, only the size is given.
-LinkRings openLinkRings(const topology::Nics& nics, const net::RailMap& map, net::RmaConfig config,
-                        Engine& engine);
+// Registers the rings with the NICs. Vacant rings are refilled. New ones lie in GPU memory if every NIC in
+// use passes the GPUDirect self-test, and else in host memory. Of `config.memory`, only the size is given.
+std::unique_ptr<net::Rails> openLinkRings(LinkRings& rings, const topology::Nics& nics,
+                                          const net::RailMap& map, net::RmaConfig config, Engine& engine);
 
 }  // namespace epccl::comm

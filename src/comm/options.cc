@@ -24,6 +24,16 @@ epcclDevice_t chooseDevice(const epcclConfig_t& config) {
   return setting == "cuda" ? epcclDeviceCuda : setting == "host" ? epcclDeviceHost : epcclDeviceAuto;
 }
 
+int chooseMaxRanks(const epcclConfig_t& config, int ranks) {
+  if (config.maxRanks != 0 && (config.maxRanks < ranks || config.maxRanks > EPCCL_MAX_RANKS)) {
+    fail(ncclInvalidArgument, "config->maxRanks is {}; it must be 0, or from nranks ({}) to {}",
+         config.maxRanks, ranks, EPCCL_MAX_RANKS);
+  }
+  if (config.masking == 0 && (config.maxRanks > ranks || config.growsAcrossNodes != 0))
+    fail(ncclInvalidArgument, "config->maxRanks and config->growsAcrossNodes need config->masking");
+  return std::max(static_cast<int>(config.maxRanks), ranks);
+}
+
 void checkSplitCapacity(const epcclConfig_t& config, int ranks) {
   for (const auto& [name, value] :
        {std::pair{"splitTokens", config.splitTokens}, std::pair{"splitRowBytes", config.splitRowBytes}}) {
@@ -53,7 +63,8 @@ Options resolveOptions(const epcclConfig_t& config, int ranks) {
   settings::checkAll();
   if (config.sms < 0) fail(ncclInvalidArgument, "config->sms is {}; it must not be negative", config.sms);
   if (config.timeoutSeconds != 0) checkTimeout(config.timeoutSeconds, "config->timeoutSeconds");
-  checkSplitCapacity(config, ranks);
+  const int maxRanks = chooseMaxRanks(config, ranks);
+  checkSplitCapacity(config, maxRanks);
   return {
       .device = chooseDevice(config),
       .sms = config.sms != 0 ? config.sms : static_cast<int>(settings::integer("EPCCL_SMS")),
@@ -66,6 +77,8 @@ Options resolveOptions(const epcclConfig_t& config, int ranks) {
       .splitTokens = config.splitTokens,
       .splitRowBytes = config.splitRowBytes,
       .masking = config.masking != 0,
+      .growsAcrossNodes = config.growsAcrossNodes != 0,
+      .maxRanks = maxRanks,
   };
 }
 

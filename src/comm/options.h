@@ -18,8 +18,11 @@ struct Options {
   int64_t splitTokens;
   int64_t splitRowBytes;
   bool masking;
+  bool growsAcrossNodes;
+  int maxRanks;  // R
 };
 
+// `ranks` are those that it starts with.
 Options resolveOptions(const epcclConfig_t& config, int ranks);
 
 void checkTimeout(double seconds, const char* name);

@@ -23,6 +23,8 @@ void checkAgreement(std::span<const PeerInfo> peers) {
   agree("config->splitTokens", [](const PeerInfo& p) { return p.options.splitTokens; });
   agree("config->splitRowBytes", [](const PeerInfo& p) { return p.options.splitRowBytes; });
   agree("config->masking", [](const PeerInfo& p) { return p.options.masking; });
+  agree("config->maxRanks", [](const PeerInfo& p) { return p.options.maxRanks; });
+  agree("config->growsAcrossNodes", [](const PeerInfo& p) { return p.options.growsAcrossNodes; });
   agree("the build option EPCCL_LINK_DELAY_NS", [](const PeerInfo& p) { return p.linkDelayNs; });
 }
 

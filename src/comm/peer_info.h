@@ -15,7 +15,9 @@ struct PeerInfo {
   uint32_t linkDelayNs;
   DeviceUuid gpu;
   nccl::Ballot ballot;
-  ListenHandle root;  // rank 0's
+  ListenHandle root;    // rank 0's
+  ListenHandle gossip;  // rank 0's token holds for all, as does its epoch
+  uint64_t epoch;
 };
 
 // Throws, naming the field and two ranks, unless all agree on what shapes the protocol.

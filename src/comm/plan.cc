@@ -49,6 +49,7 @@ void Plan::checkReady() const {
 }
 
 void Plan::checkDestroyable() const {
+  communicator_->checkProcess();
   if (!communicator_->status().failed()) checkNoSplitCall();
 }
 
@@ -75,6 +76,7 @@ void Plan::noteInFlight(const Call& call, Half half) {
   }
   splitPlace_ = inFlight.start([this](cudaStream_t stream) { runSecondHalf(stream); });
   split_ = call;
+  splitLife_ = inFlight.life();
 }
 
 void Plan::dispatch(DispatchCall& call, cudaStream_t stream) {
@@ -155,7 +157,7 @@ bool Plan::runSecondHalf(cudaStream_t stream) {
 
 bool Plan::splitCallOwesCounts() const {
   const auto* call = std::get_if<DispatchCall>(&split_);
-  return call != nullptr && call->hostCounts != nullptr;
+  return hasSplitCall() && call != nullptr && call->hostCounts != nullptr;
 }
 
 void Plan::complete(cudaStream_t stream) {

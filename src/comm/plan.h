@@ -56,7 +56,10 @@ class Plan {
 
   void placeIn(std::byte* memory);
   void checkNoSplitCall() const;
-  [[nodiscard]] bool hasSplitCall() const { return !std::holds_alternative<std::monostate>(split_); }
+  [[nodiscard]] bool hasSplitCall() const {
+    return !std::holds_alternative<std::monostate>(split_) &&
+           splitLife_ == communicator_->inFlightCalls().life();
+  }
   [[nodiscard]] bool splitCallOwesCounts() const;
 
   [[nodiscard]] bool takesTwoSteps(const CombineCall& call) const;
@@ -78,6 +81,7 @@ class Plan {
 
   std::variant<std::monostate, DispatchCall, CombineCall, WeightsThenCombine, FinishedEarly> split_;
   size_t splitPlace_ = 0;  // in InFlightCalls
+  uint64_t splitLife_ = 0;
 };
 
 }  // namespace epccl::comm

@@ -13,33 +13,10 @@
 #include <string>
 
 #include "base/error.h"
+#include "base/unshared_descriptor.h"
 
 namespace epccl::cpu {
 namespace {
-
-class Mapping final : public Memory {
- public:
-  // Maps `file`, or fresh private pages if that is -1.
-  Mapping(int file, size_t bytes) : bytes_(bytes) {
-    if (bytes == 0) return;
-    const int flags = file < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED;
-    void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, file, 0);
-    if (address == MAP_FAILED) failErrno("cannot map {} bytes of host memory", bytes);
-    data_ = static_cast<std::byte*>(address);
-  }
-  Mapping(const Mapping&) = delete;
-  Mapping& operator=(const Mapping&) = delete;
-  ~Mapping() override {
-    if (data_ != nullptr) munmap(data_, bytes_);
-  }
-
-  std::byte* data() const override { return data_; }
-  size_t bytes() const override { return bytes_; }
-
- private:
-  std::byte* data_ = nullptr;
-  size_t bytes_;
-};
 
 uint64_t availableBytes() {
   std::ifstream info("/proc/meminfo");
@@ -86,16 +63,75 @@ void reserve(int file, size_t bytes) {
   }
 }
 
+class Mapping final : public Memory {
+ public:
+  // Maps `file`, or fresh private pages if that is -1.
+  Mapping(int file, size_t bytes) : bytes_(bytes) { place(file); }
+  explicit Mapping(size_t bytes) : bytes_(bytes) { makeShareable(); }
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+  ~Mapping() override {
+    if (data_ != nullptr) munmap(data_, bytes_);
+  }
+
+  std::byte* data() const override { return data_; }
+  size_t bytes() const override { return bytes_; }
+
+  void makeShareable() {
+    isShareable_ = true;
+    UnsharedDescriptor file([] { return memfd_create("epccl", MFD_CLOEXEC); });
+    if (!file) failErrno("cannot create shared memory");
+    reserve(file.get(), bytes_);
+    place(file.get());
+    file_ = std::move(file);
+  }
+
+  ShareableHandle handle() const {
+    Descriptor copy(fcntl(file_.get(), F_DUPFD_CLOEXEC, 0));
+    if (!copy) failErrno("cannot share memory (the limit on descriptors is `ulimit -n`)");
+    return {std::move(copy), bytes_};
+  }
+
+  // Private pages take no memory until they are touched.
+  void vacate() {
+    place(-1);
+    file_ = {};
+  }
+  void refill() { isShareable_ ? makeShareable() : place(-1); }
+
+ private:
+  void place(int file) {
+    if (bytes_ == 0) return;
+    const int flags =
+        (file < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED) | (data_ != nullptr ? MAP_FIXED : 0);
+    void* address = mmap(data_, bytes_, PROT_READ | PROT_WRITE, flags, file, 0);
+    if (address == MAP_FAILED) failErrno("cannot map {} bytes of host memory", bytes_);
+    data_ = static_cast<std::byte*>(address);
+    madvise(data_, bytes_, MADV_DONTFORK);
+  }
+
+  std::byte* data_ = nullptr;
+  size_t bytes_;
+  bool isShareable_ = false;
+  UnsharedDescriptor file_;  // of a shareable block, for ranks that join later
+};
+
 }  // namespace
 
 std::unique_ptr<Memory> HostAllocator::allocate(size_t bytes) { return std::make_unique<Mapping>(-1, bytes); }
 
 ShareableMemory HostAllocator::allocateShareable(size_t bytes) {
-  Descriptor file(memfd_create("epccl", MFD_CLOEXEC));
-  if (!file) failErrno("cannot create shared memory");
-  reserve(file.get(), bytes);
-  return {std::make_unique<Mapping>(file.get(), bytes), {std::move(file), bytes}};
+  auto block = std::make_unique<Mapping>(bytes);
+  ShareableHandle handle = block->handle();
+  return {std::move(block), std::move(handle)};
 }
+
+ShareableHandle HostAllocator::shareAgain(const Memory& shareable) {
+  return static_cast<const Mapping&>(shareable).handle();
+}
+
+void HostAllocator::vacate(Memory& block, size_t /*stubBytes*/) { static_cast<Mapping&>(block).vacate(); }
+void HostAllocator::refill(Memory& block) { static_cast<Mapping&>(block).refill(); }
 
 std::unique_ptr<Memory> HostAllocator::map(const ShareableHandle& handle) {
   const int file = std::get<Descriptor>(handle.key).get();

@@ -61,9 +61,23 @@ class Allocator {
 
   virtual std::unique_ptr<Memory> allocate(size_t bytes) = 0;
   virtual std::unique_ptr<Memory> allocateHost(size_t bytes) = 0;  // zeroed; one address for host and engine
+  virtual std::unique_ptr<Memory> allocateHostPages(size_t bytes) {
+    return allocateHost(bytes);
+  }  // to vacate
   virtual ShareableMemory allocateShareable(size_t bytes) = 0;
   virtual NicMemory allocateForNic(size_t /*bytes*/) { return {}; }
   virtual std::unique_ptr<Memory> map(const ShareableHandle& handle) = 0;  // from an allocator of this kind
+  virtual ShareableHandle shareAgain(const Memory& shareable) = 0;
+
+  // Captured graphs hold addresses. So a block from allocateShareable(), allocateHostPages() or
+  // allocateForNic() can give up its memory and keep its address; peers that have mapped that memory keep it.
+  // The first `stubBytes` of a shareable block can then still be read, and its first page holds what is
+  // written there.
+  virtual void vacate(Memory& block, size_t stubBytes = 0) = 0;
+  // Gives a vacant block new memory, as when it was made.
+  virtual void refill(Memory& block) = 0;
+  virtual Descriptor dmaBufOf(const Memory& /*forNic*/) { return {}; }
+
   // Between host memory and this kind, either way. Waits for nothing but the copy.
   virtual void copy(void* to, const void* from, size_t bytes) = 0;
   virtual void clear(void* memory, size_t bytes) = 0;  // to zeros; waits as copy() does
@@ -72,7 +86,7 @@ class Allocator {
     for (const auto& [to, from] : copies) copy(to, from, sizeof *to);
   }
 
-  // For allocateShareable() and map(). It is set while a communicator is created. False if there is no such
+  // For allocateShareable() and map(). It is set while ranks find their nodes. False if there is no such
   // kind.
   virtual bool setSharing(Sharing sharing) { return sharing == Sharing::kMachine; }
   virtual Sharing sharing() const { return Sharing::kMachine; }

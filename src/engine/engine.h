@@ -51,7 +51,7 @@ class Engine {
   virtual void checkPointer(const void* pointer, const char* name) const = 0;
   virtual bool isCapturing(cudaStream_t stream) const = 0;
 
-  virtual void attach(const Wiring& wiring) = 0;  // once, before any call
+  virtual void attach(const Wiring& wiring) = 0;  // before any call, and again whenever the peers change
   virtual int defaultSms() const = 0;
   virtual const char* latestKernel() const = 0;  // for epcclCommStats_t
 

@@ -86,6 +86,9 @@ class GpuEngine final : public Engine {
 
     std::vector<std::byte*> workspaces(wiring.workspaces.begin(), wiring.workspaces.end());
     std::ranges::replace(workspaces, nullptr, wiring.proxy.signals);
+    constexpr size_t kTableBytesARank = sizeof(std::byte*) + kNetPaths * sizeof(Link) + sizeof(int32_t);
+    if (!tables_) tables_ = allocator_.allocatePages(wiring.map.ranks * kTableBytesARank);
+    tableBytes_ = 0;
     comm_.map = wiring.map;
     comm_.rank = wiring.rank;
     comm_.own = wiring.workspaces[wiring.rank];
@@ -125,7 +128,8 @@ class GpuEngine final : public Engine {
   template <class T>
   const T* upload(const std::vector<T>& table) {
     const size_t bytes = std::span(table).size_bytes();
-    std::byte* data = tables_.emplace_back(allocator_.allocate(bytes))->data();
+    std::byte* data = tables_->data() + tableBytes_;
+    tableBytes_ += bytes;
     allocator_.copy(data, table.data(), bytes);
     return reinterpret_cast<const T*>(data);
   }
@@ -166,7 +170,8 @@ class GpuEngine final : public Engine {
   std::shared_ptr<Device> device_;
   DeviceAllocator allocator_;
   std::optional<CallChain> chain_;  // made and destroyed in the GPU's context
-  std::vector<std::unique_ptr<Memory>> tables_;
+  std::unique_ptr<Memory> tables_;  // each keeps its place, which captured graphs know
+  size_t tableBytes_ = 0;
   std::function<void()> wakeProxy_;
   DeviceComm comm_{};
   std::atomic<const char*> latestKernel_ = "";

@@ -28,7 +28,7 @@ void DeparturePolicy::apply(FailureDetector& detector) {
       const auto& [peer, departure] = *next++;
       if (departure.hadFailed != echoes || own.finished < departure.finished) continue;
       if (reader_.map().masking) {
-        reader_.evict(peer);
+        gossip_.noteGone(peer, false);
         logWarn("rank {}: {}; it is masked", reader_.rank(), departure.message);
         detector.forget(peer);
       } else if (hasWaitedFor(departure)) {

@@ -45,10 +45,10 @@ void FailureDetector::lookAtOtherNodes() {
     departures_[peer] = describeDeparture(peer, state, progress, reason);
     status_.noteDeparture(peer);
   }
+  if (reader_.map().masking) return;
   // A rank that hears from the lost one only through a relay misses nothing itself, but sees the relay fail.
-  const bool echoed = !reader_.map().masking && std::ranges::any_of(departures_, [](const auto& entry) {
-    return entry.second.hadFailed;
-  });
+  const bool echoed =
+      std::ranges::any_of(departures_, [](const auto& entry) { return entry.second.hadFailed; });
   std::erase_if(losses_, [&](const RemoteLiveness::Loss& loss) {
     const std::optional<uint32_t> missed = remote_->missedStep(loss.peer);
     if (!missed && !echoed) return false;

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "health/liveness.h"
@@ -35,6 +36,8 @@ class FailureDetector {
 
   [[nodiscard]] const std::map<int, Departure>& departures() const { return departures_; }  // by rank
   void forget(int peer) { departures_.erase(peer); }
+  // With masking, a connection that has ended without a word is no departure: either end may be at fault.
+  std::vector<RemoteLiveness::Loss> takeLosses() { return std::exchange(losses_, {}); }
 
  private:
   void lookAtNode();

@@ -44,6 +44,8 @@ void RemoteLiveness::collect(std::vector<DisconnectReason>& disconnects, std::ve
 }
 
 std::optional<uint32_t> RemoteLiveness::missedStep(int peer) const { return proxy_.missedStep(peer); }
+void RemoteLiveness::evict(int peer) { proxy_.evict(peer); }
+bool RemoteLiveness::isEvicted(int peer) const { return proxy_.isEvicted(peer); }
 bool RemoteLiveness::isAwaited() const { return proxy_.isAwaited(); }
 
 }  // namespace epccl::health

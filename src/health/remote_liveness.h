@@ -40,6 +40,8 @@ class RemoteLiveness {
   void collect(std::vector<DisconnectReason>& disconnects, std::vector<Loss>& losses);
   // The first step that has begun here and lacks something from a lost peer.
   [[nodiscard]] std::optional<uint32_t> missedStep(int peer) const;
+  void evict(int peer);
+  [[nodiscard]] bool isEvicted(int peer) const;
   // Whether a rank of another node is in the call that this one is to make next.
   [[nodiscard]] bool isAwaited() const;
 

@@ -5,10 +5,11 @@
 
 namespace epccl::health {
 
-RetryTimer::RetryTimer(WorkspaceReader& reader, const RemoteLiveness* remote,
+RetryTimer::RetryTimer(WorkspaceReader& reader, const RemoteLiveness* remote, Gossip& gossip,
                        status::RejectedCalls& rejectedCalls, const RankState& initial)
     : reader_(reader),
       remote_(remote),
+      gossip_(gossip),
       rejectedCalls_(rejectedCalls),
       seconds_(settings::seconds("EPCCL_RETRY_TIMEOUT")),
       firstLaunch_(initial.started) {}
@@ -29,8 +30,14 @@ std::optional<Error> RetryTimer::check() {
   }
 
   const uint32_t step = nextStep(own);
-  if (!awaited_->deadline && isPeerWaitingIn(step)) awaited_->deadline = Deadline::after(seconds_);
-  if (!awaited_->deadline || !awaited_->deadline->expired()) return std::nullopt;
+  const bool hasAsked = awaited_->deadline.has_value();
+  if (!hasAsked && !isPeerWaitingIn(step)) return std::nullopt;
+  if (!hasAsked) awaited_->deadline = Deadline::after(seconds_);
+  if (gossip_.allHadRefusal()) {
+    rejectedCalls_.dismiss(rejection->number);
+    return std::nullopt;
+  }
+  if (!hasAsked || !awaited_->deadline->expired()) return std::nullopt;
   return Error(
       ncclInvalidUsage,
       fmt::format("rank {} did not repeat its refused call of step {} within {} s (EPCCL_RETRY_TIMEOUT): {}",

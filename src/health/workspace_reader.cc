@@ -18,12 +18,33 @@ uint64_t WorkspaceReader::ownSignal(uint32_t offset) {
   return std::atomic_ref(*reinterpret_cast<uint64_t*>(workspaces_[rank_] + offset));
 }
 
+// In this order, so that the peer can tell before this rank reuses anything that it may read.
 void WorkspaceReader::evict(int peer) {
-  const auto offset = static_cast<uint32_t>(map_.maskOffset + peer * sizeof(Mask));
+  if (isOnNode(peer)) tell(peer);
+  write(rank_, static_cast<uint32_t>(map_.maskOffset + peer * sizeof(Mask)), HostRequest::Access::kEvict);
+}
+
+void WorkspaceReader::tell(int rank) {
+  write(rank, offsetof(RankState, evictedBy), HostRequest::Access::kTell);
+}
+
+RankSet WorkspaceReader::masked() {
+  std::vector<Mask> masks(map_.ranks);
+  engine_.allocator().copy(masks.data(), workspaces_[rank_] + map_.maskOffset, std::span(masks).size_bytes());
+  RankSet found;
+  for (int peer = 0; peer < map_.ranks; ++peer) found[peer] = masks[peer] != kMaskClear;
+  return found;
+}
+
+uint32_t WorkspaceReader::valueFor(HostRequest::Access access) const {
+  return access == HostRequest::Access::kEvict ? kMaskEvicted : rank_ + 1;
+}
+
+void WorkspaceReader::write(int rank, uint32_t offset, HostRequest::Access access) {
   if (engine_.cudaDevice() >= 0) {
-    run({offset, static_cast<uint16_t>(rank_), 0, 1}, 1);
+    run({offset, static_cast<uint16_t>(rank), 0, access}, 1);
   } else {
-    std::atomic_ref(*reinterpret_cast<Mask*>(workspaces_[rank_] + offset)).store(kMaskEvicted);
+    std::atomic_ref(*reinterpret_cast<uint32_t*>(workspaces_[rank] + offset)).store(valueFor(access));
   }
 }
 
@@ -31,7 +52,9 @@ template <class T>
 T WorkspaceReader::read(int rank, uint32_t offset) {
   T value;
   std::memcpy(&value,
-              run({offset, static_cast<uint16_t>(rank), 0, 0}, sizeof value / sizeof(uint32_t)).data(),
+              run({offset, static_cast<uint16_t>(rank), 0, HostRequest::Access::kRead},
+                  sizeof value / sizeof(uint32_t))
+                  .data(),
               sizeof value);
   return value;
 }
@@ -44,12 +67,12 @@ WorkspaceReader::Words WorkspaceReader::run(HostRequest request, size_t words) {
 }
 
 WorkspaceReader::Words WorkspaceReader::copy(const HostRequest& request, size_t words) const {
-  Words values(words, kMaskEvicted);
+  Words values(words, valueFor(request.access));
   std::byte* place = workspaces_[request.rank] + request.offset;
   const size_t bytes = words * sizeof(uint32_t);
   Allocator& allocator = engine_.allocator();
-  request.evicts != 0 ? allocator.copy(place, values.data(), bytes)
-                      : allocator.copy(values.data(), place, bytes);
+  request.access != HostRequest::Access::kRead ? allocator.copy(place, values.data(), bytes)
+                                               : allocator.copy(values.data(), place, bytes);
   return values;
 }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "engine/engine.h"
+#include "health/rank_set.h"
 
 namespace epccl::health {
 
@@ -24,13 +25,17 @@ class WorkspaceReader {
 
   RankState progressOf(int rank);
   uint64_t ownSignal(uint32_t offset);
-  void evict(int peer);
+  void evict(int peer);  // masks it for good, having told it if it is on this node
+  void tell(int rank);   // of this node, that it is evicted
+  RankSet masked();      // while no call runs
 
  private:
   using Words = std::vector<uint32_t>;
 
   template <class T>
   T read(int rank, uint32_t offset);
+  void write(int rank, uint32_t offset, HostRequest::Access access);
+  [[nodiscard]] uint32_t valueFor(HostRequest::Access access) const;
   Words run(HostRequest request, size_t words);
   [[nodiscard]] Words copy(const HostRequest& request, size_t words) const;
   [[nodiscard]] bool copyEnds(std::chrono::milliseconds within) const;

@@ -14,6 +14,11 @@ class RegisteredBuffer {
   // Collective. A failure on one rank throws on all, and the bootstrap goes on.
   RegisteredBuffer(bootstrap::Bootstrap& bootstrap, const Topology& topology, Allocator& allocator,
                    size_t bytes);
+  RegisteredBuffer(int rank, int ranks)
+      : rank_(rank), blocks_(ranks) {}  // one that was made without this rank
+
+  // Collective, when ranks have joined: maps the blocks anew. This rank's stays, and so does peerAddresses().
+  void shareAgain(HandleExchange& exchange, const Topology& topology, Allocator& allocator);
 
   // Null if this rank has none, or has freed it.
   [[nodiscard]] const Memory* ownBlock() const { return blocks_[rank_].get(); }
@@ -27,6 +32,9 @@ class RegisteredBuffer {
   void unmap(int owner);
 
  private:
+  void share(HandleExchange& exchange, const Topology& topology, Allocator& allocator,
+             const ShareableHandle* own);
+
   int rank_;
   Blocks blocks_;
   std::unique_ptr<Memory> peerAddresses_;

@@ -1,5 +1,6 @@
 #include "memory/registry.h"
 
+#include <algorithm>
 #include <iterator>
 
 namespace epccl::memory {
@@ -20,7 +21,7 @@ void BufferRegistry::unmapFreedBlocks(bootstrap::Bootstrap& bootstrap) {
       if (heldBy[owner].at(index) == '1') {
         anyHeld = true;
       } else {
-        buffer->unmap(owner);
+        buffer->unmap(bootstrap.roster().members[owner]);
       }
     }
     buffer = anyHeld ? std::next(buffer) : buffers_.erase(buffer);
@@ -38,6 +39,15 @@ void* BufferRegistry::allocate(bootstrap::Bootstrap& bootstrap, const Topology& 
   if (block == nullptr) return nullptr;
   byAddress_.emplace(reinterpret_cast<uintptr_t>(block->data()), &buffer);
   return block->data();
+}
+
+// A rank's blocks have nothing to do with those of its peers but their place in the list.
+void BufferRegistry::shareAgain(HandleExchange& exchange, const Topology& topology, Allocator& allocator) {
+  bootstrap::Bootstrap& bootstrap = exchange.bootstrap();
+  const std::lock_guard lock(mutex_);
+  const size_t most = std::ranges::max(bootstrap.gather(buffers_.size()));
+  while (buffers_.size() < most) buffers_.emplace_back(rank_, bootstrap.roster().ranks);
+  for (RegisteredBuffer& buffer : buffers_) buffer.shareAgain(exchange, topology, allocator);
 }
 
 void BufferRegistry::free(const void* pointer) {

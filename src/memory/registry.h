@@ -25,6 +25,8 @@ class BufferRegistry {
   // Collective. Null for no bytes.
   void* allocate(bootstrap::Bootstrap& bootstrap, const Topology& topology, Allocator& allocator,
                  size_t bytes);
+  // Collective, when ranks have come or gone: each maps the blocks of those that are now there.
+  void shareAgain(HandleExchange& exchange, const Topology& topology, Allocator& allocator);
   void free(const void* pointer);
   void clear();
 

@@ -20,24 +20,24 @@ void requireAllMapped(const std::vector<std::string>& complaints) {
 
 }  // namespace
 
-Blocks shareBlocks(HandleExchange& exchange, const Topology& topology, Allocator& allocator,
-                   ShareableMemory own) {
+Blocks mapBlocks(HandleExchange& exchange, const Topology& topology, Allocator& allocator,
+                 const ShareableHandle* own) {
   bootstrap::Bootstrap& bootstrap = exchange.bootstrap();
-  Blocks blocks(bootstrap.ranks());
+  const Roster& roster = bootstrap.roster();
+  Blocks blocks(roster.ranks);
   std::vector<int> unmapped;
   std::string reason = "another machine or network namespace";
   const auto isLocal = [&](int peer) { return topology.nodeOf(peer) == topology.nodeOf(bootstrap.rank()); };
   const auto map = [&](int peer, const ShareableHandle* handle) {
     try {
       if (handle == nullptr || !isLocal(peer)) return;
-      blocks[peer] = allocator.map(*handle);
+      blocks[roster.members[peer]] = allocator.map(*handle);
     } catch (const Error& error) {
       unmapped.push_back(peer);
       reason = error.what();
     }
   };
-  for (const int peer :
-       exchange.exchangeHandles(allocator.sharing(), own.block ? &own.handle : nullptr, map)) {
+  for (const int peer : exchange.exchangeHandles(allocator.sharing(), own, map)) {
     if (isLocal(peer)) unmapped.push_back(peer);
   }
   std::ranges::sort(unmapped);
@@ -45,7 +45,14 @@ Blocks shareBlocks(HandleExchange& exchange, const Topology& topology, Allocator
       unmapped.empty()
           ? ""
           : fmt::format("rank {} cannot map {} ({})", bootstrap.rank(), listRanks(unmapped), reason)));
-  blocks[bootstrap.rank()] = std::move(own.block);
+  return blocks;
+}
+
+Blocks shareBlocks(HandleExchange& exchange, const Topology& topology, Allocator& allocator,
+                   ShareableMemory own) {
+  const bootstrap::Bootstrap& bootstrap = exchange.bootstrap();
+  Blocks blocks = mapBlocks(exchange, topology, allocator, own.block ? &own.handle : nullptr);
+  blocks[bootstrap.roster().members[bootstrap.rank()]] = std::move(own.block);
   return blocks;
 }
 

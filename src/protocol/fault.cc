@@ -77,6 +77,10 @@ Error explain(const Fault& fault) {
     case FaultKind::kPlanOverflow:
       return {ncclInvalidArgument,
               fmt::format("{} tokens arrived but maxRecvTokens is {}; the excess was dropped", a, b)};
+    case FaultKind::kRowsLost:
+      return {
+          ncclRemoteError,
+          fmt::format("rank {} is gone, and part of what it sent is missing; the communicator goes on", a)};
     case FaultKind::kTimeout:
       return {ncclRemoteError, fmt::format("timed out after {:.3g} s waiting for {}",
                                            static_cast<double>(a) / 1e9, awaited(fault.peer))};
@@ -95,7 +99,6 @@ Error explain(const Fault& fault) {
       return {ncclInvalidUsage, fmt::format("the plan was routed with {} tokens, but tokens is {}", a, b)};
     case FaultKind::kAborted:
       return {ncclRemoteError, fault.peer >= 0 ? peer + " aborted" : "the communicator was aborted"};
-    case FaultKind::kPeerLost: return {ncclRemoteError, peer + " is gone"};
     case FaultKind::kEvicted:
       return {ncclRemoteError, "this rank was evicted: " + peer + " has masked it and gone on without it"};
   }
@@ -112,6 +115,11 @@ std::string nameCall(int rank, Operation operation, uint32_t step) {
 Error describe(const Fault& fault, int rank) {
   const Error what = explain(fault);
   return {what.code(), nameCall(rank, fault.operation, fault.step) + ": " + what.what()};
+}
+
+Error describeEviction(int rank, int by) {
+  const Error what = explain({.kind = FaultKind::kEvicted, .peer = by});
+  return {what.code(), fmt::format("rank {}: {}", rank, what.what())};
 }
 
 }  // namespace epccl

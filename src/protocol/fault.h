@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 
+#include "epccl.h"
 #include "protocol/header.h"
 #include "protocol/portable.h"
 
@@ -20,6 +21,7 @@ enum class FaultKind : uint32_t {
   kBadSendCounts,  // a: the first negative count, or else their sum, b: sendCapacity
   kOverflow,       // a: the demand, b: the capacity
   kPlanOverflow,   // a: pairs received, b: maxRecvTokens
+  kRowsLost,       // a: the rank that an all-to-all has lost halfway
   // Final.
   kTimeout,       // peer (-1: this rank's own blocks; or kProxyPeer); a: nanoseconds waited
   kMismatch,      // peer; a: the HeaderField, b: our value << 32 | theirs
@@ -27,7 +29,6 @@ enum class FaultKind : uint32_t {
   kPlanNotReady,  // the plan's memory holds no routing, or no dispatch for a combine
   kPlanTokens,    // a: tokens that the plan was routed with, b: tokens that the call's buffers hold
   kAborted,       // peer: who aborted
-  kPeerLost,      // peer
   kEvicted        // peer: who masked this rank
 };
 
@@ -59,10 +60,34 @@ struct Fault {
 struct HostRequest {
   static constexpr uint32_t kTickets = 255;
 
+  enum class Access : uint8_t {
+    kRead,
+    kEvict,  // the word is a mask, to be set to kMaskEvicted
+    kTell    // it is a RankState::evictedBy, to be set to name this rank
+  };
+
   uint32_t offset;
   uint16_t rank;
   uint8_t ticket;  // from 1
-  uint8_t evicts;  // the word is a mask, to be set to kMaskEvicted
+  Access access;
+};
+
+// What an engine says of a wait that has lasted, again and again. The host clears each word that it reads.
+// One rank cannot tell a peer that hangs from one that waits for a third, so only the hosts, which ask each
+// other, evict for lateness (health/judge.h).
+struct Waits {
+  static constexpr uint64_t kLeastNs = 5'000'000;
+
+  struct Marks {
+    uint32_t awaited;
+    uint32_t overdue;  // for longer than the time-out
+  };
+
+  // A rank, -1 for this rank's own blocks, or kProxyPeer.
+  EPCCL_HD Marks& of(int peer) { return marks[peer - kProxyPeer]; }
+
+  uint64_t call;  // a signalWord() of its step and its Operation
+  Marks marks[EPCCL_MAX_RANKS - kProxyPeer];
 };
 
 // One a communicator, in host memory that a GPU can reach. Waits read it only once they have lasted.
@@ -73,11 +98,14 @@ struct StatusBlock {
   uint32_t aborted;  // set by the host, which then knows the reason itself
   uint64_t request;  // an HostRequest as one word, or 0
   uint64_t answer;   // a signalWord() of its ticket and the word's value
+  Waits waits;
 };
 
 // "rank 1, combine at step 7"
 std::string nameCall(int rank, Operation operation, uint32_t step);
 // The code and the message that the user sees.
 Error describe(const Fault& fault, int rank);
+// For a host that hears of it, whatever call is running.
+Error describeEviction(int rank, int by);
 
 }  // namespace epccl

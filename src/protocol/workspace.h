@@ -36,7 +36,7 @@ struct RankState {
 enum Mask : int32_t {
   kMaskClear,
   kMaskSet,     // by the caller, who may clear it again
-  kMaskEvicted  // the rank has gone, or a call has left it out, and so it can never catch up
+  kMaskEvicted  // the rank has gone, or a call has left it out, and so it must be admitted anew
 };
 
 // What a map depends on. Ranks on one node leave `topology` null.

@@ -35,6 +35,7 @@ class ProxyProgress {
   void drop(int peer);
   [[nodiscard]] bool isDropped(int peer) const { return peers_[peer].dropped; }
   [[nodiscard]] bool isEvicted(int peer) const { return valueOf(signals_.load(layout_.evict(peer))) == 1; }
+  void markEvicted(int peer) const { signals_.post(layout_.evict(peer), 0, 1); }  // for any thread
   // Changes whenever something is queued for the peer.
   [[nodiscard]] uint32_t queuedFor(int peer) const { return peers_[peer].queued; }
   // A step that this rank has begun and that needed more from the dropped peer than came.

@@ -3,6 +3,8 @@
 #include <poll.h>
 #include <sys/eventfd.h>
 
+#include <algorithm>
+
 #include "protocol/fault.h"
 
 namespace epccl::proxy {
@@ -32,6 +34,12 @@ Proxy::Proxy(Setup setup, net::Rma& endpoint)
       headways_(setup_.map.ranks, {0, Clock::now()}),
       bell_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
   if (!bell_) failErrno("cannot open an event descriptor (the limit is `ulimit -n`)");
+  for (int peer = 0; peer < setup_.map.ranks; ++peer) {
+    if (setup_.topology->nodeOf(peer) != setup_.topology->nodeOf(setup_.rank) &&
+        !std::ranges::binary_search(endpoint.peers(), peer)) {
+      progress_.drop(peer);
+    }
+  }
   thread_ = std::thread(&Proxy::run, this);
 }
 
@@ -49,6 +57,11 @@ void Proxy::leave(const std::optional<std::string>& leaveMessage) {
     wake();
     thread_.join();
   });
+}
+
+void Proxy::evict(int peer) {
+  progress_.markEvicted(peer);
+  wake();
 }
 
 std::vector<Disconnect> Proxy::takeDisconnects() {
@@ -92,7 +105,7 @@ bool Proxy::round() {
   bool moved = progress_.collect();
   moved |= endpoint_.progress(*this);
   moved |= progress_.finishSteps();
-  if (setup_.map.masking && !moved) evictStalledPeers();
+  if (setup_.map.masking && !moved) reportStalls();
   return moved;
 }
 
@@ -117,31 +130,27 @@ void Proxy::sleep(Clock::duration longest) {
 
 void Proxy::passEvictionsOn() {
   for (const int peer : endpoint_.peers()) {
-    if (!progress_.isDropped(peer) && progress_.isEvicted(peer)) evict(peer, "it was masked");
+    if (progress_.isDropped(peer) || !progress_.isEvicted(peer)) continue;
+    endpoint_.close(peer, std::string(1, kEviction));
+    recordDisconnect({peer, std::nullopt, "it was masked"});
   }
 }
 
 // A peer may send its whole part and then vanish before it has taken ours. The engine then waits only for the
-// proxy, and would never evict it.
-void Proxy::evictStalledPeers() {
+// proxy, and cannot say who is at fault.
+void Proxy::reportStalls() {
   const Clock::time_point now = Clock::now();
   if (now - lastStallCheck_ < kStallCheck) return;
   lastStallCheck_ = now;
-  const std::chrono::duration<double> timeout(setup_.timeoutSeconds());
   for (const int peer : endpoint_.peers()) {
     if (progress_.isDropped(peer)) continue;
     Headway& headway = headways_[peer];
     if (headway.queued != progress_.queuedFor(peer) || endpoint_.drainedFor(peer)) {
       headway = {progress_.queuedFor(peer), now};
-    } else if (now - headway.since > timeout) {
-      evict(peer, "it took none of our rows within the time-out");
+    } else {
+      setup_.onStall(peer, std::chrono::duration<double>(now - headway.since).count());
     }
   }
-}
-
-void Proxy::evict(int peer, const char* reason) {
-  endpoint_.close(peer, std::string(1, kEviction));
-  recordDisconnect({peer, std::nullopt, reason});
 }
 
 void Proxy::closeAll() {
@@ -163,9 +172,7 @@ void Proxy::onControl(int peer, std::string_view message) { progress_.deliver(pe
 void Proxy::onClosed(int peer, const std::optional<std::string>& closeMessage, const std::string& reason) {
   const std::string message = closeMessage.value_or("");
   // First, or this rank's call could take the lost link for a flushed one, and end as if all were well.
-  if (message.starts_with(kEviction)) {
-    setup_.onFailure(describe({.kind = FaultKind::kEvicted, .peer = peer}, setup_.rank));
-  }
+  if (message.starts_with(kEviction)) setup_.onFailure(describeEviction(setup_.rank, peer));
   recordDisconnect(
       {peer, message.starts_with(kLeft) ? std::optional(message.substr(1)) : std::nullopt, reason});
 }

@@ -22,7 +22,8 @@ struct Setup {
   // These run on the proxy's thread.
   std::function<void()> onStart;
   std::function<void(const Error&)> onFailure;  // this rank cannot go on
-  std::function<double()> timeoutSeconds;       // needed with masking
+  // With masking, again and again: the peer has taken nothing of what is queued for it for so many seconds.
+  std::function<void(int peer, double seconds)> onStall;
 };
 
 // The end of the connection to a peer.
@@ -35,7 +36,7 @@ struct Disconnect {
 class Proxy final : private net::Rma::Handler {
  public:
   // `endpoint` is connected, and its memory is the link rings. It and what `setup` points to must outlive the
-  // proxy.
+  // proxy. A rank of another node that is not among its peers counts as gone.
   Proxy(Setup setup, net::Rma& endpoint);
   ~Proxy();
 
@@ -44,6 +45,9 @@ class Proxy final : private net::Rma::Handler {
   // Sends what is still queued and then `leaveMessage`, and ends the thread. A stopped peer delays that by a
   // second at most. Only the first call counts.
   void leave(const std::optional<std::string>& leaveMessage);
+
+  void evict(int peer);  // as the engine does
+  [[nodiscard]] bool isEvicted(int peer) const { return progress_.isEvicted(peer); }
 
   std::vector<Disconnect> takeDisconnects();
   // A step that has begun here and cannot end, because the peer disconnected before it had sent its part. No
@@ -66,8 +70,7 @@ class Proxy final : private net::Rma::Handler {
   void idle(Clock::duration quiet);
   void sleep(Clock::duration longest);
   void passEvictionsOn();
-  void evictStalledPeers();
-  void evict(int peer, const char* reason);
+  void reportStalls();
   void closeAll();
   void recordDisconnect(Disconnect disconnect);
 

@@ -29,12 +29,16 @@ Comm::Comm(int ranks, const nb::bytes& uniqueId, int rank, uintptr_t ncclComm, c
            nb::object device)
     : device_(std::move(device)) {
   epcclUniqueId id;
-  if (uniqueId.size() != sizeof id) throw ArgumentError("the ranks did not share an epccl unique id");
+  if (uniqueId.size() != sizeof id)
+    throw ArgumentError(ranks == kJoins ? "token did not come from Communicator.token()"
+                                        : "the ranks did not share an epccl unique id");
   std::memcpy(&id, uniqueId.c_str(), sizeof id);
   epcclComm_t made = nullptr;
   {
     const nb::gil_scoped_release unlocked;
-    check(epcclCommInitRank(&made, ranks, id, rank, reinterpret_cast<ncclComm_t>(ncclComm), &config));
+    check(ranks == kJoins
+              ? epcclCommJoin(&made, id, rank, &config)
+              : epcclCommInitRank(&made, ranks, id, rank, reinterpret_cast<ncclComm_t>(ncclComm), &config));
   }
   handle_.reset(made, destroyWithoutGil);
   check(epcclCommGetInfo(made, &info_));
@@ -59,16 +63,29 @@ void Comm::raise(epcclComm_t comm, ncclResult_t result) const {
     if (found == ncclInvalidArgument) throw DataError(message);
     throw ArgumentError(message);
   }
+  if (result == ncclRemoteError && info_.device == epcclDeviceHost) {
+    const std::string message = epcclGetLastError(nullptr);
+    ncclResult_t found = ncclSuccess;  // likewise, where an all-to-all has lost a rank
+    epcclCommGetAsyncError(comm, &found);
+    throw RemoteError(message);
+  }
   check(result);
   throw Error("a call failed without an error");
 }
 
 nb::object Comm::pool() {
   if (!pool_ || !handle_) return nb::none();
-  ncclResult_t found = ncclSuccess;
-  check(epcclCommGetAsyncError(get(), &found));
-  if (found == ncclInvalidArgument && !foundByPool_) foundByPool_ = epcclGetLastError(nullptr);
-  return found == ncclSuccess || found == ncclInvalidArgument ? pool_ : nb::none();
+  try {
+    checkAsync();
+  } catch (const DataError&) {
+    foundByPool_ = std::current_exception();
+  } catch (const std::runtime_error&) {
+    ncclResult_t again = ncclSuccess;
+    check(epcclCommGetAsyncError(get(), &again));
+    if (again != ncclSuccess) return nb::none();
+    foundByPool_ = std::current_exception();
+  }
+  return pool_;
 }
 
 void Comm::checkAsync() {
@@ -76,7 +93,7 @@ void Comm::checkAsync() {
   check(epcclCommGetAsyncError(get(), &found));
   if (found == ncclInvalidArgument) throw DataError(epcclGetLastError(nullptr));
   check(found);
-  if (foundByPool_) throw DataError(*std::exchange(foundByPool_, std::nullopt));
+  if (foundByPool_) std::rethrow_exception(std::exchange(foundByPool_, nullptr));
 }
 
 std::optional<PlanInTensor> Comm::takeSparePlan(const epcclShape_t& shape, cudaStream_t home) {

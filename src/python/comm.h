@@ -1,11 +1,11 @@
 // A communicator, with the plans that it keeps for reuse and the tensors of its open split calls.
 #pragma once
 
+#include <exception>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "python/arguments.h"
@@ -30,6 +30,8 @@ struct PlanInTensor {
 // Everything here needs the GIL.
 class Comm {
  public:
+  static constexpr int kJoins = 0;  // for `ranks`, with a token for `uniqueId`
+
   Comm(int ranks, const nb::bytes& uniqueId, int rank, uintptr_t ncclComm, const epcclConfig_t& config,
        nb::object device);
 
@@ -78,7 +80,7 @@ class Comm {
   std::vector<PlanInTensor> sparePlans_;  // the latest last
   std::shared_ptr<epcclComm> handle_;  // destroyed first, since that waits for the calls that use the above
   nb::object pool_;
-  std::optional<std::string> foundByPool_;  // a DataError, which the library gives only once
+  std::exception_ptr foundByPool_;  // an error that the library gives only once
   epcclCommInfo_t info_ = EPCCL_COMM_INFO_INITIALIZER;
   std::mutex calls_;
 };

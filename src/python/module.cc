@@ -44,26 +44,32 @@ void bindConstants(nb::module_& module) {
   for (const auto& [name, value] : constants) module.attr(name) = value;
 }
 
+void readAgreed(const nb::dict& settings, epcclConfig_t& config) {
+  config.noNcclReuse = nb::cast<bool>(settings["no_nccl_reuse"]) ? 1 : 0;
+  config.splitTokens = nb::cast<int64_t>(settings["split_tiles"]);
+  config.splitRowBytes = kMaxTileBytes;
+  config.masking = nb::cast<bool>(settings["masking"]) ? 1 : 0;
+  config.maxRanks = nb::cast<int64_t>(settings["max_ranks"]);
+  config.growsAcrossNodes = nb::cast<bool>(settings["grows_across_nodes"]) ? 1 : 0;
+}
+
 void createComm(Comm* self, int ranks, const nb::bytes& uniqueId, int rank, uintptr_t ncclComm,
                 const nb::dict& settings) {
   const nb::object device = settings["device"];
   epcclConfig_t config = EPCCL_CONFIG_INITIALIZER;
   config.device = device.attr("type").equal(nb::str("cuda")) ? epcclDeviceCuda : epcclDeviceHost;
   config.sms = nb::cast<int>(settings["sms"]);
-  config.noNcclReuse = nb::cast<bool>(settings["no_nccl_reuse"]) ? 1 : 0;
   config.timeoutSeconds = nb::cast<double>(settings["timeout"]);
-  config.splitTokens = nb::cast<int64_t>(settings["split_tiles"]);
-  config.splitRowBytes = kMaxTileBytes;
-  config.masking = nb::cast<bool>(settings["masking"]) ? 1 : 0;
+  if (ranks != Comm::kJoins) readAgreed(settings, config);
   new (self) Comm(ranks, uniqueId, rank, ncclComm, config, device);
 }
 
 // For the calls whose tensors Python has checked.
 template <class Call>
-void runOnCurrentStream(Comm& comm, const Call& call) {
+void runOnCurrentStream(Comm& comm, const Call& call, bool waitsForGpu = false) {
   epcclComm_t handle = comm.get();
   cudaStream_t stream = Transfer(comm.device(), nb::none()).begin();
-  comm.run([&] { return call(handle, stream); });
+  comm.run([&] { return call(handle, stream); }, waitsForGpu);
 }
 
 void setMask(Comm& comm, int rank, bool masked) {
@@ -76,6 +82,43 @@ void getMask(Comm& comm, uintptr_t mask) {
   runOnCurrentStream(comm, [&](epcclComm_t handle, cudaStream_t stream) {
     return epcclCommGetMask(handle, reinterpret_cast<int32_t*>(mask), stream);
   });
+}
+
+nb::list maskedIn(const std::vector<int32_t>& mask) {
+  nb::list masked;
+  for (size_t rank = 0; rank < mask.size(); ++rank) {
+    if (mask[rank] != 0) masked.append(rank);
+  }
+  return masked;
+}
+
+nb::tuple agree(Comm& comm) {
+  std::vector<int32_t> mask(comm.info().nranks);
+  int changed = 0;
+  runOnCurrentStream(
+      comm,
+      [&](epcclComm_t handle, cudaStream_t stream) {
+        return epcclCommAgree(handle, mask.data(), &changed, stream);
+      },
+      true);
+  return nb::make_tuple(maskedIn(mask), changed != 0);
+}
+
+nb::list admit(Comm& comm, double seconds) {
+  std::vector<int32_t> mask(comm.info().nranks);
+  runOnCurrentStream(
+      comm,
+      [&](epcclComm_t handle, cudaStream_t stream) {
+        return epcclCommAdmit(handle, seconds, mask.data(), stream);
+      },
+      true);
+  return maskedIn(mask);
+}
+
+nb::bytes tokenOf(const Comm& comm) {
+  epcclUniqueId token;
+  check(epcclCommGetToken(comm.get(), &token));
+  return nb::bytes(token.internal, sizeof token.internal);
 }
 
 // In bytes.
@@ -95,8 +138,10 @@ nb::tuple statsOf(const Comm& comm) {
 }
 
 nb::tuple infoOf(const Comm& comm) {
-  const epcclCommInfo_t& info = comm.info();
-  return nb::make_tuple(info.nodes, info.node, info.sms, info.reusesNccl != 0, info.workspaceBytes);
+  epcclCommInfo_t info = EPCCL_COMM_INFO_INITIALIZER;
+  check(epcclCommGetInfo(comm.get(), &info));
+  return nb::make_tuple(info.nranks, info.nodes, info.node, info.sms, info.reusesNccl != 0,
+                        info.workspaceBytes);
 }
 
 double secondsOfSetting(const char* name) {
@@ -126,6 +171,16 @@ void bindComm(nb::module_& module) {
       .def("set_pool", &Comm::setPool)
       .def("set_mask", setMask)
       .def("get_mask", getMask)
+      .def("agree", agree)
+      .def("token", tokenOf)
+      .def("admit", admit)
+      .def("suspend", [](Comm& comm) { runOnCurrentStream(comm, epcclCommSuspend, true); })
+      .def("resume",
+           [](Comm& comm) {
+             runOnCurrentStream(
+                 comm, [](epcclComm_t handle, cudaStream_t /*stream*/) { return epcclCommResume(handle); },
+                 true);
+           })
       .def("all_to_all", allToAll)
       .def("barrier", barrier)
       .def(

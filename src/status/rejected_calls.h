@@ -27,15 +27,19 @@ class RejectedCalls {
   }
   void answer() { unanswered_.store(0, std::memory_order_relaxed); }
   void note(const char* message) noexcept;
+  void restart();  // with a new workspace, while no other thread looks at the launches
 
   // On any thread.
   [[nodiscard]] std::optional<Rejection> unanswered() const;
+  // Equal on ranks that have had as many calls rejected, at the same point.
+  [[nodiscard]] uint64_t mark() const { return mark_; }
   void dismiss(uint64_t number) { unanswered_.compare_exchange_strong(number, 0); }
 
  private:
   uint64_t launches_ = 0;
   uint64_t eagerLaunches_ = 0;
   std::atomic<uint64_t> unanswered_ = 0;  // the number of latest_, or 0
+  std::atomic<uint64_t> mark_ = 0;
   mutable std::mutex mutex_;
   Rejection latest_{};
 };

@@ -23,7 +23,7 @@ void Status::setTimeout(double seconds) {
 
 void Status::end(const Error& reason) {
   const std::lock_guard lock(mutex_);
-  if (!reason_) reason_ = block_ != nullptr && isSet(block_->final) ? describe(block_->final, rank_) : reason;
+  if (!reason_) reason_ = block_ != nullptr && isSet(block_->final) ? describeFinal() : reason;
   ended_ = true;
   if (block_ != nullptr) std::atomic_ref(block_->aborted).store(1);
 }
@@ -33,7 +33,35 @@ bool Status::failed() const { return ended_ || (block_ != nullptr && isSet(block
 std::optional<Error> Status::finalError() const {
   if (!failed()) return std::nullopt;
   const std::lock_guard lock(mutex_);
-  return reason_ ? *reason_ : describe(block_->final, rank_);
+  if (!failed()) return std::nullopt;  // it has been revived
+  return reason_ ? *reason_ : describeFinal();
+}
+
+Error Status::describeFinal() const {
+  Fault fault = block_->final;
+  if (fault.kind == FaultKind::kTimeout && fault.peer >= 0 && !culprits_.empty() &&
+      std::ranges::find(culprits_, fault.peer) == culprits_.end()) {
+    fault.peer = culprits_.front();
+  }
+  return describe(fault, rank_);
+}
+
+void Status::blame(std::vector<int> culprits) {
+  const std::lock_guard lock(mutex_);
+  if (!failed()) culprits_ = std::move(culprits);
+}
+
+void Status::revive() {
+  const std::lock_guard lock(mutex_);
+  reason_.reset();
+  std::atomic_ref(block_->final.kind).store(FaultKind::kNone);
+  std::atomic_ref(block_->aborted).store(0);
+  ended_ = false;
+}
+
+void Status::report(const Error& recoverable) {
+  const std::lock_guard lock(mutex_);
+  if (!recoverable_) recoverable_ = recoverable;
 }
 
 std::optional<Error> Status::takeFromBlock() {

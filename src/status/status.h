@@ -1,8 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <mutex>
 #include <optional>
+#include <vector>
 
 #include "base/deadline.h"
 #include "base/error.h"
@@ -20,22 +22,33 @@ class Status {
   void attach(StatusBlock* block);
 
   void setTimeout(double seconds);
-  [[nodiscard]] double timeoutSeconds() const { return timeoutSeconds_; }
+  // For the host's waits while ranks set themselves up anew, which takes longer than a call.
+  void setLeastTimeout(double seconds) { leastSeconds_ = seconds; }
+  [[nodiscard]] double timeoutSeconds() const { return std::max<double>(timeoutSeconds_, leastSeconds_); }
   // These also expire at end().
-  [[nodiscard]] Deadline deadline() const { return deadlineAfter(timeoutSeconds_); }
+  [[nodiscard]] Deadline deadline() const { return deadlineAfter(timeoutSeconds()); }
   [[nodiscard]] Deadline deadlineAfter(double seconds) const { return Deadline::after(seconds, &ended_); }
 
   // Ends all waits, on host and engine, and fails later calls. The first reason stays.
   void end(const Error& reason);
+  // Forgets that, once nothing runs that could fail the rank again.
+  void revive();
+  // A time-out that names another rank will name the first of these, for which that one has been waiting.
+  void blame(std::vector<int> culprits);
+
+  void setSuspended(bool suspended) { suspended_ = suspended; }
+  [[nodiscard]] bool isSuspended() const { return suspended_; }
 
   [[nodiscard]] bool failed() const;
   [[nodiscard]] std::optional<Error> finalError() const;
   void check() const {
     if (failed()) throw Error(*finalError());
+    if (suspended_) fail(ncclInvalidUsage, "the communicator is suspended; call epcclCommResume first");
   }
 
   // Gives each recoverable fault once.
   std::optional<Error> takeRecoverable();
+  void report(const Error& recoverable);  // one that the host has found
   // For engines whose calls are synchronous: throws what the call just made has found.
   void checkFinishedCall();
 
@@ -45,6 +58,7 @@ class Status {
     int none = -1;
     departed_.compare_exchange_strong(none, peer);
   }
+  void forgetDepartures() { departed_ = -1; }
   [[nodiscard]] std::optional<int> departedPeer() const;
 
   [[nodiscard]] StatusBlock& block() const { return *block_; }  // once attached
@@ -52,16 +66,20 @@ class Status {
 
  private:
   std::optional<Error> takeFromBlock();
+  [[nodiscard]] Error describeFinal() const;
 
   int rank_;
   StatusBlock* block_ = nullptr;
   std::atomic<double> timeoutSeconds_;
+  std::atomic<double> leastSeconds_ = 0;
   std::atomic<bool> ended_ = false;
+  std::atomic<bool> suspended_ = false;
   std::atomic<int> departed_ = -1;
   RejectedCalls rejectedCalls_;
 
   mutable std::mutex mutex_;
   std::optional<Error> reason_;
+  std::vector<int> culprits_;
   std::optional<Error> recoverable_;  // taken from the block, but not yet given by takeRecoverable
 };
 

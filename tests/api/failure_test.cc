@@ -315,6 +315,20 @@ TEST_P(Refusal, ARetryGoesOnAndLeavesTheRankFreeToBeSlow) {
   });
 }
 
+TEST_P(Refusal, OneThatAllRanksHadLeavesThemFreeToBeSlow) {
+  run(kImpatient, [](Rank& rank) {
+    Step step(rank, randomRouting({3, 8, 2}, {128}));
+    sendOneTooMany(rank, step);
+    if (rank.id == 1) rank.lag(kBeyondPatience);
+    step.runAndCheck();
+
+    void* memory = nullptr;
+    REQUIRE_ERROR(epcclMemAlloc(rank.comm, nullptr, 0), ncclInvalidArgument);
+    if (rank.id == 1) rank.lag(kBeyondPatience);
+    REQUIRE_OK(epcclMemAlloc(rank.comm, &memory, 0));
+  });
+}
+
 TEST_P(Death, SurvivorsLearnOfItLongBeforeTheTimeOut) {
   run({.ranks = 4, .processes = true, .arenaBytes = 4 << 20}, [](Rank& rank) {
     Step step(rank, randomRouting({4, 8, 2}, {20}));

@@ -141,10 +141,22 @@ TEST(HostMasking, ARankLostInTheMiddleOfACallSpoilsOnlyThatCall) {
   }
 }
 
-TEST(HostMasking, ATimeOutLeavesOutEveryMissingRankAndTellsIt) {
+TEST(HostMasking, ALateCallTellsItsHostOfEveryMissingRankAndThoseOfTheirEviction) {
   Ranks ranks(maskingMap(3));
   ranks.status(1).timeoutNs = 0;
-  EXPECT_EQ(ranks.exchangeHeaders(1), 0);
+  ranks.onEach([&](int rank) {
+    if (rank == 1) {
+      EXPECT_EQ(ranks.exchangeHeaders(1), 0);
+      return;
+    }
+    for (const int late : {0, 2}) {
+      while (rank == 0 && std::atomic_ref(ranks.status(1).waits.of(late).overdue) == 0)
+        std::this_thread::yield();
+    }
+    for (const int late : {0, 2}) {
+      if (rank == 0) ranks.mask(1, late) = kMaskEvicted;
+    }
+  });
   for (const int late : {0, 2}) {
     EXPECT_EQ(ranks.mask(1, late), kMaskEvicted);
     EXPECT_EQ(ranks.exchangeHeaders(late), 1);

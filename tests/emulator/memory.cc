@@ -135,6 +135,11 @@ cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned /*flags*/) {
   return cudaMallocHost(pointer, bytes);
 }
 
+cudaError_t cudaHostRegister(void* pointer, size_t bytes, unsigned /*flags*/) {
+  remember(pointer, bytes, MemoryKind::kPinned, currentDevice());
+  return checkNoCapture();
+}
+
 cudaError_t cudaMallocManaged(void** pointer, size_t bytes, unsigned /*flags*/) {
   return cudaMalloc(pointer, bytes);
 }
@@ -145,6 +150,10 @@ cudaError_t cudaFree(void* pointer) {
   return release(pointer);
 }
 cudaError_t cudaFreeHost(void* pointer) { return cudaFree(pointer); }
+cudaError_t cudaHostUnregister(void* pointer) {
+  if (const cudaError_t error = cudaDeviceSynchronize()) return error;
+  return forget(pointer) ? cudaSuccess : cudaErrorHostMemoryNotRegistered;
+}
 
 cudaError_t cudaMemPoolCreate(cudaMemPool_t* pool, const cudaMemPoolProps* /*properties*/) {
   *pool = reinterpret_cast<cudaMemPool_t>(&registry);

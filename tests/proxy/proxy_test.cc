@@ -39,7 +39,7 @@ struct Cluster {
                 rank % 2 == 0,
                 {},
                 [this, rank](const Error& error) { failures[rank].set_value(error.what()); },
-                [] { return 600.0; }},
+                [](int /*peer*/, double /*seconds*/) {}},
           isUnruly ? layers.emplace_back(*ends[rank].endpoint, rank)
                    : static_cast<net::Rma&>(*ends[rank].endpoint)));
     }

@@ -32,7 +32,7 @@ void advanceEach(Step& step, std::vector<AnyCursor>& cursors, Round& round, Move
     }
   }
   std::erase_if(cursors, [](const Cursor& cursor) { return cursor.next == cursor.end; });
-  if (!cursors.empty()) round.await(cursors.front().peer);
+  if (!cursors.empty()) round.await(step.rank());
 }
 
 // Stages items for several peers. `fill(peer, item, record)` writes one, and returns false if it has none to

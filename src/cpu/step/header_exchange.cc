@@ -113,16 +113,9 @@ class Arrivals {
   void advance(Round& round) {
     round.progressed = std::erase_if(missing_, [&](int peer) { return settle(peer); }) > 0;
     waited_ = true;
-    if (!missing_.empty()) round.await(missing_.front());
+    for (const int peer : missing_) round.await(peer);
     // A relay that failed on a mismatch now would leave its group to time out.
     if (std::ranges::none_of(missing_, [&](int peer) { return mayRelayFor(step_, peer); })) compareJoined();
-  }
-
-  void leaveOutMissing() {
-    for (const int peer : missing_) {
-      step_.membership().leaveOut(peer);
-      noteWait(peer);
-    }
   }
 
   void compareJoined() {
@@ -174,11 +167,10 @@ void sendHeaders(const Step& step, const std::function<OutgoingHeader(int peer)>
 
 void awaitHeaders(Step& step) {
   Arrivals arrivals(step);
-  const std::optional<TimeOut> timeOut = step.tryPump([&](Round& round) { arrivals.advance(round); }, 1);
+  const std::optional<TimeOut> timeOut = step.tryPump([&](Round& round) { arrivals.advance(round); });
   if (!timeOut) return;
   arrivals.compareJoined();
-  if (!step.map().masking) step.faults().giveUp(FaultKind::kTimeout, timeOut->peer, timeOut->nanoseconds);
-  arrivals.leaveOutMissing();
+  step.faults().giveUp(FaultKind::kTimeout, timeOut->peer, timeOut->nanoseconds);
 }
 
 HeaderTail headerOf(const Step& step, int peer) {

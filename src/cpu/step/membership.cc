@@ -2,7 +2,7 @@
 
 namespace epccl::cpu {
 
-// Telling a peer twice does no harm, and the watchdog evicts without telling.
+// Telling a peer twice does no harm.
 void Membership::evict(int peer) const {
   faults_.stopIfFailed();
   requireMember();
@@ -25,7 +25,7 @@ void Membership::leaveOut(int peer) {
 void Membership::lose(int peer) {
   evict(peer);
   // An all-to-all has no `incomplete`.
-  if (call_.common.operation() == Operation::kAllToAllv) faults_.giveUp(FaultKind::kPeerLost, peer);
+  if (call_.common.operation() == Operation::kAllToAllv) faults_.report({FaultKind::kRowsLost, peer});
   lostPeer_ = true;
 }
 

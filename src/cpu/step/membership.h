@@ -9,8 +9,7 @@ namespace epccl::cpu {
 
 class Membership {
  public:
-  Membership(const RunningCall& call, const Faults& faults)
-      : call_(call), peers_(call.peers), faults_(faults) {}
+  Membership(const RunningCall& call, Faults& faults) : call_(call), peers_(call.peers), faults_(faults) {}
 
   bool isMasked(int peer) const { return masks() && peers_.maskOf(peer).load() != kMaskClear; }
   bool isEvicted(int peer) const { return masks() && peers_.maskOf(peer).load() == kMaskEvicted; }
@@ -38,7 +37,7 @@ class Membership {
 
   const RunningCall& call_;
   const Peers& peers_;
-  const Faults& faults_;
+  Faults& faults_;
   std::vector<bool> absent_;  // empty if none is
   bool lostPeer_ = false;
 };

@@ -67,19 +67,15 @@ void Step::scrub() const {
 void Step::awaitFlush() {
   const Signals flushed = proxySignals(proxyMap().flushed(call_.step));
   pump([&](Round& round) {
-    if (flushed.arrived(0)) return;
-    round.await(kProxyPeer);
-    for (int peer = 0; map().masking && peer < ranks(); ++peer) {
-      if (isRemote(peer) && membership_.isEvicted(peer)) membership_.evict(peer);
-    }
+    if (!flushed.arrived(0)) round.await(kProxyPeer);
   });
 }
 
-void Step::idle(SpinTimeout& wait, int timeOuts) const {
-  if (wait.spin(peers())) return;
+void Step::idle(SpinTimeout& wait) const {
+  if (wait.spin()) return;
   faults_.stopIfFailed();
   membership_.requireMember();
-  wait.sleep(peers(), timeOuts);
+  wait.sleep();
 }
 
 }  // namespace epccl::cpu

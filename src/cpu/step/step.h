@@ -15,10 +15,12 @@ struct Round {
   static constexpr int kNobody = -1;
 
   bool progressed = false;
-  int awaited = kNobody;  // the first rank for which work remains
+  int awaited = kNobody;              // the first rank for which work remains
+  const SpinTimeout* wait = nullptr;  // which tells the host of them all
 
   void await(int peer) {
     if (awaited == kNobody) awaited = peer;
+    wait->tellHost(peer);
   }
 };
 
@@ -67,24 +69,23 @@ class Step {
   // ---- Waiting. Both call `work(Round&)`, which must not block, until it awaits nobody.
   template <class Work>
   void pump(Work work) {
-    // With masking, a peer may itself spend a time-out on a rank that is absent.
-    if (const std::optional<TimeOut> timeOut = tryPump(work, map().masking ? 2 : 1)) {
+    if (const std::optional<TimeOut> timeOut = tryPump(work)) {
       faults_.giveUp(FaultKind::kTimeout, timeOut->peer, timeOut->nanoseconds);
     }
   }
 
   template <class Work>
-  std::optional<TimeOut> tryPump(Work work, int timeOuts) {
-    for (SpinTimeout wait;;) {
-      Round round;
+  std::optional<TimeOut> tryPump(Work work) {
+    for (SpinTimeout wait(call_);;) {
+      Round round{.wait = &wait};
       work(round);
       if (round.awaited == Round::kNobody) return std::nullopt;
       if (round.progressed) {
-        wait = {};
-      } else if (wait.isOver()) {
+        wait = SpinTimeout(call_);
+      } else if (wait.isOver() && !map().masking) {  // with masking the host ends it, by evicting or failing
         return TimeOut{round.awaited, wait.nanoseconds()};
       } else {
-        idle(wait, timeOuts);
+        idle(wait);
       }
     }
   }
@@ -100,7 +101,7 @@ class Step {
   void begin(PlanState* plan);
   void scrub() const;
   void awaitFlush();
-  void idle(SpinTimeout& wait, int timeOuts) const;
+  void idle(SpinTimeout& wait) const;
 
   RunningCall call_;
   Faults faults_{call_};

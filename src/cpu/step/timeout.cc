@@ -24,19 +24,28 @@ void relaxCore() {
 
 }  // namespace
 
-bool SpinTimeout::spin(const Peers& peers) {
+bool SpinTimeout::spin() {
   const Clock::time_point now = Clock::now();
   if (began_ == Clock::time_point{}) began_ = now;
   lasted_ = now - began_;
   if (lasted_ >= kSpinTime) return false;
-  peers.crowded ? std::this_thread::yield() : relaxCore();
+  call_->peers.crowded ? std::this_thread::yield() : relaxCore();
   return true;
 }
 
-void SpinTimeout::sleep(const Peers& peers, int timeOuts) {
-  isOver_ = static_cast<uint64_t>(nanoseconds()) > timeOuts * std::atomic_ref(peers.status->timeoutNs).load();
-  if (isOver_) return;
+void SpinTimeout::sleep() {
+  isOver_ = static_cast<uint64_t>(nanoseconds()) > std::atomic_ref(call_->peers.status->timeoutNs).load();
   std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(lasted_ / kSleepsPerWait, kLongestSleep));
+}
+
+void SpinTimeout::mark(int awaited) const {
+  Waits& waits = call_->peers.status->waits;
+  Waits::Marks& marks = waits.of(awaited == call_->peers.rank ? -1 : awaited);
+  std::atomic_ref(marks.awaited).store(1);
+  if (!isOver_) return;
+  std::atomic_ref(waits.call)
+      .store(signalWord(call_->step, static_cast<uint32_t>(call_->common.operation())));
+  std::atomic_ref(marks.overdue).store(1);
 }
 
 }  // namespace epccl::cpu

@@ -9,10 +9,14 @@ namespace epccl::cpu {
 
 class SpinTimeout {
  public:
+  explicit SpinTimeout(const RunningCall& call) : call_(&call) {}
+
   // Pauses briefly. False, without a pause, once the wait has lasted too long for spinning.
-  bool spin(const Peers& peers);
-  // Follows a spin() that was false. The wait may last `timeOuts` times the communicator's time-out.
-  void sleep(const Peers& peers, int timeOuts);
+  bool spin();
+  void sleep();  // follows a spin() that was false
+  void tellHost(int awaited) const {
+    if (static_cast<uint64_t>(nanoseconds()) > Waits::kLeastNs) mark(awaited);
+  }
 
   // One more round should come between the sleep() that sets this and giving up, since this thread may have
   // been the slow one.
@@ -22,6 +26,9 @@ class SpinTimeout {
  private:
   using Clock = std::chrono::steady_clock;
 
+  void mark(int awaited) const;
+
+  const RunningCall* call_;
   Clock::time_point began_;  // zero if it has not
   std::chrono::nanoseconds lasted_{};
   bool isOver_ = false;

@@ -72,7 +72,6 @@ class Agreement {
     // No warp has both, since a wait for counts ends once a field has been seen to differ.
     const uint32_t firstCount = roundUp<uint32_t>(fields, kLanes);
     const uint32_t words = firstCount + step_.ranks() * params_.counts;
-    uint64_t since = nanoseconds();
     bool isOdd = false;
 #pragma unroll 1
     for (uint32_t first = (kBlockWarps - 1 - warpId()) * kLanes; first < words; first += kBlockThreads) {
@@ -87,10 +86,12 @@ class Agreement {
       uint64_t word = 0;
       bool isAbsent = false;
       bool waits = exists;
+      int awaited = peer;
       for (SpinTimeout timeout;;) {
         if (waits) {
           word = channel_.peek(offset);
-          const Presence presence = presenceOf(peer, judges, isCurrent(step_, word), since);
+          const Presence presence = presenceOf(peer, judges);
+          awaited = presence == Presence::kUnknown ? -1 : peer;  // block 0 has yet to judge
           isAbsent = presence == Presence::kAbsent;
           // A rank that disagrees on the call may send fewer counts.
           waits = presence == Presence::kUnknown ||
@@ -98,7 +99,7 @@ class Agreement {
         }
         const uint32_t late = ballot(waits);
         if (late == 0) break;
-        if (timeout.runsOut(step_, late, peer)) return true;
+        if (timeout.runsOut(step_, late, awaited)) return true;
       }
       if (!exists) continue;
       const uint32_t value = isAbsent ? 0 : valueOf(word);
@@ -126,8 +127,8 @@ class Agreement {
 
   enum class Presence : uint8_t { kPresent, kAbsent, kUnknown };
 
-  // A judge's kPresent holds only so far. It has been waiting `since` then.
-  __device__ __forceinline__ Presence presenceOf(int peer, bool judges, bool hasCome, uint64_t& since) const {
+  // A judge's kPresent holds only so far.
+  __device__ __forceinline__ Presence presenceOf(int peer, bool judges) const {
     if (!masksRanks(step_)) return Presence::kPresent;
     if (!judges) {
       const uint64_t verdict = loadRelaxed(ownSignal(step_, verdictOn(step_, peer)));
@@ -135,12 +136,8 @@ class Agreement {
              : valueOf(verdict) == 0    ? Presence::kAbsent
                                         : Presence::kPresent;
     }
-    if (loadRelaxed(maskOf(step_, peer)) != kMaskClear || (standingOf(peer) & kAbsent) != 0)
-      return Presence::kAbsent;
-    if (hasCome || peer == step_.rank()) return Presence::kPresent;
-    const uint64_t now = nanoseconds();
-    if (since > now) since = now;  // the driver may set the clock back
-    return isOverdue(step_, now - since) ? Presence::kAbsent : Presence::kPresent;
+    const bool isOut = loadRelaxed(maskOf(step_, peer)) != kMaskClear || (standingOf(peer) & kAbsent) != 0;
+    return isOut ? Presence::kAbsent : Presence::kPresent;
   }
 
   // One warp.

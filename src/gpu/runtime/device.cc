@@ -1,5 +1,7 @@
 #include "gpu/runtime/device.h"
 
+#include <sys/mman.h>
+
 #include <cstring>
 
 #include "base/error.h"
@@ -69,6 +71,10 @@ Device::~Device() { close(); }
 void Device::close() noexcept {
   const SetupScope scope(context_);
   for (const auto& [bytes, block] : idlePinned_) warnIfFailed(cudaFreeHost(block), "cudaFreeHost");
+  for (const auto& [bytes, pages] : idlePages_) {
+    warnIfFailed(cudaHostUnregister(pages), "cudaHostUnregister");
+    munmap(pages, bytes);
+  }
   if (pool_ != nullptr) warnIfFailed(cudaMemPoolDestroy(pool_), "cudaMemPoolDestroy");
   if (stream_ != nullptr) warnIfFailed(cudaStreamDestroy(stream_), "cudaStreamDestroy");
 }
@@ -104,6 +110,40 @@ void* Device::allocatePinned(size_t bytes) {
 void Device::recyclePinned(void* block, size_t bytes) noexcept {
   const std::lock_guard lock(pinnedMutex_);
   idlePinned_.emplace(bytes, block);
+}
+
+void* Device::allocatePages(size_t bytes) {
+  {
+    const std::lock_guard lock(pinnedMutex_);
+    if (auto idle = idlePages_.extract(bytes)) return std::memset(idle.mapped(), 0, bytes);
+  }
+  void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED) failErrno("cannot map {} bytes of host memory", bytes);
+  madvise(pages, bytes, MADV_DONTFORK);
+  madvise(pages, bytes, MADV_HUGEPAGE);
+  try {
+    pin(pages, bytes);
+  } catch (const Error&) {
+    munmap(pages, bytes);
+    throw;
+  }
+  return pages;
+}
+
+void Device::pin(void* pages, size_t bytes) {
+  const SetupScope scope(context_);
+  check(cudaHostRegister(pages, bytes, cudaHostRegisterMapped), "pinning host memory");
+}
+
+void Device::unpin(void* pages, size_t bytes) {
+  const SetupScope scope(context_);
+  check(cudaHostUnregister(pages), "cudaHostUnregister");
+  madvise(pages, bytes, MADV_DONTNEED);
+}
+
+void Device::recyclePages(void* pages, size_t bytes) noexcept {
+  const std::lock_guard lock(pinnedMutex_);
+  idlePages_.emplace(bytes, pages);
 }
 
 void Device::copy(void* to, const void* from, size_t bytes) {

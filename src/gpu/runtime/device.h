@@ -45,6 +45,11 @@ class Device {
   void free(void* block) noexcept;
   void* allocatePinned(size_t bytes);
   void recyclePinned(void* block, size_t bytes) noexcept;
+  // Pinned too, but the pages can be given back alone. Unpinning may wait for the whole GPU.
+  void* allocatePages(size_t bytes);
+  void pin(void* pages, size_t bytes);
+  void unpin(void* pages, size_t bytes);
+  void recyclePages(void* pages, size_t bytes) noexcept;  // pinned ones
   void copy(void* to, const void* from, size_t bytes);
   void clear(void* memory, size_t bytes);
 
@@ -59,6 +64,7 @@ class Device {
   cudaMemPool_t pool_ = nullptr;
   std::mutex pinnedMutex_;
   std::multimap<size_t, void*> idlePinned_;
+  std::multimap<size_t, void*> idlePages_;
 };
 
 }  // namespace epccl::gpu

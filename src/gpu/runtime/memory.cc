@@ -1,6 +1,7 @@
 #include "gpu/runtime/memory.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 
 #include <cinttypes>
 #include <cstdio>
@@ -10,6 +11,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/unshared_descriptor.h"
 #include "gpu/runtime/check.h"
 #include "gpu/runtime/driver.h"
 #include "protocol/portable.h"
@@ -29,6 +31,8 @@ Descriptor adoptExported(int exported) {
   Descriptor owned(exported);
   // A program started from this one would keep the memory alive.
   if (::fcntl(exported, F_SETFD, FD_CLOEXEC) != 0) failErrno("cannot mark GPU memory close-on-exec");
+  // So would a forked one, through copies that the driver has made. It cannot use CUDA anyway.
+  unshareDevice(exported);
   return owned;
 }
 
@@ -40,6 +44,11 @@ class Block : public Memory {
 
   std::byte* data() const override { return static_cast<std::byte*>(data_); }
   size_t bytes() const override { return bytes_; }
+
+  virtual void vacate(size_t /*stubBytes*/) {
+    fail(ncclInternalError, "this kind of memory cannot be vacated");
+  }
+  virtual void refill(Sharing /*sharing*/) {}
 
  protected:
   std::shared_ptr<Device> device_;
@@ -64,6 +73,32 @@ class PinnedBlock final : public Block {
   ~PinnedBlock() override { device_->recyclePinned(data_, max<size_t>(bytes_, 1)); }
 };
 
+class PinnedPages final : public Block {
+ public:
+  PinnedPages(std::shared_ptr<Device> device, size_t bytes) : Block(std::move(device), bytes) {
+    data_ = device_->allocatePages(bytes);
+  }
+  ~PinnedPages() override {
+    if (isVacant_) {
+      munmap(data_, bytes_);
+    } else {
+      device_->recyclePages(data_, bytes_);
+    }
+  }
+
+  void vacate(size_t /*stubBytes*/) override {
+    if (!isVacant_) device_->unpin(data_, bytes_);
+    isVacant_ = true;
+  }
+  void refill(Sharing /*sharing*/) override {
+    if (isVacant_) device_->pin(data_, bytes_);
+    isVacant_ = false;
+  }
+
+ private:
+  bool isVacant_ = false;
+};
+
 // One view of physical memory that the driver keeps until its last view, handle and descriptor are gone. It
 // is built in steps, so that the destructor can undo those that succeeded.
 class SharedBlock final : public Block {
@@ -73,22 +108,17 @@ class SharedBlock final : public Block {
 
   ~SharedBlock() override {
     const SetupScope scope(device_->context());
-    if (data_ != nullptr) warnIfFailed(driver().cuMemUnmap(address_, bytes_), "cuMemUnmap");
-    if (hasHandle_) warnIfFailed(driver().cuMemRelease(handle_), "cuMemRelease");
+    release();
     if (address_ != 0) warnIfFailed(driver().cuMemAddressFree(address_, bytes_), "cuMemAddressFree");
   }
 
   void create(bool forNic = false) {
-    CUmemAllocationProp properties{};
-    properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-    properties.requestedHandleTypes = handleType();
-    properties.location = sharing_ == Sharing::kHost ? nearestHost() : location();
-    properties.allocFlags.gpuDirectRDMACapable = forNic ? 1 : 0;
-    size_t granularity = 0;
-    check(driver().cuMemGetAllocationGranularity(&granularity, &properties,
+    isForNic_ = forNic;
+    const CUmemAllocationProp properties = describe();
+    check(driver().cuMemGetAllocationGranularity(&granularity_, &properties,
                                                  CU_MEM_ALLOC_GRANULARITY_RECOMMENDED),
           "cuMemGetAllocationGranularity");
-    const size_t rounded = roundUp(max<size_t>(bytes_, 1), granularity);
+    const size_t rounded = roundUp(max<size_t>(bytes_, 1), granularity_);
     const CUresult result =
         rounded < bytes_ ? CUDA_ERROR_OUT_OF_MEMORY : driver().cuMemCreate(&handle_, rounded, &properties, 0);
     if (result != CUDA_SUCCESS) {
@@ -129,17 +159,56 @@ class SharedBlock final : public Block {
   }
 
   void map() {
-    check(driver().cuMemAddressReserve(&address_, bytes_, 0, 0, 0), "cuMemAddressReserve");
-    checkAccess(driver().cuMemMap(address_, bytes_, 0, handle_, 0), "cuMemMap");
+    if (address_ == 0) check(driver().cuMemAddressReserve(&address_, bytes_, 0, 0, 0), "cuMemAddressReserve");
     data_ = reinterpret_cast<void*>(address_);
+    mapOnceMore(bytes_);
+  }
+
+  // The stub is one granule, again and again.
+  void vacate(size_t stubBytes) override {
+    const SetupScope scope(device_->context());
+    release();
+    if (stubBytes == 0) return;
+    const CUmemAllocationProp properties = describe();
+    check(driver().cuMemCreate(&handle_, granularity_, &properties, 0), "cuMemCreate");
+    hasHandle_ = true;
+    while (mappedBytes_ < stubBytes) mapOnceMore(granularity_);
+  }
+
+  void refill(Sharing sharing) override {
+    const SetupScope scope(device_->context());
+    release();
+    if (!isForNic_) sharing_ = sharing;
+    create(isForNic_);
+    map();
+  }
+
+ private:
+  CUmemAllocationProp describe() const {
+    CUmemAllocationProp properties{};
+    properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+    properties.requestedHandleTypes = handleType();
+    properties.location = sharing_ == Sharing::kHost ? nearestHost() : location();
+    properties.allocFlags.gpuDirectRDMACapable = isForNic_ ? 1 : 0;
+    return properties;
+  }
+
+  void mapOnceMore(size_t handleBytes) {
+    checkAccess(driver().cuMemMap(address_ + mappedBytes_, handleBytes, 0, handle_, 0), "cuMemMap");
+    mappedBytes_ += handleBytes;
     openTo(location());
     if (sharing_ == Sharing::kHost) openTo(nearestHost());  // the driver may copy with the CPU
   }
 
- private:
+  void release() noexcept {
+    if (mappedBytes_ != 0)
+      warnIfFailed(driver().cuMemUnmap(address_, std::exchange(mappedBytes_, 0)), "cuMemUnmap");
+    if (std::exchange(hasHandle_, false)) warnIfFailed(driver().cuMemRelease(handle_), "cuMemRelease");
+  }
+
   void openTo(CUmemLocation user) const {
     const CUmemAccessDesc access{user, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    checkAccess(driver().cuMemSetAccess(address_, bytes_, &access, 1), "cuMemSetAccess");
+    checkAccess(driver().cuMemSetAccess(address_, mappedBytes_, &access, 1), "cuMemSetAccess");
   }
 
   CUmemAllocationHandleType handleType() const {
@@ -176,7 +245,10 @@ class SharedBlock final : public Block {
   CUmemGenericAllocationHandle handle_ = 0;
   bool hasHandle_ = false;
   CUdeviceptr address_ = 0;
+  size_t mappedBytes_ = 0;
+  size_t granularity_ = 0;
   bool isPeers_ = false;
+  bool isForNic_ = false;
 };
 
 // Whether the address lies in a range that is set aside and that the host cannot touch, as all of the
@@ -202,6 +274,33 @@ std::unique_ptr<Memory> DeviceAllocator::allocate(size_t bytes) {
 
 std::unique_ptr<Memory> DeviceAllocator::allocateHost(size_t bytes) {
   return std::make_unique<PinnedBlock>(device_, bytes);
+}
+
+std::unique_ptr<Memory> DeviceAllocator::allocateHostPages(size_t bytes) {
+  return std::make_unique<PinnedPages>(device_, bytes);
+}
+
+std::unique_ptr<Memory> DeviceAllocator::allocatePages(size_t bytes) {
+  const SetupScope scope(device_->context());
+  auto block = std::make_unique<SharedBlock>(device_, bytes, Sharing::kMachine);
+  block->create();
+  block->map();
+  return block;
+}
+
+ShareableHandle DeviceAllocator::shareAgain(const Memory& shareable) {
+  const SetupScope scope(device_->context());
+  return static_cast<const SharedBlock&>(shareable).exportHandle();
+}
+
+void DeviceAllocator::vacate(Memory& block, size_t stubBytes) {
+  static_cast<Block&>(block).vacate(stubBytes);
+}
+void DeviceAllocator::refill(Memory& block) { static_cast<Block&>(block).refill(sharing_); }
+
+Descriptor DeviceAllocator::dmaBufOf(const Memory& forNic) {
+  const SetupScope scope(device_->context());
+  return static_cast<const SharedBlock&>(forNic).exportDmaBuf();
 }
 
 ShareableMemory DeviceAllocator::allocateShareable(size_t bytes) {

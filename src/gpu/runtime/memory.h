@@ -18,9 +18,16 @@ class DeviceAllocator final : public Allocator {
 
   std::unique_ptr<Memory> allocate(size_t bytes) override;
   std::unique_ptr<Memory> allocateHost(size_t bytes) override;
+  std::unique_ptr<Memory> allocateHostPages(size_t bytes) override;
+  // GPU memory of its own. What allocate() gives may keep a far larger piece of its pool in use.
+  std::unique_ptr<Memory> allocatePages(size_t bytes);
   ShareableMemory allocateShareable(size_t bytes) override;
   NicMemory allocateForNic(size_t bytes) override;
   std::unique_ptr<Memory> map(const ShareableHandle& handle) override;
+  ShareableHandle shareAgain(const Memory& shareable) override;
+  void vacate(Memory& block, size_t stubBytes = 0) override;
+  void refill(Memory& block) override;
+  Descriptor dmaBufOf(const Memory& forNic) override;
   void copy(void* to, const void* from, size_t bytes) override { device_->copy(to, from, bytes); }
   void clear(void* memory, size_t bytes) override { device_->clear(memory, bytes); }
   void copyWords(std::span<const WordCopy> copies) override;

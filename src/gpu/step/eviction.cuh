@@ -19,7 +19,8 @@ __device__ __forceinline__ bool isEvicted(const StepContext& step, int peer) {
 
 // The call goes on without a rank that had joined it.
 __device__ __forceinline__ void noteLoss(const StepContext& step, int peer) {
-  if (step.call().operation() == Operation::kAllToAllv) return failStep(step, FaultKind::kPeerLost, peer);
+  if (step.call().operation() == Operation::kAllToAllv)
+    return reportFault(step, FaultKind::kRowsLost, peer, 0);
   if (step.call().incomplete != nullptr) *step.call().incomplete = 1;
 }
 

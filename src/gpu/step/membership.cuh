@@ -26,12 +26,6 @@ __device__ __forceinline__ bool isAbsent(const StepContext& step, int peer) {
   return masksRanks(step) && valueOf(loadRelaxed(ownSignal(step, verdictOn(step, peer)))) == 0;
 }
 
-// Whether a peer that a call has awaited for so long is left out. A short wait need not ask the host.
-__device__ __forceinline__ bool isOverdue(const StepContext& step, uint64_t waited) {
-  constexpr uint64_t kShortWaitNs = 1'000'000;
-  return masksRanks(step) && waited > kShortWaitNs && waited > loadRelaxed(&step.comm().status->timeoutNs);
-}
-
 // One warp of block 0. `isLeftOut(peer)` is asked by lane peer % kLanes.
 template <class Channel, class IsLeftOut>
 __device__ __forceinline__ bool giveVerdicts(const Channel& channel, IsLeftOut isLeftOut,
@@ -87,19 +81,17 @@ class Membership {
     uint32_t pending = 0;  // bit i: peer i * kLanes + lane
     uint32_t absent = 0;
     for (int peer = laneId(); peer < step_.ranks(); peer += kLanes) pending |= 1U << (peer / kLanes);
-    for (SpinTimeout timeout;;) {
+    bool isFirstLook = true;
+    for (SpinTimeout timeout;; isFirstLook = false) {
       const uint64_t now = nanoseconds();
       const uint64_t waited = now > start ? now - start : 0;
-      const bool isLate = isOverdue(step_, waited);
       for (uint32_t left = pending; left != 0; left &= left - 1) {
         const uint32_t bit = 1U << firstLane(left);
         const int peer = firstLane(left) * kLanes + laneId();
         const bool isMasked = masks && loadRelaxed(maskOf(step_, peer)) != kMaskClear;
-        if (isMasked || !hasJoined(peer)) {
-          if (!isMasked && (!isLate || peer == step_.rank())) continue;
-          absent |= bit;
-        }
-        if (step_.call().waitNanoseconds != nullptr && peer != step_.rank() && !isMasked)
+        if (!isMasked && !hasJoined(peer)) continue;
+        if (isMasked) absent |= bit;
+        if (step_.call().waitNanoseconds != nullptr && peer != step_.rank() && !(isMasked && isFirstLook))
           step_.call().waitNanoseconds[peer] += static_cast<int64_t>(waited);
         pending &= ~bit;
       }

@@ -6,7 +6,7 @@
 
 namespace epccl::gpu {
 
-// Bounds one warp's wait for other ranks or blocks.
+// Bounds one warp's wait for other ranks or blocks. With masking the host ends it, by evicting or failing.
 class SpinTimeout {
  public:
   // The whole warp, after a fruitless poll; `late` are the lanes still waiting, each for its `peer`.
@@ -28,22 +28,32 @@ class SpinTimeout {
                                                 uint64_t since) {
     const uint64_t now = fromLane(nanoseconds(), 0) | 1;
     if (since == 0 || since > now) return now;  // the driver may set the clock back
-    return ballot(laneId() == firstLane(late) && mustStop(step, peer, now - since)) != 0 ? 0 : since;
+    const uint64_t waited = now - since;
+    const bool leads = laneId() == firstLane(late);
+    const bool isOverdue = ballot(leads && waited > loadRelaxed(&step.comm().status->timeoutNs)) != 0;
+    if (waited > Waits::kLeastNs && (late >> laneId() & 1) != 0) tellHost(step, peer, isOverdue);
+    return ballot(leads && mustStop(step, peer, waited, isOverdue)) != 0 ? 0 : since;
+  }
+
+  __device__ static void tellHost(const StepContext& step, int peer, bool isOverdue) {
+    Waits& waits = step.comm().status->waits;
+    Waits::Marks& marks = waits.of(peer == step.rank() ? -1 : peer);
+    storeRelaxed(&marks.awaited, 1U);
+    if (!isOverdue) return;
+    storeRelaxed(&waits.call, signalWord(step.number(), static_cast<uint32_t>(step.call().operation())));
+    storeRelaxed(&marks.overdue, 1U);
   }
 
   // One thread.
-  __device__ static bool mustStop(const StepContext& step, int peer, uint64_t waited) {
+  __device__ static bool mustStop(const StepContext& step, int peer, uint64_t waited, bool isOverdue) {
     StatusBlock* status = step.comm().status;
     if (const uint64_t request = loadRelaxed(&status->request); request != 0) serveHost(step, request);
-    // With masking, the first time-out decides who takes part in the call.
-    const uint64_t timeout = loadRelaxed(&status->timeoutNs);
-    const bool isOverdue = (masksRanks(step) ? waited / 2 : waited) > timeout;
     if (failIfEvicted(step)) return true;
     if (loadRelaxed(&step.rankState().failed) != 0) {
       giveUp(step);
     } else if (loadRelaxed(&status->aborted) != 0) {
       failStep(step, FaultKind::kAborted, step.rank());
-    } else if (isOverdue) {
+    } else if (isOverdue && !masksRanks(step)) {
       failStep(step, FaultKind::kTimeout, peer < 0 ? peer : firstAbsentOr(step, peer),
                static_cast<int64_t>(waited));
     }
@@ -55,7 +65,11 @@ class SpinTimeout {
     HostRequest request;
     memcpy(&request, &packed, sizeof request);
     auto* word = reinterpret_cast<uint32_t*>(step.workspaceOf(request.rank) + request.offset);
-    if (request.evicts != 0) storeRelaxed(word, uint32_t{kMaskEvicted});
+    if (request.access != HostRequest::Access::kRead) {
+      storeRelaxed<uint32_t>(word,
+                             request.access == HostRequest::Access::kEvict ? kMaskEvicted : step.rank() + 1);
+      fenceSystem();  // the host goes on to its next request once it has the answer
+    }
     storeRelaxed(&step.comm().status->answer, signalWord(request.ticket, loadRelaxed(word)));
   }
 

@@ -52,6 +52,18 @@ class Stats(NamedTuple):
     kernel: str
 
 
+class Verdict(NamedTuple):
+    """On the calls since the last `agree` or `admit`.
+
+    Attributes:
+        masked: the ranks that are out.
+        changed: whether those calls may have lost a rank, and are to be repeated.
+    """
+
+    masked: list[int]
+    changed: bool
+
+
 class Communicator:
     """The ranks of a group, and a workspace on one device. Creating one and `barrier` are collective.
 
@@ -66,6 +78,9 @@ class Communicator:
         timeout: seconds that any wait for another rank may last; None follows `EPCCL_TIMEOUT`.
         split_bytes: room for the first halves of split calls, as `split_bytes_for` reckons it.
         masking: goes on without ranks that are masked or gone.
+        max_ranks: with `masking`, the `size`, if that is to be more than the group's. The further ranks are
+            masked until they `join`.
+        grows_across_nodes: ranks may join from other nodes, although all start on one.
 
     Attributes:
         nodes: sets of ranks that can map each other's memory; this rank's is `node`.
@@ -81,14 +96,17 @@ class Communicator:
         timeout: float | None = None,
         split_bytes: int = 0,
         masking: bool = False,
+        max_ranks: int = 0,
+        grows_across_nodes: bool = False,
     ) -> None:
         ranks = _groups.resolve(group)
-        self.rank, self.size = _groups.rank_and_size(ranks)
+        self.rank, members = _groups.rank_and_size(ranks)
         meeting = rendezvous(ranks)
         try:
             self.device = _resolve_device(device, group)
             self.masking = bool(masking)
-            tile_bytes = _native.BANKS * self.size * _native.MAX_TILE_BYTES
+            room = check_count("max_ranks", max_ranks)
+            tile_bytes = _native.BANKS * max(members, room) * _native.MAX_TILE_BYTES
             tiles = ceil_div(check_count("split_bytes", split_bytes, 0, 2**63), tile_bytes)
             settings = dict(
                 device=self.device,
@@ -97,6 +115,8 @@ class Communicator:
                 no_nccl_reuse=os.environ.get("EP_REUSE_NCCL_COMM", "").strip() == "0",
                 split_tiles=min(tiles, _native.MAX_MAILBOX_DEPTH),
                 masking=self.masking,
+                max_ranks=room,
+                grows_across_nodes=bool(grows_across_nodes),
             )
             seconds = _native.seconds_of_setting("EPCCL_TIMEOUT") if timeout is None else timeout
             unique_id = _native.unique_id() if self.rank == 0 else b""
@@ -105,12 +125,47 @@ class Communicator:
             raise
         with torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext():
             unique_id = meeting.meet(unique_id, seconds)
-            self._native = _native.Comm(
-                self.size, unique_id, self.rank, _groups.nccl_pointer(ranks), settings
+            self._adopt(_native.Comm(members, unique_id, self.rank, _groups.nccl_pointer(ranks), settings))
+
+    @classmethod
+    def join(
+        cls,
+        token: bytes,
+        rank: int,
+        *,
+        device: Device | None = None,
+        sms: int = 0,
+        timeout: float | None = None,
+    ) -> "Communicator":
+        """Makes `rank` of the communicator that gave `token`, while its ranks go on. It needs no group.
+
+        All other ranks are masked here until this one has called `admit`, so it can first warm up.
+        """
+        if not isinstance(token, bytes):
+            raise ArgumentError(
+                f"token is {type(token).__name__}; it must be the bytes of Communicator.token()"
             )
-        self.nodes, self.node, self.sms, self.reuses_nccl, self.workspace_bytes = self._native.info()
+        self = cls.__new__(cls)
+        self.rank, self.device, self.masking = check_count("rank", rank), _resolve_device(device, None), True
+        settings = dict(
+            device=self.device,
+            sms=check_count("sms", sms),
+            timeout=0.0 if timeout is None else _check_seconds("timeout", timeout),
+        )
+        with torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext():
+            self._adopt(_native.Comm(0, token, self.rank, 0, settings))
+        return self
+
+    def _adopt(self, native: _native.Comm) -> None:
+        self._native = native
+        self._read_info()
         with torch.inference_mode(False):
             self._token = new_token(self._native)
+
+    def _read_info(self) -> None:
+        self.size, self.nodes, self.node, self.sms, self.reuses_nccl, self.workspace_bytes = (
+            self._native.info()
+        )
 
     @staticmethod
     def split_bytes_for(tokens: int, row_bytes: int, ranks: int) -> int:
@@ -142,6 +197,36 @@ class Communicator:
             out = torch.empty(self.size, dtype=torch.int32, device=self.device)
         self._native.get_mask(check_output("out", out, self.device, (self.size,), INT32).data_ptr())
         return out
+
+    def agree(self) -> Verdict:
+        """Waits for the current stream, and gives all ranks that go on one verdict on their calls."""
+        self._check_masking()
+        return Verdict(*self._native.agree())
+
+    def token(self) -> bytes:
+        """The secret with which a process may `join`. That of any live rank will do."""
+        self._check_masking()
+        return self._native.token()
+
+    def admit(self, wait: float = 0) -> list[int]:
+        """Lets in the ranks that are in this same call, be they evicted or new, and gives those still masked.
+
+        The others `wait` up to so many seconds for evicted ranks whose processes still answer. An evicted
+        rank asks only if its `wait` is above 0, and otherwise raises.
+        """
+        self._check_masking()
+        masked = self._native.admit(0.0 if wait == 0 else _check_seconds("wait", wait))
+        self._read_info()
+        return masked
+
+    def suspend(self) -> None:
+        """Collective: waits for the current stream and frees the workspace. Calls raise until `resume`."""
+        self._native.suspend()
+
+    def resume(self) -> None:
+        """Collective. Graphs that were captured before `suspend` replay again."""
+        self._native.resume()
+        self._read_info()
 
     def _check_masking(self) -> None:
         if not self.masking:

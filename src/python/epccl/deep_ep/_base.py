@@ -139,6 +139,13 @@ class BufferBase:
             self.runtime.destroy()
             self.runtime = None
 
+    def suspend(self) -> None:
+        """Collective: frees the workspace until `resume`, after which captured graphs replay again."""
+        self._comm().suspend()
+
+    def resume(self) -> None:
+        self._comm().resume()
+
     def get_comm_stream(self) -> torch.cuda.Stream:
         if self._stream is None:
             if self._device.type != "cuda":

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from .. import ArgumentError, Communicator, Counters, Dispatched, Error, Plan, combine, dispatch
+from .. import ArgumentError, Communicator, Counters, Dispatched, Error, Plan, RemoteError, combine, dispatch
 from ..checks import check_count, check_output, check_tensor
 from ._arguments import INT32, ceil_div, check_num_experts
 from ._base import (
@@ -26,6 +26,7 @@ from ._transfers import ON_CURRENT_STREAM, Transfer
 Hook = Callable[[], None]
 
 _DECODE_SMS = 32  # DeepEP takes the whole GPU here, so nothing is waiting for them
+_SECONDS_TO_RETURN = 30  # for a stalled rank whose process still answers
 
 
 class LowLatencyHandle:
@@ -212,7 +213,14 @@ class LowLatencyMode(BufferBase):
         self._masks().get_mask(check_output("mask_status", mask_status, self._device, shape, INT32))
 
     def low_latency_clean_mask_buffer(self) -> None:
-        self._masks().set_mask(None, False)
+        """If any rank is evicted, this is collective, and lets in those that make this call too."""
+        comm = self._masks()
+        with contextlib.suppress(RemoteError):  # this rank is one of them
+            comm.set_mask(None, False)
+            is_captured = self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+            if is_captured or not comm.get_mask().any():
+                return
+        comm.admit(_SECONDS_TO_RETURN)
 
 
 def _counting_hook(plan: Plan, stats: Tensor, counts: Tensor) -> Hook:
