@@ -1,9 +1,16 @@
 add_executable(soak_test episode.cc main.cc worker.cc)
-epccl_add_include_roots(soak_test PRIVATE)
-epccl_use_precompiled_headers(soak_test)
-target_link_libraries(soak_test PRIVATE epccl_test_support epccl_base epccl epccl::cudart)
-target_compile_options(soak_test PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-O0;-UNDEBUG>")
-set_target_properties(soak_test PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests")
+add_executable(churn_test churn_main.cc churn_worker.cc)
+foreach(program soak_test churn_test)
+  epccl_add_include_roots(${program} PRIVATE)
+  epccl_use_precompiled_headers(${program})
+  target_link_libraries(${program} PRIVATE epccl_test_support epccl_base epccl epccl::cudart)
+  target_compile_options(${program} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-O0;-UNDEBUG>")
+  set_target_properties(${program} PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests")
+endforeach()
+if(COMMAND epccl_add_emulated)
+  epccl_add_emulated(churn_test_emulated churn_test)
+  set_target_properties(churn_test_emulated PROPERTIES EXCLUDE_FROM_ALL ON)
+endif()
 
 # A short run, which leaves the promises of 1 s and 2 s to `make soak`, since a busy machine may not keep them.
 set(length --steps 300 --kills 6 --aborts 3 --episodes 12)
@@ -12,3 +19,10 @@ if(EPCCL_SANITIZE)
 endif()
 add_test(NAME host.soak COMMAND soak_test ${length} --notice 30)
 set_tests_properties(host.soak PROPERTIES LABELS host TIMEOUT 200)
+
+# Each kind of event once. The promises of two time-outs and 2 s are left to `make soak` too.
+if(NOT EPCCL_SANITIZE)
+  add_test(NAME host.soak.churn COMMAND "${PROJECT_SOURCE_DIR}/tests/api/in_two_namespaces" $<TARGET_FILE:churn_test>
+                                        --events 13 --timeout-ms 1000 --slack-ms 30000)
+  set_tests_properties(host.soak.churn PROPERTIES LABELS host TIMEOUT 200 SKIP_RETURN_CODE 77)
+endif()

@@ -1,9 +1,6 @@
 // Runs episodes of random steps on real processes, pauses and kills some of those, and watches for hangs and
 // growth.
-#include <fcntl.h>
 #include <fmt/format.h>
-#include <spawn.h>
-#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
@@ -12,9 +9,9 @@
 #include <thread>
 
 #include "base/descriptor.h"
-#include "base/text.h"
 #include "reference/workload.h"
 #include "soak/episode.h"
+#include "soak/processes.h"
 
 namespace epccl::soak {
 namespace {
@@ -34,7 +31,6 @@ constexpr const char* kUsage = R"(usage: soak_test [FLAG VALUE]...
 )";
 constexpr int64_t kSecond = 1'000'000'000;
 constexpr int64_t kHangNanoseconds = 60 * kSecond;
-constexpr int kControlDescriptor = 3;
 
 struct Options {
   epcclDevice_t device = epcclDeviceHost;
@@ -63,27 +59,12 @@ Options parse(int argc, char** argv) {
       {"--steps", &options.steps},   {"--kills", &options.kills},  {"--episodes", &options.episodes},
       {"--seed", &options.seed},     {"--jobs", &options.jobs},    {"--notice", &options.notice},
       {"--aborts", &options.aborts}, {"--worker", &options.worker}};
-  for (int index = 1; index < argc; index += 2) {
-    const std::string_view flag = argv[index];
-    const std::string_view value = index + 1 < argc ? argv[index + 1] : "";
-    if (flag == "--device" && (value == "host" || value == "cuda")) {
-      options.device = value == "cuda" ? epcclDeviceCuda : epcclDeviceHost;
-    } else if (numbers.contains(flag) && parseInteger(value).value_or(-1) >= (flag == "--jobs" ? 1 : 0)) {
-      *numbers.at(flag) = *parseInteger(value);
-    } else {
-      throw Failure(fmt::format("cannot use '{} {}'\n{}", flag, value, kUsage));
-    }
-  }
+  parseFlags(argc, argv, kUsage, numbers, options.device);
+  if (options.jobs == 0) throw Failure(fmt::format("cannot use '--jobs 0'\n{}", kUsage));
   if (options.episodes == 0) options.episodes = std::max<int64_t>(2 * options.kills, 20);
   if (options.aborts < 0) options.aborts = options.kills / 4;
   options.episodes = std::max(options.episodes, options.kills + options.aborts);
   return options;
-}
-
-Control& mapControl(int descriptor) {
-  void* memory = mmap(nullptr, sizeof(Control), PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
-  REQUIRE(memory != MAP_FAILED);
-  return *static_cast<Control*>(memory);
 }
 
 struct Totals {
@@ -140,32 +121,12 @@ class Supervisor {
   }
 
  private:
-  static Descriptor makeFile() {
-    Descriptor file(memfd_create("soak", MFD_CLOEXEC));
-    REQUIRE(file && ftruncate(file.get(), sizeof(Control)) == 0);
-    return file;
-  }
-
-  // A new program rather than a fork, which CUDA and the sanitizers do not survive.
   void spawn(int worker) {
     control_.workers[worker].finished = 0;
-    const std::string number = std::to_string(worker);
-    const char* arguments[] = {"soak", "--worker", number.c_str(), "--device", options_.deviceName(),
-                               nullptr};
-    posix_spawn_file_actions_t actions;
-    posix_spawn_file_actions_init(&actions);
-    posix_spawn_file_actions_adddup2(&actions, file_.get(), kControlDescriptor);
-    const int error = posix_spawn(&processes_[worker], "/proc/self/exe", &actions, nullptr,
-                                  const_cast<char**>(arguments), environ);
-    posix_spawn_file_actions_destroy(&actions);
-    REQUIRE_EQ(error, 0);
+    processes_[worker] = startWorker(file_, worker, options_.deviceName());
   }
 
-  void kill(int worker) {
-    if (processes_[worker] == 0) return;
-    ::kill(processes_[worker], SIGKILL);
-    waitpid(std::exchange(processes_[worker], 0), nullptr, 0);
-  }
+  void kill(int worker) { endWorker(processes_[worker]); }
 
   // Throws if a worker ends, or none gets anywhere for long.
   void await(const std::function<bool()>& condition) {
@@ -280,8 +241,8 @@ class Supervisor {
 
   const Options& options_;
   Totals& totals_;
-  Descriptor file_ = makeFile();
-  Control& control_ = mapControl(file_.get());
+  Descriptor file_ = makeControlFile(sizeof(Control));
+  Control& control_ = mapControl<Control>(file_.get());
   std::array<pid_t, kWorkers> processes_{};
 };
 
@@ -321,7 +282,7 @@ int main(int argc, char** argv) try {
   const Options options = parse(argc, argv);
   if (options.worker == kNobody) return supervise(options);
   prctl(PR_SET_PDEATHSIG, SIGKILL);
-  return work(mapControl(kControlDescriptor), static_cast<int>(options.worker), options.device);
+  return work(mapControl<Control>(kControlDescriptor), static_cast<int>(options.worker), options.device);
 } catch (const std::exception& failure) {
   fmt::print(stderr, "soak: {}\n", failure.what());
   return 2;
