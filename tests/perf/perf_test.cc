@@ -119,6 +119,10 @@ TEST(PerfOptions, ABadArgumentIsNamed) {
       {"--topk 9 --experts 8", "--topk 9"},
       {"-d int8", "-d int8"},
       {"-d float --fp8", "--fp8"},
+      {"--quantize fp7", "fp8-token"},
+      {"--fp8 --quantize fp8-token", "--quantize"},
+      {"--backward --fp8", "--backward"},
+      {"--bias --compare nccl", "--bias"},
       {"--op alltoallv --split", "--split does not apply"},
       {"--op alltoallv --sms 1,2", "one value of --sms"},
   };
@@ -175,8 +179,9 @@ TEST_P(Perf, SweepsLayoutsTokensAndBudgets) {
 }
 
 TEST_P(Perf, RunsEveryVariantOfAStep) {
-  for (const char* variant : {"--fp8 --reuse-plan --routing skewed -d half",
-                              "--in-place --routing grouped -d float", "--split --fp8 -c 2"}) {
+  for (const char* variant :
+       {"--fp8 --reuse-plan --routing skewed -d half", "--in-place --routing grouped -d float",
+        "--split --fp8 -c 2", "--backward", "--registered --quantize fp8-token --weighted --bias"}) {
     expectCorrect(
         perfOn(GetParam(), fmt::format("-g 2 {} --layout rank,masked --tokens 150 {}", kSmallMoe, variant)),
         2, 6);

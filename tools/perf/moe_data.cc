@@ -1,8 +1,10 @@
 #include "perf/moe_data.h"
 
+#include <cmath>
 #include <cstring>
 
 #include "reference/arithmetic.h"
+#include "reference/numbers.h"
 #include "reference/workload.h"
 
 namespace epccl::perf {
@@ -17,6 +19,12 @@ reference::Routing route(int ranks, const Options& options, int64_t tokens, epcc
   }
   return {{.ranks = ranks, .experts = options.experts, .topk = options.topk, .layout = layout},
           std::move(batches)};
+}
+
+// Exact in float32, and different for neighbouring elements of a slot array.
+float slotGradAt(int rank, int64_t element) {
+  return static_cast<float>(reference::mix({static_cast<uint64_t>(rank), static_cast<uint64_t>(element)}) %
+                            (1 << 24));
 }
 
 }  // namespace
@@ -36,10 +44,10 @@ MoeData::MoeData(Rank& rank, const Options& options, int64_t tokenCount, epcclLa
   ids = device_.upload(routing_.batch(rank.index()).ids);
   weights = device_.upload(routing_.batch(rank.index()).weights);
 
-  received = allocateRows(device_, quantized() ? ncclUint8 : type, rows, hidden);
+  received = allocate(options.registered, quantized() ? ncclUint8 : type, rows, hidden);
   if (quantized()) {
-    const int64_t scales = reference::scaleWords(hidden, epcclQuantizeFp8Per128, epcclScaleFloat32);
-    receivedScales = allocateRows(device_, ncclUint32, rows, scales);
+    const int64_t scales = reference::scaleWords(hidden, options.quantize, epcclScaleFloat32);
+    receivedScales = allocate(options.registered, ncclUint32, rows, scales);
   }
   if (rankMajor()) {
     receivedIds = allocateRows(device_, ncclInt64, rows, options.topk);
@@ -49,15 +57,32 @@ MoeData::MoeData(Rank& rank, const Options& options, int64_t tokenCount, epcclLa
   expertOffsets = allocateRows(device_, ncclInt32, localExperts + 1, 1);
 
   results = allocateRows(device_, type, tokenCount, hidden);
-  expertRows = {allocateExpertRows(rows * options.rowBytes()), type, hidden};
+  expertRows = allocate(options.inPlace, type, rows, hidden);
   fillRows(device_, expertRows, std::bind_front(&MoeData::makeExpertRow, this, rank.index()));
+  if (options.bias) {
+    bias = allocateRows(device_, type, tokenCount, hidden);
+    fillRows(device_, bias, std::bind_front(&MoeData::makeBias, this));
+  }
+  if (!options.backward) return;
+  const int64_t slots = rankMajor() ? options.topk : 1;
+  products = allocateRows(device_, ncclFloat32, rows, slots);
+  tokenGrads = allocateRows(device_, ncclFloat32, tokenCount, options.topk);
+  slotGrads = allocateRows(device_, ncclFloat32, rows * slots, 1);
+  fillRows(device_, slotGrads, [&](int64_t element, void* grad) {
+    *static_cast<float*>(grad) = slotGradAt(rank.index(), element);
+  });
 }
 
-Buffer MoeData::allocateExpertRows(int64_t bytes) const {
-  if (!options_.inPlace) return device_.allocate(bytes);
+Rows MoeData::allocate(bool registered, ncclDataType_t type, int64_t rows, int64_t columns) const {
+  if (!registered) return allocateRows(device_, type, rows, columns);
+  const int64_t bytes = rows * columns * reference::elementBytes(type);
   void* memory = nullptr;
   rank_.together([&] { rank_.check(epcclMemAlloc(rank_.comm(), &memory, bytes), "epcclMemAlloc"); });
-  return {{memory, std::bind_front(epcclMemFree, rank_.comm())}, bytes};
+  return {{{memory, std::bind_front(epcclMemFree, rank_.comm())}, bytes}, type, columns};
+}
+
+void MoeData::makeBias(int64_t token, void* row) const {
+  reference::tokenRow(kSeed + 1, rank_.index(), token, options_.type.id, options_.hidden, row);
 }
 
 void MoeData::makeToken(int source, int64_t token, void* row) const {
@@ -70,13 +95,15 @@ void MoeData::makeExpertRow(int rank, int64_t index, void* row) const {
 }
 
 void MoeData::poisonDispatchOutputs() const {
-  for (const Rows* rows :
-       {&received, &receivedScales, &receivedIds, &receivedWeights, &expertCounts, &expertOffsets}) {
+  for (const Rows* rows : {&received, &receivedScales, &receivedIds, &receivedWeights, &expertCounts,
+                           &expertOffsets, &products}) {
     device_.fill(rows->buffer, kPoison);
   }
 }
 
-void MoeData::poisonResults() const { device_.fill(results.buffer, kPoison); }
+void MoeData::poisonResults() const {
+  for (const Rows* rows : {&results, &tokenGrads}) device_.fill(rows->buffer, kPoison);
+}
 
 int64_t MoeData::wrongInArrivals(const Rows& rows, const Expectation& expect) const {
   auto next = arrivals().rows.begin();
@@ -90,6 +117,7 @@ int64_t MoeData::wrongInArrivals(const Rows& rows, const Expectation& expect) co
 }
 
 int64_t MoeData::wrongInReceivedRows() const {
+  if (options_.backward) return wrongInBackwardRows();
   if (!quantized()) {
     return wrongInArrivals(received,
                            [&](const auto& from, void* row) { makeToken(from.source, from.token, row); });
@@ -100,12 +128,49 @@ int64_t MoeData::wrongInReceivedRows() const {
   std::vector<std::byte> token(options_.rowBytes());
   const int64_t wrongCodes = wrongInArrivals(received, [&](const auto& from, void* row) {
     makeToken(from.source, from.token, token.data());
-    reference::quantizeRow(token.data(), options_.type.id, options_.hidden, epcclQuantizeFp8Per128,
+    reference::quantizeRow(token.data(), options_.type.id, options_.hidden, options_.quantize,
                            epcclScaleFloat32, static_cast<uint8_t*>(row), &scales[from.index * words]);
   });
   return wrongCodes + wrongInArrivals(receivedScales, [&](const auto& from, void* row) {
            std::memcpy(row, &scales[from.index * words], receivedScales.rowBytes());
          });
+}
+
+int64_t MoeData::wrongInBackwardRows() const {
+  const ncclDataType_t type = options_.type.id;
+  std::vector<reference::DotProduct> expected(arrivals().bufferRows);
+  std::vector<std::byte> token(options_.rowBytes());
+  const int64_t wrongRows = wrongInArrivals(received, [&](const auto& from, void* row) {
+    makeToken(from.source, from.token, token.data());
+    makeExpertRow(rank_.index(), from.index, row);
+    expected[from.index] = reference::dotProduct(token.data(), row, type, options_.hidden);
+    reference::scaleRow(token.data(), type, options_.hidden, routing_.rowWeight(rank_.index(), from), row);
+  });
+  // The order of a product's terms is open, so whatever is within the tolerance stands as expected.
+  std::vector<float> found(arrivals().bufferRows * products.columns);
+  device_.copyNow(found.data(), products.buffer.data(), products.buffer.bytes);
+  return wrongRows + wrongInArrivals(products, [&](const auto& from, void* row) {
+           const auto [value, tolerance] = expected[from.index];
+           for (int64_t column = 0; column < products.columns; ++column) {
+             const float product = found[from.index * products.columns + column];
+             const bool isOurs =
+                 !rankMajor() || routing_.targets(from.source, from.token)[column].rank == rank_.index();
+             const float nearest =
+                 std::abs(product - value) <= tolerance ? product : static_cast<float>(value);
+             static_cast<float*>(row)[column] = isOurs ? nearest : 0.0F;
+           }
+         });
+}
+
+int64_t MoeData::wrongInTokenGrads() const {
+  return countWrong(device_, tokenGrads, [&](int64_t token, void* row) {
+    const auto targets = routing_.targets(rank_.index(), token);
+    for (int64_t slot = 0; slot < std::ssize(targets); ++slot) {
+      const auto& [rank, expert, theirRow] = targets[slot];
+      const int64_t element = rankMajor() ? theirRow * options_.topk + slot : theirRow;
+      static_cast<float*>(row)[slot] = theirRow >= 0 ? slotGradAt(rank, element) : 0.0F;
+    }
+  });
 }
 
 int64_t MoeData::wrongInRoutingOutputs() const {
@@ -138,10 +203,13 @@ int64_t MoeData::wrongInResults(const reference::Nodes& nodes) const {
     makeExpertRow(target.rank, target.row, scratch.data());
     return scratch.data();
   };
-  const reference::Combine combine{options_.type.id, options_.hidden, !rankMajor(), expertRow, nodes};
-  return countWrong(device_, results, [&](int64_t token, void* row) {
-    reference::combineToken(routing_, combine, rank_.index(), token, row);
-  });
+  const reference::Combine combine{options_.type.id, options_.hidden, weighted(), expertRow, nodes};
+  std::vector<std::byte> biasRow(options_.rowBytes());
+  return wrongInTokenGrads() + countWrong(device_, results, [&](int64_t token, void* row) {
+           if (options_.bias) makeBias(token, biasRow.data());
+           reference::combineToken(routing_, combine, rank_.index(), token, row,
+                                   options_.bias ? biasRow.data() : nullptr);
+         });
 }
 
 }  // namespace epccl::perf

@@ -15,7 +15,8 @@ class MoeData {
   [[nodiscard]] const reference::Routing& routing() const { return routing_; }
   [[nodiscard]] const reference::Arrivals& arrivals() const { return routing_.arrivals(rank_.index()); }
   [[nodiscard]] bool rankMajor() const { return routing_.shape().layout == epcclRankMajor; }
-  [[nodiscard]] bool quantized() const { return options_.fp8; }
+  [[nodiscard]] bool quantized() const { return options_.quantize != epcclQuantizeNone; }
+  [[nodiscard]] bool weighted() const { return !options_.backward && (options_.weighted || !rankMajor()); }
 
   void poisonDispatchOutputs() const;
   void poisonResults() const;
@@ -38,11 +39,20 @@ class MoeData {
   // Combine reads the first and writes the second.
   Rows expertRows;
   Rows results;
+  Rows bias;
+  // The weights' gradients in the backward passes: what dispatch writes, what combine reads, and what it
+  // writes.
+  Rows products;
+  Rows slotGrads;
+  Rows tokenGrads;
 
  private:
   using Expectation = std::function<void(const reference::Row&, void* row)>;
 
-  [[nodiscard]] Buffer allocateExpertRows(int64_t bytes) const;
+  [[nodiscard]] Rows allocate(bool registered, ncclDataType_t type, int64_t rows, int64_t columns) const;
+  void makeBias(int64_t token, void* row) const;
+  [[nodiscard]] int64_t wrongInBackwardRows() const;
+  [[nodiscard]] int64_t wrongInTokenGrads() const;
   void makeToken(int source, int64_t token, void* row) const;
   void makeExpertRow(int rank, int64_t index, void* row) const;
   [[nodiscard]] int64_t wrongInArrivals(const Rows& rows, const Expectation& expect) const;

@@ -64,12 +64,16 @@ class MoeWorkload final : public Workload {
 
  private:
   [[nodiscard]] Operation dispatch(int sms) const {
-    const int64_t rowBytes = data_.received.rowBytes() + (options_.fp8 ? data_.receivedScales.rowBytes() : 0);
+    const int64_t rowBytes =
+        data_.received.rowBytes() + (data_.quantized() ? data_.receivedScales.rowBytes() : 0);
+    const unsigned flags =
+        (options_.reusePlan ? EPCCL_REUSE_ROUTING : 0) | (options_.backward ? EPCCL_SCALE_ROWS : 0);
+    const int passes = options_.backward ? 2 : 1;  // the experts' rows are read too
     return {"dispatch",
-            dispatchCall(sms, options_.reusePlan ? EPCCL_REUSE_ROUTING : 0),
+            dispatchCall(sms, flags),
             [this] { data_.poisonDispatchOutputs(); },
             [this] { return data_.wrongInReceivedRows() + data_.wrongInRoutingOutputs(); },
-            inputBytes() + std::ssize(data_.arrivals().rows) * rowBytes,
+            inputBytes() + std::ssize(data_.arrivals().rows) * rowBytes * passes,
             exchangedRows() * rowBytes,
             {{"dispatch", scaled(rowsOut_, rowBytes), scaled(rowsIn_, rowBytes)}},
             netRows_};
@@ -80,7 +84,7 @@ class MoeWorkload final : public Workload {
             combineCall(sms),
             [this] { data_.poisonResults(); },
             [this] { return data_.wrongInResults(rank_.nodes()); },
-            (std::ssize(data_.arrivals().rows) + tokens_) * options_.rowBytes(),
+            (std::ssize(data_.arrivals().rows) + tokens_) * options_.rowBytes() + data_.bias.buffer.bytes,
             exchangedRows() * options_.rowBytes(),
             {{"combine", scaled(rowsIn_, options_.rowBytes()), scaled(rowsOut_, options_.rowBytes())}},
             netRows_};
@@ -129,7 +133,7 @@ class MoeWorkload final : public Workload {
     in.rows = data_.tokens.buffer.data();
     in.type = options_.type.id;
     in.hidden = options_.hidden;
-    in.quantize = options_.fp8 ? epcclQuantizeFp8Per128 : epcclQuantizeNone;
+    in.quantize = options_.quantize;
 
     epcclDispatchOut_t out = EPCCL_DISPATCH_OUT_INITIALIZER;
     out.rows = data_.received.buffer.data();
@@ -137,6 +141,8 @@ class MoeWorkload final : public Workload {
     out.scales = data_.receivedScales.buffer.data();
     out.ids = data_.receivedIds.buffer.data();
     out.weights = data_.receivedWeights.buffer.data<float>();
+    out.expertRows = data_.expertRows.buffer.data();
+    out.weightGrads = data_.products.buffer.data<float>();
     out.expertCounts = data_.expertCounts.buffer.data<int32_t>();
     out.expertOffsets = data_.expertOffsets.buffer.data<int32_t>();
     out.waitNanoseconds = rank_.waits().data<int64_t>();
@@ -146,7 +152,8 @@ class MoeWorkload final : public Workload {
   [[nodiscard]] Work combineCall(int sms) const {
     epcclCombineIn_t in = EPCCL_COMBINE_IN_INITIALIZER;
     const unsigned weights = options_.tokenWeights ? EPCCL_TOKEN_WEIGHTS : EPCCL_WEIGHTED;
-    in.flags = (data_.rankMajor() ? 0 : weights) | splitFlag();
+    in.flags = (data_.weighted() ? weights : 0) | (options_.backward ? EPCCL_WEIGHT_GRADS : 0) | splitFlag();
+    in.weightGrads = data_.slotGrads.buffer.data<float>();
     in.tokenWeights = data_.weights.data<float>();
     in.sms = sms;
     in.rows = data_.expertRows.buffer.data();
@@ -156,6 +163,8 @@ class MoeWorkload final : public Workload {
     epcclCombineOut_t out = EPCCL_COMBINE_OUT_INITIALIZER;
     out.rows = data_.results.buffer.data();
     out.tokens = tokens_;
+    out.biases[0] = data_.bias.buffer.data();
+    out.weightGrads = data_.tokenGrads.buffer.data<float>();
     out.waitNanoseconds = rank_.waits().data<int64_t>();
     return call(epcclCombine, "epcclCombine", in, out);
   }

@@ -36,6 +36,8 @@ constexpr auto kRoutings =
     std::to_array<Named<reference::Distribution>>({{"uniform", reference::Distribution::kUniform},
                                                    {"skewed", reference::Distribution::kSkewed},
                                                    {"grouped", reference::Distribution::kGrouped}});
+constexpr auto kFormats = std::to_array<Named<epcclQuantize_t>>(
+    {{"fp8", epcclQuantizeFp8Per128}, {"fp8-token", epcclQuantizeFp8PerToken}});
 constexpr auto kDevices = std::to_array<Named<epcclDevice_t>>(
     {{"auto", epcclDeviceAuto}, {"cuda", epcclDeviceCuda}, {"host", epcclDeviceHost}});
 constexpr auto kOps = std::to_array<Named<bool>>({{"moe", false}, {"alltoallv", true}});
@@ -140,7 +142,9 @@ class Parser {
     }
     resolveRanks();
     resolveSweep();
+    if (fp8_ && !given("--quantize")) options_.quantize = epcclQuantizeFp8Per128;
     refuseContradictions();
+    options_.reusePlan |= options_.backward;
     options_.direct |= options_.masking;  // as the library has it
     return options_;
   }
@@ -216,7 +220,13 @@ class Parser {
     add("--topk", "N", integer(options_.topk, 1, EPCCL_MAX_TOPK), "experts a token (8)");
     add("--max-tokens", "N", integer(options_.maxTokens, 1), "the plans' bound on tokens a rank (the batch)");
     addFlag("--reuse-plan", options_.reusePlan, "route once instead of in every dispatch");
-    addFlag("--fp8", options_.fp8, "quantise in dispatch, with a scale per 128 channels");
+    add("--quantize", "NAME", choice(options_.quantize, kFormats),
+        "in dispatch: fp8, with a scale per 128 channels, or fp8-token");
+    addFlag("--fp8", fp8_, "the same as --quantize fp8");
+    addFlag("--weighted", options_.weighted, "combine with weights in rank-major layout too");
+    addFlag("--bias", options_.bias, "add a bias in combine");
+    addFlag("--backward", options_.backward, "time the backward passes, with the weights' gradients");
+    addFlag("--registered", options_.registered, "dispatch into epcclMemAlloc memory");
     addFlag("--in-place", options_.inPlace, "combine from epcclMemAlloc memory");
     addFlag("--direct", options_.direct, "across nodes, send to each rank instead of a relay");
     addFlag("--split", options_.split, "make each call in two halves");
@@ -267,6 +277,12 @@ class Parser {
     }
   }
 
+  void refuseTogether(const char* name, std::initializer_list<const char*> others) const {
+    for (const char* other : others) {
+      if (given(name) && given(other)) fail(ncclInvalidArgument, "{} does not go with this {}", name, other);
+    }
+  }
+
   void refuseContradictions() const {
     if (options_.allToAll) {
       for (const CLI::Option* option : app_.get_options()) {
@@ -282,14 +298,22 @@ class Parser {
     if (type.id != ncclBfloat16 && type.id != ncclFloat16 && type.id != ncclFloat32) {
       fail(ncclInvalidArgument, "-d {}: combine sums only bfloat16, half and float", type.name);
     }
-    if (options_.fp8 && type.id == ncclFloat32) fail(ncclInvalidArgument, "--fp8 needs -d bfloat16 or half");
+    if (options_.quantize != epcclQuantizeNone && type.id == ncclFloat32)
+      fail(ncclInvalidArgument, "{} needs -d bfloat16 or half", fp8_ ? "--fp8" : "--quantize");
+    if (options_.quantize != epcclQuantizeFp8Per128) {
+      refuseTogether("--fp8", {"--quantize"});
+      refuseTogether("--compare", {"--quantize"});
+    }
+    refuseTogether("--backward", {"--fp8", "--quantize", "--weighted", "--token-weights"});
+    refuseTogether("--compare", {"--backward", "--weighted", "--bias"});
     if (const int64_t most = std::ranges::max(options_.tokens);
         given("--max-tokens") && most > options_.maxTokens)
       fail(ncclInvalidArgument, "--max-tokens {} is less than a batch of {} tokens", options_.maxTokens,
            most);
-    if (options_.tokenWeights && std::ranges::count(options_.layouts, epcclRankMajor) != 0)
+    if (options_.tokenWeights && !options_.weighted &&
+        std::ranges::count(options_.layouts, epcclRankMajor) != 0)
       fail(ncclInvalidArgument,
-           "--token-weights needs --layout expert or masked, which combine with weights");
+           "--token-weights needs --layout expert or masked, which combine with weights, or --weighted");
     if (options_.topk > options_.experts) {
       fail(ncclInvalidArgument, "--topk {} is more than --experts {}", options_.topk, options_.experts);
     }
@@ -302,6 +326,7 @@ class Parser {
   std::string group_;
   Options options_;
   SizeRange range_;
+  bool fp8_ = false;
   int ranks_ = 0;
   int threads_ = 1;
   int gpus_ = 1;
@@ -316,6 +341,7 @@ double Options::patienceSeconds() const {
 }
 
 std::string_view nameOf(epcclLayout_t layout) { return nameIn(kLayouts, layout); }
+std::string_view nameOf(epcclQuantize_t quantize) { return nameIn(kFormats, quantize); }
 std::string_view nameOf(reference::Distribution routing) { return nameIn(kRoutings, routing); }
 
 }  // namespace epccl::perf

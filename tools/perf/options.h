@@ -44,7 +44,11 @@ struct Options {
   reference::Distribution routing = reference::Distribution::kUniform;
   int64_t maxTokens = 0;  // of the plans; 0: each one's batch
   bool reusePlan = false;
-  bool fp8 = false;
+  epcclQuantize_t quantize = epcclQuantizeNone;
+  bool registered = false;
+  bool weighted = false;
+  bool bias = false;
+  bool backward = false;
   bool inPlace = false;
   bool split = false;
   bool tokenWeights = false;
@@ -67,6 +71,7 @@ struct Options {
 std::optional<Options> parseOptions(int argc, const char* const* argv);
 
 std::string_view nameOf(epcclLayout_t layout);
+std::string_view nameOf(epcclQuantize_t quantize);
 std::string_view nameOf(reference::Distribution routing);
 
 }  // namespace epccl::perf

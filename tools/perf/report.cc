@@ -29,6 +29,26 @@ std::string networkOf(const RankInfo& info) {
                      info.ringsOnGpu ? "GPU" : "host");
 }
 
+std::string variantsOf(const Options& options) {
+  std::string text;
+  const auto add = [&](bool applies, std::string_view words) {
+    if (applies) text += fmt::format(", {}", words);
+  };
+  add(options.reusePlan, "plan reused");
+  add(options.backward, "backward passes");
+  if (options.quantize != epcclQuantizeNone) add(true, fmt::format("{} dispatch", nameOf(options.quantize)));
+  add(options.registered, "registered output");
+  add(options.inPlace, "combine in place");
+  add(options.weighted, "weighted combine");
+  add(options.bias, "a bias");
+  add(options.split, "split calls");
+  add(options.direct, "direct between nodes");
+  add(options.tokenWeights, "weights from the tokens");
+  add(options.masking, "masking on");
+  add(options.maxTokens != 0, fmt::format("bound of {} tokens", options.maxTokens));
+  return text;
+}
+
 std::string wrongText(const Measurement& measured) {
   return measured.wrong ? std::to_string(*measured.wrong) : "N/A";
 }
@@ -96,13 +116,8 @@ void Report::printHeader() const {
       EPCCL_MAJOR, EPCCL_MINOR, EPCCL_PATCH, rank_.count(), rank_.info().nodes, options_.warmups,
       options_.iterations, options_.checks, options_.graphLaunches);
   if (!options_.allToAll) {
-    fmt::print(
-        "# hidden {}, top-{} of {} experts, {} routing{}{}{}{}{}{}{}{}\n", options_.hidden, options_.topk,
-        options_.experts, nameOf(options_.routing), options_.reusePlan ? ", plan reused" : "",
-        options_.fp8 ? ", FP8 dispatch" : "", options_.inPlace ? ", combine in place" : "",
-        options_.split ? ", split calls" : "", options_.direct ? ", direct between nodes" : "",
-        options_.tokenWeights ? ", weights from the tokens" : "", options_.masking ? ", masking on" : "",
-        options_.maxTokens != 0 ? fmt::format(", bound of {} tokens", options_.maxTokens) : "");
+    fmt::print("# hidden {}, top-{} of {} experts, {} routing{}\n", options_.hidden, options_.topk,
+               options_.experts, nameOf(options_.routing), variantsOf(options_));
   }
   fmt::print("#\n# Using devices\n");
   for (int rank = 0; rank < rank_.count(); ++rank) {
