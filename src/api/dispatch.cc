@@ -123,6 +123,10 @@ void describeRows(DispatchCall& call, const WorkspaceMap& map) {
   checkItems(in.tokens, call.common.tiling);
 }
 
+int64_t outputRowsOf(const DispatchCall& call) {
+  return call.out.capacity * (call.plan.layout == epcclMasked ? call.plan.localExperts : 1);
+}
+
 void checkRowBuffers(DispatchCall& call, const Buffers& buffers) {
   epcclDispatchIn_t& in = call.in;
   epcclDispatchOut_t& out = call.out;
@@ -147,9 +151,15 @@ void checkRowBuffers(DispatchCall& call, const Buffers& buffers) {
   buffers.allow(out.weightGrads, receives && hasFlag(call, EPCCL_SCALE_ROWS), "out->weightGrads");
   buffers.need(out.expertRows, out.weightGrads != nullptr && in.hidden > 0, "out->expertRows", elementBytes);
 
-  const int64_t outRows = out.capacity * (call.plan.layout == epcclMasked ? call.plan.localExperts : 1);
-  checkApart(in.rows, in.tokens * call.inRowBytes, out.rows, outRows * call.outRowBytes,
+  checkApart(in.rows, in.tokens * call.inRowBytes, out.rows, outputRowsOf(call) * call.outRowBytes,
              "in->rows and out->rows");
+}
+
+void findRegisteredOutput(DispatchCall& call, const memory::BufferRegistry& registry) {
+  call.registeredRows = registry.find(call.out.rows, outputRowsOf(call) * call.outRowBytes);
+  if (call.registeredRows.exists() && call.scaleCount != 0 && call.out.scalePitch == 0)
+    call.registeredScales =
+        registry.find(call.out.scales, outputRowsOf(call) * call.scaleCount * call.scaleBytes);
 }
 
 epcclDispatchIn_t routingPart(const epcclDispatchIn_t& in) {
@@ -208,6 +218,7 @@ ncclResult_t epcclDispatch(epcclPlan_t plan, const epcclDispatchIn_t* in, const 
     checkCounts(call, buffers);
     describeRows(call, plan->communicator().map());
     checkRowBuffers(call, buffers);
+    findRegisteredOutput(call, plan->communicator().registry());
     plan->dispatch(call, stream);
   });
 }

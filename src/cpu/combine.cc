@@ -20,8 +20,8 @@ HeaderTail tailFor(const Step& step, const CombineCall& call, int reader) {
   uint64_t rows = 0;
   if (reader == step.rank()) {
     rows = reinterpret_cast<uintptr_t>(call.in.rows);
-  } else if (call.registeredAddresses != nullptr) {
-    rows = call.registeredAddresses[reader] + call.registeredOffset;
+  } else if (call.registeredRows.exists()) {
+    rows = call.registeredRows.addressFor(reader);
   }
   if (rows == 0) return header;
   const int32_t first = min(plan.rankOffsets[reader], plan.state->keptTokens);

@@ -26,7 +26,7 @@ namespace {
 
 constexpr int kAutomaticSms = 24;
 constexpr uint64_t kLinkRingBytes = 14 << 20;    // covers NVLink's bandwidth x delay
-constexpr uint64_t kCachedRingBytes = 35 << 20;  // of all the ranks on one GPU, so that they stay in its L2
+constexpr uint64_t kCachedRingBytes = 30 << 20;  // of all the ranks on one GPU, so that they stay in its L2
 constexpr uint64_t kRingGranule = 4096;
 constexpr int kSharedGpuPushTokens = 48;  // beyond it, the copies for all ranks crowd one L2
 
@@ -77,7 +77,7 @@ class GpuEngine final : public Engine {
     }
     maxSms_ = sms / std::max(wiring.ranksOnDevice, 1);
     sharedGpuSms_ = wiring.ranksOnDevice > 1 ? maxSms_ / 2 * 2 : 0;
-    defaultSms_ = std::min(wiring.sms > 0 ? wiring.sms : kAutomaticSms, maxSms_);
+    comm_.defaultSms = std::min(wiring.sms > 0 ? wiring.sms : kAutomaticSms, maxSms_);
 
     const auto pushTokens = static_cast<int>(settings::integer("EPCCL_PUSH_TOKENS"));
     comm_.splitPushTokens = pushTokens >= 0 ? pushTokens : kDefaultPushTokens;
@@ -97,7 +97,7 @@ class GpuEngine final : public Engine {
     if (wiring.proxy.topology != nullptr) attachProxy(wiring.proxy);
   }
 
-  int defaultSms() const override { return defaultSms_; }
+  int defaultSms() const override { return comm_.defaultSms; }
   const char* latestKernel() const override { return latestKernel_; }
 
   void run(const DispatchCall& call, cudaStream_t stream) override { enqueue(call, stream); }
@@ -153,7 +153,7 @@ class GpuEngine final : public Engine {
 
   template <class Call>
   void enqueue(const Call& call, cudaStream_t stream) {
-    const int blocks = call.common.sms > 0 ? std::min(call.common.sms, maxSms_) : defaultSms_;
+    const int blocks = call.common.sms > 0 ? std::min(call.common.sms, maxSms_) : comm_.defaultSms;
     const KernelId kernel = chooseKernel(comm_, call);
     latestKernel_ = kKernels[kernel].name;
     if (traces_) logTrace("rank {}: kernel {} on up to {} SMs", comm_.rank, kKernels[kernel].name, blocks);
@@ -178,7 +178,6 @@ class GpuEngine final : public Engine {
   const bool traces_ = settings::choice("EPCCL_DEBUG") == "trace";  // too slow to ask in each call
   int maxSms_ = 1;
   int sharedGpuSms_ = 0;
-  int defaultSms_ = 1;
 };
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include "gpu/push/launch.h"
 #include "gpu/routing/id_counts.h"
 #include "gpu/step/masks.h"
+#include "gpu/zero_copy/launch.h"
 
 namespace epccl::gpu {
 
@@ -15,6 +16,7 @@ void preloadKernels(uint32_t sharedBytes) {
   preloadPushCombine(sharedBytes);
   preloadOneShotDispatch(sharedBytes);
   preloadOneShotCombine(sharedBytes);
+  preloadZeroCopyDispatch(sharedBytes);
   preloadPipelinedDispatch(sharedBytes);
   preloadPipelinedCombine(sharedBytes);
   preloadPipelinedAllToAll(sharedBytes);
@@ -26,6 +28,8 @@ void preloadKernels(uint32_t sharedBytes) {
 
 void launch(KernelId kernel, const DeviceComm& comm, const DispatchCall& call, const Launch& where) {
   if (kKernels[kernel].algorithm == Algorithm::kPushDispatch) return launchPush(kernel, comm, call, where);
+  if (kKernels[kernel].algorithm == Algorithm::kZeroCopyDispatch)
+    return launchZeroCopy(kernel, comm, call, where);
   if (kKernels[kernel].algorithm == Algorithm::kOneShotDispatch)
     return launchOneShot(kernel, comm, call, where);
   launchPipelined(kernel, comm, call, where);

@@ -66,13 +66,14 @@ void BufferRegistry::clear() {
   buffers_.clear();
 }
 
-RegisteredPointer BufferRegistry::find(const void* pointer) const {
+RegisteredPointer BufferRegistry::find(const void* pointer, uint64_t bytes) const {
   const auto address = reinterpret_cast<uintptr_t>(pointer);
   const std::lock_guard lock(mutex_);
   const auto above = byAddress_.upper_bound(address);
   if (above == byAddress_.begin()) return {};
   const auto& [start, buffer] = *std::prev(above);
-  if (address - start >= buffer->ownBlock()->bytes()) return {};
+  const uint64_t size = buffer->ownBlock()->bytes();
+  if (address - start >= size || bytes > size - (address - start)) return {};
   return {buffer->peerAddresses(), address - start};
 }
 

@@ -6,15 +6,9 @@
 #include <mutex>
 
 #include "memory/registered_buffer.h"
+#include "protocol/calls.h"
 
 namespace epccl::memory {
-
-// How peers reach a byte of a registered buffer: rank r finds it at peerAddresses[r] + offset. The owner adds
-// the two and sends the sum, so a peer needs no table to read or write there.
-struct RegisteredPointer {
-  const uint64_t* peerAddresses = nullptr;  // as in RegisteredBuffer
-  uint64_t offset = 0;
-};
 
 // A communicator's registered buffers. A rank cannot know when a peer will next point it into one, so it
 // keeps each peer's block mapped until that peer says, at a later allocation, that it has freed it.
@@ -30,8 +24,8 @@ class BufferRegistry {
   void free(const void* pointer);
   void clear();
 
-  // Empty unless `pointer` lies in one of this rank's blocks.
-  [[nodiscard]] RegisteredPointer find(const void* pointer) const;
+  // Empty unless `pointer`, and the `bytes` from there on, lie in one of this rank's blocks.
+  [[nodiscard]] RegisteredPointer find(const void* pointer, uint64_t bytes = 1) const;
 
  private:
   void unmapFreedBlocks(bootstrap::Bootstrap& bootstrap);

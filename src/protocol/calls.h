@@ -34,6 +34,16 @@ enum HostCountsWord : int { kCountsDemandLow, kCountsDemandHigh, kCountsTokens, 
 // In DispatchCall::in.flags, with reused routing, weights and no rows: only the plan's weights change.
 inline constexpr unsigned kWeightsOnly = 1U << 31;
 
+// How peers reach a byte of epcclMemAlloc memory. The owner works out each one's address and sends it, so a
+// peer needs no table to read or write there.
+struct RegisteredPointer {
+  const uint64_t* peerAddresses = nullptr;  // [R] of the block, in the engine's memory
+  uint64_t offset = 0;
+
+  EPCCL_HD bool exists() const { return peerAddresses != nullptr; }
+  EPCCL_HD uint64_t addressFor(int peer) const { return peerAddresses[peer] + offset; }
+};
+
 // Also epcclRoute, which moves no rows and leaves the plan undispatched.
 struct DispatchCall {
   CallCommon common;
@@ -46,6 +56,15 @@ struct DispatchCall {
   int32_t scaleBytes;
   uint32_t countsTicket;
   uint64_t* hostCounts;  // null unless asked for
+  // The output's, if the whole of each lies in epcclMemAlloc memory.
+  RegisteredPointer registeredRows;
+  RegisteredPointer registeredScales;
+
+  // Whether every row that is written, or read beside those, is whole vectors of 16 bytes.
+  EPCCL_HD bool hasAlignedOutput() const {
+    const auto experts = reinterpret_cast<uint64_t>(out.weightGrads != nullptr ? out.expertRows : nullptr);
+    return (reinterpret_cast<uint64_t>(out.rows) | experts | outRowBytes) % 16 == 0;
+  }
 };
 
 struct CombineCall {
@@ -56,11 +75,9 @@ struct CombineCall {
   int64_t rowBytes;
   // The rows could be read where they lie: rank-major, no weights or gradients, aligned to 16 bytes.
   bool readableInPlace;
-  // If they also lie in epcclMemAlloc memory: [R], each rank's address of that block, and their offset in it.
-  const uint64_t* registeredAddresses;
-  uint64_t registeredOffset;
+  RegisteredPointer registeredRows;  // if they also lie in epcclMemAlloc memory
 
-  EPCCL_HD bool peersReadInPlace() const { return readableInPlace && registeredAddresses != nullptr; }
+  EPCCL_HD bool peersReadInPlace() const { return readableInPlace && registeredRows.exists(); }
 };
 
 struct AllToAllCall {

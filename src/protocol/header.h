@@ -34,7 +34,8 @@ enum HeaderField : int {
   kFieldHigh,
   kHeaderFields,
   // Not part of the header: tells a rank whose rows were read in place that the reader has finished. Between
-  // ranks that push, with masking on: 1 if this one goes on to stage, and 0 if not.
+  // ranks that push, with masking on: 1 if this one goes on to stage, and 0 if not. In a zero-copy dispatch:
+  // how far this rank has come.
   kFieldFinished = kHeaderFields,
   // Nor is this, which a rank writes for itself when masking is on: 1 if the peer takes part in the call.
   kFieldVerdict,
@@ -45,6 +46,9 @@ enum HeaderField : int {
 // These lie below the alignment of rows that are read in place.
 enum class Pushed : uint32_t { kNothing, kRows, kSums };
 inline constexpr uint32_t kPushedMask = 3;
+
+// In the low word of a dispatch whose rank takes part in zero-copy. It has pushed nothing.
+inline constexpr uint32_t kZeroCopy = kPushedMask + 1;
 
 struct PushedCounts {
   uint16_t slots;   // for the reader

@@ -12,8 +12,9 @@ namespace {
 
 EPCCL_SUITE(Property);
 EPCCL_GPU_SUITE(Decode);
+EPCCL_GPU_SUITE(ZeroCopySteps);
 
-constexpr int64_t kRegisteredBytes = 4 << 20;
+constexpr int64_t kRegisteredBytes = 8 << 20;
 
 // Bounds the slots of all ranks times the hidden size.
 int64_t elementBudget() { return repeats(1 << 20, 1 << 17); }
@@ -92,6 +93,18 @@ TEST_P(Property, StepNumbersWrapAround) {
     run({.ranks = ranksOr(3), .environment = {{"EPCCL_FIRST_STEP", firstStep}, {"EPCCL_RING_BYTES", "64K"}}},
         randomCases(8000, 24));
   }
+}
+
+// ---- Registered outputs, which the cases above seldom have beside a large batch.
+
+TEST_P(ZeroCopySteps, OfAnySize) {
+  run({.ranks = ranksOr(4), .environment = {{"EPCCL_PHASED_KERNELS", "0"}}},
+      randomCases(15000, 200, StepKind::kZeroCopy));
+}
+
+TEST_P(ZeroCopySteps, BesideRanksThatPushOrStage) {
+  run({.ranks = ranksOr(3), .environment = {{"EPCCL_RING_BYTES", "64K"}}},
+      randomCases(16000, 160, StepKind::kZeroCopy));
 }
 
 // ---- The kernels for small batches, which the cases above seldom get on all ranks at once.

@@ -133,7 +133,7 @@ TEST(BufferRegistry, FindsEveryByteOfALiveBlockAndWhereThePeersSeeIt) {
       REQUIRE(registry.find(block + kBytes).peerAddresses == nullptr);
       for (const size_t offset : {size_t{0}, kBytes - 1}) {
         block[offset] = ++mark;
-        const memory::RegisteredPointer found = registry.find(block + offset);
+        const RegisteredPointer found = registry.find(block + offset);
         REQUIRE_EQ(found.offset, offset);
         for (int peer = 0; peer < topology.ranks(); ++peer) {
           const auto* theirs = reinterpret_cast<const char*>(found.peerAddresses[peer]);

@@ -149,7 +149,7 @@ class Layer {
                            .out = {.rows = sums_.data(), .tokens = plan_.maxTokens},
                            .rowBytes = kRowBytes,
                            .readableInPlace = inPlace,
-                           .registeredAddresses = inPlace ? addresses.data() : nullptr});
+                           .registeredRows = {inPlace ? addresses.data() : nullptr}});
   }
 
   // Each token has come back once from each of its ranks, other than `missing`.

@@ -54,7 +54,7 @@ set(many_ranks ManyRanks.* Crowd.* Property.ThirtyFive*)
 list(APPEND left_out Machines.* Racks.* ${many_ranks} ${read_the_log})
 list(JOIN left_out ":Gpu/" left_out)
 epccl_add_emulated(api_test_emulated api_test)
-target_sources(api_test_emulated PRIVATE kernel_log.cc peer_access_test.cc)
+target_sources(api_test_emulated PRIVATE kernel_log.cc late_writer_test.cc peer_access_test.cc)
 set(environment EPCCL_TEST_REQUIRE_GPU=1 EPCCL_TEST_SMALL=1 EPCCL_TEST_TIMEOUT=50)
 set(kernel_log "${CMAKE_CURRENT_BINARY_DIR}/kernel-log")
 epccl_register_tests(api_test_emulated LABEL host FILTER "Gpu/*-Gpu/${left_out}"

@@ -166,7 +166,10 @@ void Mbarrier::awaitCpAsync() {
   });
 }
 
+std::atomic<bool> tmaStoresStall = false;
+
 void startTmaStore(void* global, const void* shared, uint32_t bytes) {
+  while (tmaStoresStall) rest();
   checkShared(shared, bytes, kVectorBytes, "tmaStore");
   checkGlobal(global, bytes, kVectorBytes, "tmaStore");
   Grid& grid = *currentGrid;

@@ -82,7 +82,7 @@ void exchange(Params params) {
   if (threadIdx.x == 0) shared().loaded.init(32);
   __syncthreads();
   if (threadIdx.x < 32) {
-    cpAsync(shared().words + 4 * threadIdx.x, params.in + 4 * threadIdx.x);
+    cpAsync(shared().words + 4 * threadIdx.x, params.in + 4 * threadIdx.x, 0);
     shared().loaded.awaitCpAsync();
     shared().loaded.arrive();
     shared().loaded.wait(0);
@@ -163,9 +163,9 @@ TEST(Emulator, DiagnosesMisuse) {
     if (threadIdx.x / 32 == 1) syncGroup(1, 64);
   });
   expectDiagnosis("not initialised", [](Params) { shared().loaded.arrive(); });
-  expectDiagnosis("multiples of 16", [](Params params) { cpAsync(shared().words, params.in + 1); });
+  expectDiagnosis("multiples of 16", [](Params params) { cpAsync(shared().words, params.in + 1, 0); });
   expectDiagnosis("overruns", [](Params params) { tmaStore(params.flag + 4, shared().words, kBytes, 0); });
-  expectDiagnosis("leaves the block's shared", [](Params params) { cpAsync(&shared() + 1, params.in); });
+  expectDiagnosis("leaves the block's shared", [](Params params) { cpAsync(&shared() + 1, params.in, 0); });
   expectDiagnosis("gets signal", [](Params params) { params.flag[kWords] = 0; });
   expectDiagnosis("just outside", [](Params params) { params.in[-1] = 0; });
 }

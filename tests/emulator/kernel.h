@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -71,6 +72,9 @@ uint4 loadWholePacket(const void* from);
 void checkGlobal(const void* address, size_t bytes, size_t alignment, const char* what);
 
 // ---- Host side ----
+
+// While it is set, every thread stops before its next TMA store, as if its GPU hung.
+extern std::atomic<bool> tmaStoresStall;
 
 cudaError_t allowSharedBytes(const void* kernel, uint32_t sharedBytes);
 

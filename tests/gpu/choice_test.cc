@@ -74,18 +74,23 @@ TEST(KernelChoice, ABatchThatFitsTheRingsSkipsThePipeline) {
                 }});
 }
 
-void pushing(Case& c) { c.comm.pushTokens = kDepth; }
-
-// With each of the changes, and a threshold that the batch just meets.
+// With each of the changes, after a common one.
 template <class Call>
-void expectWhenPushing(const char* name, Call Case::*call, std::initializer_list<Change> changes) {
+void expectWith(const Change& common, const char* name, Call Case::*call,
+                std::initializer_list<Change> changes) {
   for (const Change& change : changes) {
     const auto both = [&](Case& c) {
-      pushing(c);
+      common(c);
       change(c);
     };
     EXPECT_EQ(kernelFor(call, both), name) << "for change " << &change - changes.begin();
   }
+}
+
+// With a threshold that the batch just meets.
+template <class Call>
+void expectWhenPushing(const char* name, Call Case::*call, std::initializer_list<Change> changes) {
+  expectWith([](Case& c) { c.comm.pushTokens = kDepth; }, name, call, changes);
 }
 
 TEST(KernelChoice, ABatchUpToTheThresholdIsPushed) {
@@ -161,7 +166,7 @@ TEST(KernelChoice, CombineInPlaceSkipsThePipelineAtAnySize) {
                  c.combine.plan.layout = epcclRankMajor;
                  c.combine.out.tokens = c.combine.plan.maxTokens = 4096;
                  c.combine.readableInPlace = true;
-                 c.combine.registeredAddresses = kSomeAddresses;
+                 c.combine.registeredRows = {kSomeAddresses};
                }});
 }
 
@@ -194,18 +199,68 @@ TEST(KernelChoice, NorDoesAFormat) {
   expectKernel("one_shot_dispatch_general", &Case::dispatch, formats);
 }
 
+void large(Case& c) { c.comm.oneShots = false; }
+
+TEST(KernelChoice, EachOptionOfATrainingStepHasAKernelWithoutTheOthers) {
+  expectKernel("pipelined_dispatch_options", &Case::dispatch,
+               {[](Case& c) { c.dispatch.in.flags = EPCCL_SCALE_ROWS; },
+                [](Case& c) { c.dispatch.in.flags = kWeightsOnly; }});
+  expectKernel("pipelined_combine_options", &Case::combine,
+               {[](Case& c) { c.combine.out.biases[1] = kAligned; },
+                [](Case& c) { c.combine.in.flags = EPCCL_WEIGHT_GRADS; }});
+  expectWith(large, "pipelined_dispatch_formats", &Case::dispatch,
+             {[](Case& c) { c.dispatch.in.quantize = epcclQuantizeFp8PerToken; }});
+  const Change withoutTma = [](Case& c) { c.comm.hasTma = false; };
+  expectWith(large, "pipelined_dispatch_without_tma", &Case::dispatch, {withoutTma});
+  expectWith(large, "pipelined_combine_without_tma", &Case::combine, {withoutTma});
+}
+
+TEST(KernelChoice, ALargeBatchForARegisteredOutputIsZeroCopy) {
+  const Change registered = [](Case& c) {
+    c.comm.map.bankBytes = 8 << 20;
+    c.dispatch.plan.layout = epcclRankMajor;
+    c.dispatch.in.tokens = 4096;
+    c.dispatch.registeredRows = {kSomeAddresses};
+  };
+  const auto expertMajorOn = [](int sms) -> Change {
+    return [=](Case& c) {
+      c.dispatch.plan.layout = epcclExpertMajor;
+      c.comm.defaultSms = sms;
+    };
+  };
+  const auto scales = [](Case& c) { c.dispatch.scaleCount = c.dispatch.scaleBytes = 4; };
+  expectWith(registered, "zero_copy_dispatch", &Case::dispatch,
+             {[](Case&) {}, expertMajorOn(4), [](Case& c) { c.comm.map.ranks = 72; },
+              [&](Case& c) {
+                scales(c);
+                c.dispatch.registeredScales = {kSomeAddresses};
+              }});
+  expectWith(registered, "one_shot_dispatch", &Case::dispatch,
+             {[](Case& c) { c.dispatch.in.tokens = kDepth; }});
+  expectWith(registered, "pipelined_dispatch", &Case::dispatch,
+             {scales, expertMajorOn(8), [](Case& c) { c.dispatch.common.half = Half::kFirst; },
+              [](Case& c) {
+                c.dispatch.in.tokens = 1 << 16; /* beyond a manifest */
+              }});
+  expectWith(registered, "pipelined_dispatch_general", &Case::dispatch,
+             {[](Case& c) { c.comm.map.masking = true; }, [](Case& c) { c.comm.map.linkBankBytes = 1; },
+              [](Case& c) { c.dispatch.plan.topk = 33; }});
+}
+
 TEST(KernelChoice, ACallNeverGetsAKernelThatLacksWhatItNeeds) {
-  expectKernel(
-      "pipelined_dispatch_general", &Case::dispatch,
-      {[](Case& c) { c.dispatch.plan.topk = 33; }, [](Case& c) { c.dispatch.in.rows = kOdd; },
-       [](Case& c) { c.dispatch.out.rows = kOdd; }, [](Case& c) { c.dispatch.inRowBytes += 2; },
-       [](Case& c) { c.dispatch.outRowBytes += 8; }, [](Case& c) { c.dispatch.in.flags = EPCCL_SCALE_ROWS; },
-       [](Case& c) { c.dispatch.in.flags = kWeightsOnly; }});
+  expectKernel("pipelined_dispatch_general", &Case::dispatch,
+               {[](Case& c) { c.dispatch.plan.topk = 33; }, [](Case& c) { c.dispatch.in.rows = kOdd; },
+                [](Case& c) { c.dispatch.out.rows = kOdd; }, [](Case& c) { c.dispatch.inRowBytes += 2; },
+                [](Case& c) { c.dispatch.outRowBytes += 8; },
+                [](Case& c) {
+                  c.dispatch.in.flags = EPCCL_SCALE_ROWS;
+                  c.dispatch.out.weightGrads = static_cast<float*>(kAligned);
+                  c.dispatch.out.expertRows = kOdd;
+                }});
   expectKernel("pipelined_combine_general", &Case::combine,
                {[](Case& c) { c.combine.plan.topk = 33; }, [](Case& c) { c.combine.in.rows = kOdd; },
                 [](Case& c) { c.combine.out.rows = kOdd; }, [](Case& c) { c.combine.rowBytes += 2; },
-                [](Case& c) { c.combine.out.biases[1] = kAligned; },
-                [](Case& c) { c.combine.in.flags = EPCCL_WEIGHT_GRADS; }});
+                [](Case& c) { c.combine.out.biases[1] = kOdd; }});
   expectKernel("one_shot_combine_weights", &Case::combine,
                {[](Case& c) { c.combine.in.flags = EPCCL_TOKEN_WEIGHTS; }});
   expectKernel("pipelined_combine_weights", &Case::combine, {[](Case& c) {

@@ -69,7 +69,7 @@ std::string Buffer::complaint() const {
 Block::~Block() {
   if (mirrored_.memory == nullptr) return;
   fenceGuards(false);
-  engine_.release(mirrored_);
+  engine_.release(acquired_);
 }
 
 Buffer& Block::add(const char* name, ncclDataType_t type, int64_t rows, int64_t columns) {
@@ -87,7 +87,10 @@ Buffer& Block::add(const char* name, ncclDataType_t type, int64_t rows, int64_t 
 }
 
 void Block::reset() {
-  if (mirrored_.memory == nullptr) mirrored_ = engine_.acquire(bytes_);
+  if (mirrored_.memory == nullptr) {
+    mirrored_ = acquired_ = engine_.acquire(bytes_);
+    if (!place_.empty() && bytes_ <= place_.size()) mirrored_.memory = place_.data();
+  }
   std::memset(mirrored_.image, kPoison, bytes_);
 }
 

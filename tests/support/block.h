@@ -9,6 +9,7 @@
 #include <cstring>
 #include <deque>
 #include <functional>
+#include <span>
 #include <string>
 
 #include "support/engine.h"
@@ -62,7 +63,9 @@ class Block {
   static constexpr int kNan = 0xff;
 
   // Buffers start `misalignment` elements past a multiple of 256 bytes.
-  explicit Block(Engine& engine, int misalignment = 0) : engine_(engine), misalignment_(misalignment) {}
+  // They lie in `place` if they fit there.
+  explicit Block(Engine& engine, int misalignment = 0, std::span<std::byte> place = {})
+      : engine_(engine), misalignment_(misalignment), place_(place) {}
   Block(const Block&) = delete;
   Block& operator=(const Block&) = delete;
   ~Block();
@@ -83,8 +86,10 @@ class Block {
 
   Engine& engine_;
   int misalignment_;
+  std::span<std::byte> place_;
   std::deque<Buffer> buffers_;
   size_t bytes_ = 0;
+  Mirrored acquired_;
   Mirrored mirrored_;
 };
 

@@ -62,7 +62,7 @@ Dispatch::Dispatch(Rank& rank, const RoutingPtr& routing, const DispatchOptions&
       scalePitch_(options.columnMajorScales ? arrivals().capacity + kScalePadding : 0),
       sentRow_(options.hidden * elementBytes(options.type)),
       sentScales_(outScaleCount_),
-      block_(rank.engine, options.misalignment),
+      block_(rank.engine, options.misalignment, options.place),
       deviceTokens_(block_.add("in.deviceTokens", ncclInt32, options.tokenRoom >= 0 ? 1 : 0)),
       ids_(block_.add("in.ids", options.idType, has(EPCCL_REUSE_ROUTING) ? 0 : tokens_,
                       routing->shape().topk)),

@@ -38,6 +38,7 @@ struct DispatchOptions {
   bool dotProducts = false;  // with EPCCL_SCALE_ROWS
   uint32_t omitted = 0;      // a bit for each optional output that is NULL
   int misalignment = 0;
+  std::span<std::byte> place;  // for all buffers, if they fit
 };
 
 // Random numbers; if extreme, with some of any size, zeros, subnormals, infinities and NaN among them.

@@ -187,7 +187,8 @@ std::string describe(const reference::Routing& routing, int rank, const Dispatch
                d.omitted & 0x7ffU}) +
          join({"\n  scales: ", d.scaleCount, " of type ", int{d.scaleType}, ", strides ",
                static_cast<int>(d.scaleStrides), ", quantize ", int{d.quantize}, ", format ",
-               int{d.scaleFormat}, ", column-major ", d.columnMajorScales}) +
+               int{d.scaleFormat}, ", column-major ", d.columnMajorScales, ", registered ",
+               !d.place.empty()}) +
          join({"\n  combine: flags ", c.flags, ", type ", int{c.type}, ", H ", c.hidden, ", sms ", c.sms,
                ", biases ", c.biases[0], c.biases[1], ", misaligned ", c.misalignment, ", extreme ",
                c.extremeValues, ", shared memory ", c.rowsAt != nullptr});
@@ -200,7 +201,9 @@ RandomStep drawStep(const Rank& rank, uint64_t seed, int64_t budget, std::span<s
   reference::Shape shape = drawShape(agreed, rank.ranks);
   DispatchOptions dispatch = drawDispatch(agreed);
   CombineOptions combine = drawCombine(agreed, dispatch);
-  if (decodes) keepToDecode(agreed, shape, dispatch, combine);
+  const bool isZeroCopy = kind == StepKind::kZeroCopy;
+  if (decodes || isZeroCopy) keepToDecode(agreed, shape, dispatch, combine);
+  if (isZeroCopy) dispatch.flags &= ~EPCCL_SPLIT;
   const int64_t hidden = std::max({dispatch.hidden, combine.hidden, dispatch.scaleCount});
   const auto batches = drawBatches(agreed, shape, hidden, budget, decodes ? 24 : INT32_MAX);
   const RoutingPtr unbounded = makeRouting(shape, batches);
@@ -218,8 +221,15 @@ RandomStep drawStep(const Rank& rank, uint64_t seed, int64_t budget, std::span<s
   Random own(reference::mix({seed, static_cast<uint64_t>(rank.id)}));
   drawOwnChoices(own, rank, batches[rank.id].tokens, dispatch, combine);
   if (decodes) keepOwnChoicesToDecode(own, dispatch, combine);
-  if (own.chance(0.5) && arrivals.bufferRows * combine.hidden * 4 < std::ssize(registered) - 16) {
+  const size_t half = registered.size() / 2;
+  if (own.chance(0.5) && arrivals.bufferRows * combine.hidden * 4 < static_cast<int64_t>(half) - 16) {
     combine.rowsAt = registered.data() + own.pick({0, 0, 16, decodes ? 32 : 4});
+  }
+  if (own.chance(isZeroCopy ? 0.85 : 0.5)) dispatch.place = registered.subspan(half);
+  if (isZeroCopy) {
+    dispatch.misalignment = 0;
+    if (dispatch.sms == 0) dispatch.sms = std::min(4, rank.config.sms);
+    dispatch.columnMajorScales &= own.chance(0.2);
   }
   const DispatchOptions routeOptions{
       .routeOnly = true, .sms = dispatch.sms, .idType = dispatch.idType, .tokenRoom = dispatch.tokenRoom};

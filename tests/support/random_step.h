@@ -18,8 +18,9 @@ struct RandomStep {
   CombineOptions combine;
 };
 
-// Decode steps have a few tokens, and only the options that the kernels for small batches take.
-enum class StepKind { kAny, kDecode };
+// Decode steps have a few tokens, and only the options that the kernels for small batches take. In a
+// zero-copy step most ranks have a registered output, and none an option that would stage all its rows.
+enum class StepKind { kAny, kDecode, kZeroCopy };
 
 // `registered` is from epcclMemAlloc.
 RandomStep drawStep(const Rank& rank, uint64_t seed, int64_t budget, std::span<std::byte> registered,

@@ -28,11 +28,11 @@ class DispatchChannel : public Channel {
 
   // All threads of block 0. `counts` is laid out as PlanView::sentCounts, and `linkCounts` as sentLinkCounts.
   __device__ __forceinline__ void sendCounts(const Divisor& experts, const int32_t* counts,
-                                             const int32_t* linkCounts) const {
+                                             const int32_t* linkCounts, uint32_t lowField = 0) const {
     const Team team = Team::lastWarps();
     const uint32_t places = step_.ranks() * experts.value();
     const auto fieldsFor = [&](int peer) {
-      ReaderFields fields{static_cast<uint32_t>(counts[places + peer]), 0};
+      ReaderFields fields{static_cast<uint32_t>(counts[places + peer]), lowField};
       if (isRemote(step_, peer)) {
         fields.wide = linkCounts[linkTo(step_, peer).via];
         if (step_.call().operation() == Operation::kDispatch)

@@ -11,10 +11,10 @@ inline constexpr int kBlockThreads = kBlockWarps * kLanes;
 // For syncGroup().
 enum GroupBarrier : int {
   kReadersBarrier = 1,
-  kConsumersBarrier,
   kCountersBarrier,
   kNumberingBarrier,
-  kEntryBarrier
+  kEntryBarrier,
+  kConsumersBarrier  // and one more for each further queue of the pipeline
 };
 
 // The threads of one block that share a loop.

@@ -29,6 +29,11 @@ struct Larger {
 // The whole warp: the largest value among the threads that hold a group.
 __device__ __forceinline__ float largestOfGroup(float own) { return reduce(own, Larger{}, kGroupThreads); }
 
+// The same among all lanes. Magnitudes that are not NaN order as their bits do.
+__device__ __forceinline__ float largestOfWarp(float own) {
+  return __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(own)));
+}
+
 template <class Row>
 __device__ __forceinline__ float largestOf(const Row& row) {
   float pairs[Row::kCount / 2];
@@ -63,14 +68,14 @@ __device__ __forceinline__ uint2 toFp8(const Row& row, float multiplier) {
 
 // Quantises a thread's vectors, which `load(round)` gives twice, and hands each to `store(round, bytes)`.
 // `share(largest)` turns the thread's largest magnitude into that of all threads under the same scale.
-// Vectors in registers need the loops unrolled; from memory, rolled loops spare the instruction cache.
+// Vectors in registers need the loop unrolled; from memory, a rolled loop spares the instruction cache.
 template <class Row, int kUnroll, class Load, class Share, class Store>
 __device__ __forceinline__ Fp8Scale quantizeToFp8(epcclScaleFormat_t format, Load load, Share share,
                                                   Store store) {
   float largest = 0.0F;
-#pragma unroll kUnroll
-  for (int round = 0; round < kThreadVectors; ++round)
-    largest = fmaxf(largest, largestOf(Row::unpack(load(round))));
+#pragma unroll
+  for (int round = 0; round < kThreadVectors; round += 2)
+    largest = fmaxf(largest, largestOfPair<Row>(load(round), load(round + 1)));
   const Fp8Scale scale = fp8Scale(share(largest), format);
 #pragma unroll kUnroll
   for (int round = 0; round < kThreadVectors; ++round)

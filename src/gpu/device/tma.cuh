@@ -44,8 +44,9 @@ class Mbarrier {
   uint64_t state_;
 };
 
-__device__ __forceinline__ void cpAsync(void* shared, const void* global) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(sharedAddress(shared)), "l"(global)
+__device__ __forceinline__ void cpAsync(void* shared, const void* global, uint64_t policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(sharedAddress(shared)),
+               "l"(global), "l"(policy)
                : "memory");
 }
 
@@ -60,6 +61,17 @@ __device__ __forceinline__ void tmaStore(void* global, const void* shared, uint3
 // This thread's TMA stores have read their shared memory.
 __device__ __forceinline__ void awaitTmaReads() {
   EPCCL_SM90(cuda::ptx::cp_async_bulk_wait_group_read(cuda::ptx::n32_t<0>{}));
+}
+
+// And their writes have landed.
+__device__ __forceinline__ void awaitTmaWrites() {
+  EPCCL_SM90(cuda::ptx::cp_async_bulk_wait_group(cuda::ptx::n32_t<0>{}));
+}
+
+// A hint, from SM90 on: one thread has the bytes brought into the L2.
+__device__ __forceinline__ void tmaPrefetch(const void* global, uint32_t bytes, uint64_t policy) {
+  EPCCL_SM90(asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(global),
+                          "r"(bytes), "l"(policy)));
 }
 
 // TMA runs in the async proxy. These order it after ordinary accesses that this thread has seen.

@@ -47,18 +47,16 @@ inline __device__ __noinline__ void storeOdd(std::byte* to, uint32_t bytes, uint
 }
 
 // The vector at `offset` of a row of `bytes`.
-__device__ __forceinline__ uint4 loadAt(const std::byte* row, uint32_t bytes, uint32_t offset) {
-  if (isVectorAligned(row, bytes)) return *reinterpret_cast<const uint4*>(row + offset);
-  return loadOdd(row + offset, bytes - offset);
+template <bool kAligned>
+__device__ __forceinline__ uint4 loadAt(const std::byte* row, uint32_t bytes, uint32_t offset,
+                                        uint64_t policy) {
+  return kAligned ? loadVector(row + offset, policy) : loadOdd(row + offset, bytes - offset);
 }
 
+template <bool kAligned>
 __device__ __forceinline__ void storeAt(std::byte* row, uint32_t bytes, uint32_t offset, uint4 vector,
                                         uint64_t policy) {
-  if (isVectorAligned(row, bytes)) {
-    storeVector(row + offset, vector, policy);
-  } else {
-    storeOdd(row + offset, bytes - offset, vector);
-  }
+  kAligned ? storeVector(row + offset, vector, policy) : storeOdd(row + offset, bytes - offset, vector);
 }
 
 // The whole warp, between aligned addresses of any kind.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "protocol/manifest.h"
+
 namespace epccl::gpu {
 namespace {
 
@@ -21,7 +23,7 @@ Traits needsOf(const DeviceComm& comm) {
 }
 
 Traits needsOf(const DispatchCall& call) {
-  const bool aligned = isAligned(call.in.rows, call.inRowBytes) && isAligned(call.out.rows, call.outRowBytes);
+  const bool aligned = isAligned(call.in.rows, call.inRowBytes) && call.hasAlignedOutput();
   const bool rareScales =
       call.scaleCount != 0 &&
       (call.scaleBytes != sizeof(float) ||
@@ -33,7 +35,8 @@ Traits needsOf(const DispatchCall& call) {
 
 Traits needsOf(const CombineCall& call) {
   const unsigned flags = call.in.flags;
-  const bool aligned = isAligned(call.in.rows, call.rowBytes) && isAligned(call.out.rows, 0);
+  const bool aligned = isAligned(call.in.rows, call.rowBytes) && isAligned(call.out.rows, 0) &&
+                       isAligned(call.out.biases[0], 0) && isAligned(call.out.biases[1], 0);
   const bool weightsRankRows =
       call.plan.layout == epcclRankMajor && (flags & (EPCCL_WEIGHTED | EPCCL_TOKEN_WEIGHTS)) != 0;
   const bool hasBias = call.out.biases[0] != nullptr || call.out.biases[1] != nullptr;
@@ -100,6 +103,21 @@ bool suitsPush(const DeviceComm& comm, const CombineCall& call) {
          !mayHoldPrefill(comm, call.plan);
 }
 
+// A first half waits for no peer, and so cannot learn where to write. Column-major scales would cross a link
+// four bytes at a time. In the expert layouts the copies for a token's other experts come after all the rest,
+// which only pays where the SMs are the limit.
+bool suitsZeroCopy(const DeviceComm& comm, const DispatchCall& call) {
+  const PlanView& plan = call.plan;
+  constexpr int kFewSms = 6;
+  const int sms = call.common.sms > 0 ? call.common.sms : comm.defaultSms;
+  if (plan.layout != epcclRankMajor && plan.topk > 1 && sms > kFewSms) return false;
+  const int64_t tableBytes = (32 << 10) + int64_t{comm.map.ranks} * (160 + 20 * plan.localExperts);
+  return call.registeredRows.exists() && (call.scaleCount == 0 || call.registeredScales.exists()) &&
+         call.common.half == Half::kWhole && call.inRowBytes != 0 && plan.topk <= kWarpLanes &&
+         tableBytes + kMaxRecordBytes <= comm.sharedBytes &&
+         call.in.tokens <= ManifestMap::make(comm.map, plan.topk, plan.localExperts).maxTokens;
+}
+
 // `largest` is the call with the batch for which there is room.
 template <class Call>
 bool peerMayStage(const DeviceComm& comm, const Call& largest) {
@@ -146,6 +164,7 @@ InboxCells inboxCellsOf(const DeviceComm& comm, const CombineCall& call) {
 KernelId chooseKernel(const DeviceComm& comm, const DispatchCall& call) {
   return firstWith(needsOf(comm) | needsOf(call), [&](Algorithm algorithm) {
     return algorithm == Algorithm::kPipelinedDispatch ||
+           (algorithm == Algorithm::kZeroCopyDispatch && suitsZeroCopy(comm, call)) ||
            (algorithm == Algorithm::kPushDispatch && suitsPush(comm, call)) ||
            (algorithm == Algorithm::kOneShotDispatch && suitsOneShot(comm, call));
   });

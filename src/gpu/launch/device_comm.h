@@ -19,7 +19,8 @@ struct DeviceComm {
   bool oneShots;            // small batches may skip the pipeline
   int32_t pushTokens;       // and those up to this size may be pushed
   int32_t splitPushTokens;  // or this size, in a split call
-  uint32_t sharedBytes;     // the most that a block may opt in to
+  int32_t defaultSms;
+  uint32_t sharedBytes;  // the most that a block may opt in to
 
   std::byte* own;  // this rank's workspace
   std::byte* const*

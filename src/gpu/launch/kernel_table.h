@@ -29,6 +29,7 @@ enum class Algorithm : uint8_t {
   kPushCombine,
   kOneShotDispatch,
   kOneShotCombine,
+  kZeroCopyDispatch,
   kPipelinedDispatch,
   kPipelinedCombine,
   kPipelinedAllToAll
@@ -46,7 +47,11 @@ inline constexpr Kernel kKernels[] = {
     {"push_dispatch_general", Algorithm::kPushDispatch, kAnyNode | kRareFormats},
     {"one_shot_dispatch", Algorithm::kOneShotDispatch, 0},
     {"one_shot_dispatch_general", Algorithm::kOneShotDispatch, kAnyNode | kNetwork | kRareFormats},
+    {"zero_copy_dispatch", Algorithm::kZeroCopyDispatch, kWide | kRareFormats},
     {"pipelined_dispatch", Algorithm::kPipelinedDispatch, 0},
+    {"pipelined_dispatch_formats", Algorithm::kPipelinedDispatch, kRareFormats},
+    {"pipelined_dispatch_options", Algorithm::kPipelinedDispatch, kRowOptions},
+    {"pipelined_dispatch_without_tma", Algorithm::kPipelinedDispatch, kWithoutTma},
     {"pipelined_dispatch_general", Algorithm::kPipelinedDispatch, kAllTraits},
 
     {"push_combine", Algorithm::kPushCombine, kRareWeights},
@@ -56,6 +61,8 @@ inline constexpr Kernel kKernels[] = {
     {"one_shot_combine_general", Algorithm::kOneShotCombine, kAnyNode | kNetwork | kRareWeights},
     {"pipelined_combine", Algorithm::kPipelinedCombine, 0},
     {"pipelined_combine_weights", Algorithm::kPipelinedCombine, kRareWeights},
+    {"pipelined_combine_options", Algorithm::kPipelinedCombine, kRowOptions},
+    {"pipelined_combine_without_tma", Algorithm::kPipelinedCombine, kWithoutTma},
     {"pipelined_combine_general", Algorithm::kPipelinedCombine, kAllTraits},
 
     {"pipelined_all_to_all", Algorithm::kPipelinedAllToAll, kUnaligned},

@@ -183,7 +183,7 @@ void launchPipelined(KernelId kernel, const DeviceComm& comm, const AllToAllCall
   params.pipeline.place(params.step.comm, kSenderWarps, arena);
   arena.place(params.sendOffsets, comm.map.ranks + 1);
   arena.place(params.recvOffsets, comm.map.ranks + 1);
-  params.pipeline.placeStages(tileBytes, 1, arena);
+  params.pipeline.placeStages(tileBytes, tileBytes, 1, arena);
   const int64_t tiles = max(call.sendCapacity, call.recvCapacity) * call.elementBytes / tileBytes;
   AllToAllKernels::launch(kernel, params, arena.used(), Grid::of(comm, where, tiles + comm.map.ranks),
                           where.stream);

@@ -65,7 +65,24 @@ class Combiner {
     channel_.publish(counts);
   }
 
+  __device__ __forceinline__ void consume() const {
+    withFloats(call_.in.type, [&]<class Row>(Row) {
+      pipeline_.withConsumers([&](Team team) { addTerms<Row>(pipeline_, team); });
+    });
+  }
+
  private:
+  // The rows that stream through the L2 push the plan out of it, and a cell would wait for memory twice.
+  static constexpr uint32_t kPrefetchDistance = 96;
+  __device__ __forceinline__ void prefetchFor(uint32_t pair) const {
+    if (pair >= static_cast<uint32_t>(call_.plan.maxRecvTokens) || laneId() != 0) return;
+    prefetchLine(call_.plan.recvRows + pair * topk());
+    if (rows_.hasFlag(EPCCL_WEIGHTED)) prefetchLine(call_.plan.recvWeights + pair * topk());
+    if (rows_.carriesGrads() && call_.plan.layout == epcclRankMajor &&
+        pair < static_cast<uint32_t>(step_.state().plan.keptTokens))
+      prefetchLine(call_.in.weightGrads + pair * topk());
+  }
+
   static constexpr int kBiasRound = 0;
   static constexpr int kFirstSlotRound = 1;
 
@@ -82,6 +99,7 @@ class Combiner {
     const bool weightsRow = rows_.weightsPairs();
     const auto* rows = static_cast<const std::byte*>(call_.in.rows);
     std::byte* record = channel_.outbound(source, ringItem);
+    prefetchFor(pair + kPrefetchDistance);
     Terms terms;
     bool hasRow = false;
     bool hasWeights = true;
@@ -111,6 +129,8 @@ class Combiner {
 
   // Queues the final sum for one tile of one of our tokens.
   __device__ __forceinline__ bool collect(uint32_t token, uint32_t tile, RowCounts& counts) const {
+    if (token + kPrefetchDistance < static_cast<uint32_t>(step_.state().plan.tokens) && laneId() == 0)
+      prefetchLine(call_.plan.routes + (token + kPrefetchDistance) * topk());
     const uint64_t offset = rows_.offsetOf(token, tile);
     const Job blank = blankJob(kJobReads, rows_.bytesOf(tile), rows_.zeros(),
                                static_cast<std::byte*>(call_.out.rows) + offset);
@@ -198,7 +218,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
       pipeline.run(
           [&](Worker worker) { combiner.send(worker); },
           [&](Readers readers) { combiner.read(readers, weights == TokenWeights::Outcome::kHasHeaders); },
-          [&] { withFloats(call.in.type, [&]<class Row>(Row) { addTerms<Row>(pipeline); }); });
+          [&] { combiner.consume(); });
     }
     inPlace.close();
   }
@@ -225,7 +245,7 @@ void launchPipelined(KernelId kernel, const DeviceComm& comm, const CombineCall&
   params.pipeline.place(params.step.comm, kSenderWarps, arena);
   params.rows.place(comm.map, call.plan, arena);
   params.inPlace.place(comm.map, arena);
-  params.pipeline.placeStages(tiling.tileBytes, 1, arena);
+  params.pipeline.placeStages(tiling.tileBytes, tiling.tileBytes, 1, arena);
   CombineKernels::launch(kernel, params, arena.used(), Grid::of(comm, where, call.plan, tiling.tiles),
                          where.stream);
 }

@@ -6,7 +6,13 @@
 //
 // A job is queued only once it needs nothing from any peer, so the queue always drains, and nobody who
 // moves data ever stalls on a link's round trip or on a fence.
+//
+// A job takes its consumers about as long however short its tile. So where half or a quarter of them can hold
+// a tile, they split into two or four queues, which the producers fill in turn.
 #pragma once
+
+#include <algorithm>
+#include <bit>
 
 #include "gpu/channel/channel.cuh"
 #include "gpu/channel/cursors.cuh"
@@ -25,8 +31,9 @@ inline constexpr int kRelayWarps = 2;  // the first readers, where rows pass thr
 inline constexpr int kConsumerThreads = kConsumerWarps * kLanes;
 static_assert(kMaxTileBytes == kConsumerThreads * sizeof(Vectors), "the consumers hold a whole tile");
 
-inline constexpr uint32_t kMaxStages = 32;
-inline constexpr uint32_t kCommits = 16;  // staged tiles that may await the signal warp
+inline constexpr uint32_t kMaxQueues = 4;
+inline constexpr uint32_t kMaxStages = 32;  // of all queues
+inline constexpr uint32_t kCommits = 16;    // staged tiles that may await the signal warp
 
 enum JobFlag : uint8_t {
   kJobReads = 1,    // from a ring or a peer's rows, rather than for our ring
@@ -35,7 +42,7 @@ enum JobFlag : uint8_t {
   kJobLast = 8,     // of a sum
   kJobDirect = 16,  // at an odd address, so it is not loaded: the consumers read it where it is
   kJobStop = 32,
-  kJobPinned = 64,  // `consumer` was chosen by the producer
+  kJobPinned = 64,  // `consumer` was chosen by the producer; such tiles are too long for several queues
   kJobShared = 128  // other ranks read the same bytes
 };
 
@@ -61,7 +68,7 @@ struct PipelineState {
   Mbarrier commitDue[kCommits];
   uint32_t laps[kMaxStages];  // jobs that each stage has been given
   Wire::Load loads[kMaxStages];
-  uint32_t jobsReserved;
+  uint32_t jobsReserved[kMaxQueues];
   uint32_t commitsReserved;
   uint32_t commitsPosted;
   uint32_t producersDone;
@@ -76,7 +83,9 @@ class Pipeline {
     SharedArray<std::byte> stages;
     Divisor signalsPerCommit;
     uint32_t stageBytes;
-    Divisor stageCount;
+    uint32_t queues;
+    uint32_t queueWarps;  // consumers of each
+    Divisor queueStages;
     int32_t senders;  // producer warps; the rest are readers
 
     // First, since this part is in use from the kernel's start. Relays take the place of some `senderWarps`.
@@ -86,13 +95,26 @@ class Pipeline {
       arena.place(cursors, size_t{kProducerWarps} * PeerCursors::perWarp(comm.map.ranks));
     }
 
-    // Last, since the stages take what is left.
-    void placeStages(uint32_t tileBytes, int signalsPerTile, SharedArena& arena) {
+    // Last, since the stages take what is left. A job loads up to `loadedBytes`, of which the consumers
+    // together handle up to `tileBytes`.
+    void placeStages(uint32_t tileBytes, uint32_t loadedBytes, int signalsPerTile, SharedArena& arena) {
       signalsPerCommit = Divisor(signalsPerTile);
       arena.place(signals, size_t{kCommits} * signalsPerTile);
-      stageBytes = max(tileBytes, SharedArena::kStageAlignment);
-      stageCount = Divisor(arena.placeStages(stages, stageBytes, kMaxStages));
+      stageBytes = max(loadedBytes, SharedArena::kStageAlignment);
+      const uint32_t count = arena.placeStages(stages, stageBytes, kMaxStages);
+      constexpr uint32_t kFewestStages = 4;
+      queues = std::bit_floor(
+          std::clamp(min(kMaxTileBytes / max(tileBytes, 1U), count / kFewestStages), 1U, kMaxQueues));
+      queueWarps = kConsumerWarps / queues;
+      queueStages = Divisor(count / queues);
     }
+
+    uint32_t stagesInAll() const { return queues * queueStages.value(); }
+  };
+
+  struct Place {
+    uint32_t queue;
+    uint32_t index;
   };
 
   __device__ Pipeline(const Channel& channel, const Params& params)
@@ -118,12 +140,12 @@ class Pipeline {
     PipelineState& shared = state();
     for (const int stage : {warpId(), warpId() + kBlockWarps}) {
       shared.full[stage].init(1);
-      shared.empty[stage].init(kConsumerWarps);
+      shared.empty[stage].init(params_.queueWarps);
       shared.laps[stage] = 0;
     }
-    shared.commitDue[warpId()].init(kConsumerWarps);
-    if (warpId() == 0)
-      shared.jobsReserved = shared.commitsReserved = shared.commitsPosted = shared.producersDone = 0;
+    shared.commitDue[warpId()].init(params_.queueWarps);
+    shared.jobsReserved[warpId() % kMaxQueues] = 0;
+    if (warpId() == 0) shared.commitsReserved = shared.commitsPosted = shared.producersDone = 0;
     fenceSharedForTma();  // TMA copies complete on these barriers
   }
 
@@ -150,23 +172,25 @@ class Pipeline {
     return commit;
   }
 
-  // Consecutive places in the queue.
-  __device__ __forceinline__ uint32_t reserve(uint32_t jobs) const {
-    return take(state().jobsReserved, jobs);
+  // Consecutive places in one queue.
+  __device__ __forceinline__ Place reserve(uint32_t jobs) const {
+    const uint32_t queue = ++turn_ & (params_.queues - 1);
+    return {queue, take(state().jobsReserved[queue], jobs)};
   }
 
   // Queues the jobs of these lanes in lane order, from place `first` on, each as soon as its stage is free.
-  __device__ __forceinline__ void push(uint32_t first, uint32_t lanes, Job job) const {
+  __device__ __forceinline__ void push(Place first, uint32_t lanes, Job job) const {
     PipelineState& shared = state();
     uint32_t loaded = (job.flags & kJobCredits) != 0 ? roundUp<uint32_t>(job.bytes, kVectorBytes) : job.bytes;
     if (step_.has(kUnaligned) && !isVectorAligned(job.from, loaded)) {
       job.flags |= kJobDirect;
       loaded = 0;
     }
-    const uint32_t place = first + __popc(lanes & lanesBelow());
-    const uint32_t lap = place / params_.stageCount;
-    const uint32_t stage = place % params_.stageCount;
-    if ((job.flags & kJobPinned) == 0) job.consumer = place % kConsumerWarps;
+    const uint32_t place = first.index + __popc(lanes & lanesBelow());
+    const uint32_t lap = place / params_.queueStages;
+    const uint32_t stage = first.queue * params_.queueStages.value() + place % params_.queueStages;
+    if ((job.flags & kJobPinned) == 0)
+      job.consumer = first.queue * params_.queueWarps + (place & (params_.queueWarps - 1));
     __syncwarp();  // each pushing lane's arrival then covers what all lanes wrote
 #pragma unroll 1
     do {
@@ -177,7 +201,8 @@ class Pipeline {
       };
       uint32_t going = 0;
       while ((going = ballot(mayGo())) == 0) relax();
-      if (!step_.usesTma()) loadByVectors(going, &shared.full[stage], stageOf(stage), job.from, loaded);
+      if (!step_.usesTma())
+        loadByVectors(going, &shared.full[stage], stageOf(stage), job.from, loaded, policyFor(job));
       if ((going >> laneId() & 1) != 0) {
         start(stage, job, loaded);
         pokeShared(shared.laps[stage], lap + 1);
@@ -206,12 +231,13 @@ class Pipeline {
     if (take(state().producersDone, 1) == kProducerWarps - 1) stop();
   }
 
-  // Each consumer warp calls `handle(job, stage)` for every job.
+  // Each consumer warp calls `handle(job, stage)` for every job of its queue.
   template <class Handle>
   __device__ __forceinline__ void serve(Handle handle) const {
     PipelineState& shared = state();
-
-    for (uint32_t stage = 0, parity = 0;;) {
+    const uint32_t firstStage = ownQueue() * params_.queueStages.value();
+    const uint32_t endStage = firstStage + params_.queueStages.value();
+    for (uint32_t stage = firstStage, parity = 0;;) {
       shared.full[stage].wait(parity);
       const Job job = shared.jobs[stage];
       shared.loads[stage].finish();
@@ -225,16 +251,32 @@ class Pipeline {
         if ((job.flags & kJobCommits) != 0) shared.commitDue[job.commit].arrive();
       }
       if ((job.flags & kJobStop) != 0) return;
-      if (++stage == params_.stageCount.value()) {
-        stage = 0;
+      if (++stage == endStage) {
+        stage = firstStage;
         parity ^= 1;
       }
     }
   }
 
+  __device__ std::byte* stageOf(uint32_t stage) const { return &params_.stages[stage * params_.stageBytes]; }
+
+  // A consumer's queue, and the threads that serve it.
+  __device__ uint32_t ownQueue() const { return warpId() * params_.queues / kConsumerWarps; }
+  __device__ Team consumers() const {
+    const uint32_t threads = params_.queueWarps * kLanes;
+    return {threadIdx.x & (threads - 1), threads};
+  }
+
+  // Calls `use(consumers())`. With one queue those are constants, which saves a sum a tenth of its
+  // instructions.
+  template <class Use>
+  __device__ __forceinline__ void withConsumers(Use use) const {
+    params_.queues == 1 ? use(Team{threadIdx.x, kConsumerThreads}) : use(consumers());
+  }
+
   // Where a consumer thread's vectors lie in a tile.
-  __device__ __forceinline__ static uint32_t offsetOf(int round) {
-    return (round * kConsumerThreads + threadIdx.x) * kVectorBytes;
+  __device__ __forceinline__ static uint32_t offsetOf(Team team, int round) {
+    return (round * team.threads + team.thread) * kVectorBytes;
   }
 
   // Zeros beyond the job's bytes.
@@ -247,40 +289,41 @@ class Pipeline {
   }
 
   // Anything beyond the job's bytes, which is never stored.
-  __device__ __forceinline__ Vectors load(const Job& job, const std::byte* stage) const {
+  __device__ __forceinline__ Vectors load(Team team, const Job& job, const std::byte* stage) const {
     Vectors vectors;
     if (step_.has(kUnaligned) && (job.flags & kJobDirect) != 0) [[unlikely]] {
 #pragma unroll
       for (int round = 0; round < kThreadVectors; ++round)
-        vectors.of[round] = vectorAt(job, stage, offsetOf(round));
+        vectors.of[round] = vectorAt(job, stage, offsetOf(team, round));
     } else {
 #pragma unroll
       for (int round = 0; round < kThreadVectors; ++round)
-        vectors.of[round] = loadSharedIf(offsetOf(round) < job.bytes, stage + offsetOf(round));
+        vectors.of[round] = loadSharedIf(offsetOf(team, round) < job.bytes, stage + offsetOf(team, round));
     }
     return vectors;
   }
 
   // Cells are padded, so the last vector for one is always stored whole.
-  __device__ __forceinline__ void store(const Job& job, const Vectors& vectors) const {
+  __device__ __forceinline__ void store(Team team, const Job& job, const Vectors& vectors) const {
     const bool toRing = (job.flags & kJobReads) == 0;
     if (!step_.has(kUnaligned) || toRing || isVectorAligned(job.to, job.bytes)) [[likely]] {
       const uint64_t policy = toRing ? ringPolicy() : rowPolicy();
 #pragma unroll
       for (int round = 0; round < kThreadVectors; ++round) {
-        if (offsetOf(round) < job.bytes) storeVector(job.to + offsetOf(round), vectors.of[round], policy);
+        if (offsetOf(team, round) < job.bytes)
+          storeVector(job.to + offsetOf(team, round), vectors.of[round], policy);
       }
     } else {
 #pragma unroll
       for (int round = 0; round < kThreadVectors; ++round) {
-        const uint32_t offset = offsetOf(round);
+        const uint32_t offset = offsetOf(team, round);
         if (offset < job.bytes) storeOdd(job.to + offset, job.bytes - offset, vectors.of[round]);
       }
     }
   }
 
   __device__ __forceinline__ void copy(const Job& job, const std::byte* stage) const {
-    store(job, load(job, stage));
+    store(consumers(), job, load(consumers(), job, stage));
   }
 
  private:
@@ -288,7 +331,6 @@ class Pipeline {
 
   __device__ int relayWarps() const { return channel_.hasRelays() ? kRelayWarps : 0; }
   __device__ PipelineState& state() const { return params_.state[0]; }
-  __device__ std::byte* stageOf(uint32_t stage) const { return &params_.stages[stage * params_.stageBytes]; }
   __device__ PendingSignal* signalsOf(uint32_t commit) const {
     return &params_.signals[commit * params_.signalsPerCommit.value()];
   }
@@ -309,16 +351,20 @@ class Pipeline {
     return fromLane(laneId() == 0 ? atomicAdd(&counter, amount) : 0, 0);
   }
 
+  __device__ static uint64_t policyFor(const Job& job) {
+    return (job.flags & kJobShared) != 0 ? ringPolicy() : rowPolicy();
+  }
+
   // The plain vector path: the whole warp loads each tile.
   __device__ __noinline__ static void loadByVectors(uint32_t lanes, Mbarrier* full, std::byte* to,
-                                                    const std::byte* from, uint32_t bytes) {
+                                                    const std::byte* from, uint32_t bytes, uint64_t policy) {
     forEachLane(lanes, [&](int lane) {
       std::byte* theirStage = fromLane(to, lane);
       const std::byte* theirTile = fromLane(from, lane);
       const uint32_t theirBytes = fromLane(bytes, lane);
-      for (uint32_t offset = laneId() * kVectorBytes; offset < theirBytes; offset += kLanes * kVectorBytes) {
-        cpAsync(theirStage + offset, theirTile + offset);
-      }
+#pragma unroll 4
+      for (uint32_t offset = laneId() * kVectorBytes; offset < theirBytes; offset += kLanes * kVectorBytes)
+        cpAsync(theirStage + offset, theirTile + offset, policy);
       fromLane(full, lane)->awaitCpAsync();
     });
     __syncwarp();
@@ -331,8 +377,7 @@ class Pipeline {
       // Ordinary stores wrote the tile, and an ordinary load acquired the peer's signal.
       fenceGlobalForTma();
       fenceSharedForTma();  // and ordinary loads, seen through `empty`, last read the stage
-      full.tmaLoad(stageOf(stage), job.from, loaded,
-                   (job.flags & kJobShared) != 0 ? ringPolicy() : rowPolicy());
+      full.tmaLoad(stageOf(stage), job.from, loaded, policyFor(job));
     }
     state().jobs[stage] = job;
     full.arrive();
@@ -342,7 +387,8 @@ class Pipeline {
     Job job{};
     job.flags = kJobStop | kJobCommits;
     job.commit = reserveCommit({{kStop}, 0}, 0);
-    push(1, job);
+#pragma unroll 1
+    for (uint32_t queue = 0; queue < params_.queues; ++queue, job.flags = kJobStop) push(1, job);
   }
 
   __device__ void signal() const {
@@ -373,6 +419,7 @@ class Pipeline {
   const StepContext& step_;
   const Channel& channel_;
   const Params& params_;
+  mutable uint32_t turn_ = warpId();  // a producer's, among the queues
 };
 
 }  // namespace epccl::gpu

@@ -24,31 +24,34 @@ class Quantizer {
         [&](int round, uint2 bytes) {
           if (offsetOf(round) < job.bytes) record.writeFp8(offsetOf(round), bytes);
         });
-    record.writeScale(threadIdx.x, perToken ? 1 : ceilDiv<uint32_t>(job.bytes, kGroupBytes), scale);
+    record.writeScale(pipeline_.consumers().thread, perToken ? 1 : ceilDiv<uint32_t>(job.bytes, kGroupBytes),
+                      scale);
   }
 
  private:
-  __device__ static uint32_t offsetOf(int round) { return groupedOffset(threadIdx.x, round); }
+  __device__ uint32_t offsetOf(int round) const { return groupedOffset(pipeline_.consumers().thread, round); }
 
   // `largest` is this thread's, in this tile.
   __device__ __forceinline__ float largestOfRow(const Job& job, float largest) {
     const uint32_t tiles = call_.common.tiling.tiles;
+    const Team team = pipeline_.consumers();
     if (tiles > 1) {
       const std::byte* row =
           static_cast<const std::byte*>(call_.in.rows) + job.item / tiles * call_.inRowBytes;
-      for (int64_t offset = threadIdx.x * kVectorBytes; offset < call_.inRowBytes;
-           offset += kConsumerThreads * kVectorBytes) {
+      for (int64_t offset = team.thread * kVectorBytes; offset < call_.inRowBytes;
+           offset += team.threads * kVectorBytes) {
         const auto bytes = static_cast<uint32_t>(min<int64_t>(kVectorBytes, call_.inRowBytes - offset));
         largest = fmaxf(largest, largestOf(Row::unpack(loadOdd(row + offset, bytes))));
       }
     }
     // Two sets of maxima take turns, so that one barrier a row is enough.
     float* maxima = warpMaxima_ + (rows_++ % 2) * kConsumerWarps;
-    largest = reduce(largest, Larger{});
+    largest = largestOfWarp(largest);
     if (laneId() == 0) maxima[warpId()] = largest;
     __syncwarp();
-    syncGroup(kConsumersBarrier, kConsumerThreads);
-    return reduce(maxima[laneId() % kConsumerWarps], Larger{}, kConsumerWarps);
+    syncGroup(kConsumersBarrier + pipeline_.ownQueue(), team.threads);
+    const uint32_t warps = team.threads / kLanes;
+    return largestOfWarp(maxima[pipeline_.ownQueue() * warps + (laneId() & (warps - 1))]);
   }
 
   const StepContext& step_;

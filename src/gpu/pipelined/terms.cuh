@@ -43,7 +43,7 @@ class Terms {
       terms_[1] = {blank.from};
     }
     uint32_t left = __popc(lanes_[0]) + __popc(lanes_[1]) + __popc(lanes_[2]);
-    uint32_t place = pipeline.reserve(left);
+    Pipeline::Place place = pipeline.reserve(left);
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       if (lanes_[round] == 0) continue;
@@ -57,7 +57,7 @@ class Terms {
       left -= __popc(lanes_[round]);
       if (left == 0 && laneId() == lastLane(lanes_[round])) job.flags |= lastFlags;
       pipeline.push(place, lanes_[round], job);
-      place += __popc(lanes_[round]);
+      place.index += __popc(lanes_[round]);
     }
   }
 
@@ -74,11 +74,11 @@ class Terms {
 
 // All consumers.
 template <class Row>
-__device__ __forceinline__ void addTerms(const Pipeline& pipeline) {
+__device__ __forceinline__ void addTerms(const Pipeline& pipeline, Team team) {
   Accumulator<Row, kThreadVectors> sum;
   bool isFirst = true;
   pipeline.serve([&](const Job& job, const std::byte* stage) {
-    Vectors vectors = pipeline.load(job, stage);
+    Vectors vectors = pipeline.load(team, job, stage);
     const bool isLast = (job.flags & kJobLast) != 0;
     // A rank-major row is its own sum.
     if (!(isFirst && isLast && job.weight == 1.0F)) {
@@ -89,7 +89,7 @@ __device__ __forceinline__ void addTerms(const Pipeline& pipeline) {
       for (int round = 0; round < kThreadVectors; ++round) vectors.of[round] = sum.rounded(round);
       sum.clear();
     }
-    pipeline.store(job, vectors);
+    pipeline.store(team, job, vectors);
   });
 }
 

@@ -75,6 +75,7 @@ class Delivery {
   __device__ bool scalesRows() const {
     return step_.has(kRowOptions) && (call_.in.flags & EPCCL_SCALE_ROWS) != 0;
   }
+  __device__ bool isAligned() const { return !step_.has(kUnaligned) || call_.hasAlignedOutput(); }
   __device__ uint32_t dataBytes(uint32_t tile) const {
     return shareOf(call_.outRowBytes, tiling_.outTileBytes, tile);
   }
@@ -90,11 +91,14 @@ class Delivery {
   // Each of these stores to the rows of `lanes`, which lie at `offset` in the output.
   __device__ __forceinline__ void copy(const Tile& tile, uint32_t lanes, int64_t offset) const {
     auto* rows = static_cast<std::byte*>(call_.out.rows);
-    if (step_.usesTma() && (!step_.has(kUnaligned) || isVectorAligned(rows, call_.outRowBytes))) [[likely]] {
+    if (step_.usesTma() && isAligned()) [[likely]] {
       if ((lanes >> laneId() & 1) != 0 && tile.bytes != 0)
         tmaStore(rows + offset, tile.data, tile.bytes, rowPolicy());
     } else {
-      forEachLane(lanes, [&](int lane) { copyByVectors(tile, rows + fromLane(offset, lane)); });
+      forEachLane(lanes, [&](int lane) {
+        std::byte* to = rows + fromLane(offset, lane);
+        isAligned() ? copyByVectors<true>(tile, to) : copyByVectors<false>(tile, to);
+      });
     }
   }
 
@@ -102,14 +106,19 @@ class Delivery {
   __device__ __forceinline__ float scale(const Tile& tile, uint32_t lanes, int64_t offset,
                                          float weight) const {
     const auto* expertRows = static_cast<const std::byte*>(call_.out.expertRows);
+    const bool hasProducts = call_.out.weightGrads != nullptr && tile.bytes != 0;
+    // A warp's own loads are too few to wait for memory.
+    if (hasProducts && step_.usesTma() && isAligned() && (lanes >> laneId() & 1) != 0)
+      tmaPrefetch(expertRows + offset, tile.bytes, plainPolicy());
     float dot = 0.0F;
     forEachLane(lanes, [&](int lane) {
       const int64_t theirs = fromLane(offset, lane);
       std::byte* to = static_cast<std::byte*>(call_.out.rows) + theirs;
-      const std::byte* expertRow =
-          call_.out.weightGrads != nullptr && tile.bytes != 0 ? expertRows + theirs : nullptr;
+      const std::byte* expertRow = hasProducts ? expertRows + theirs : nullptr;
+      const float theirWeight = fromLane(weight, lane);
       withFloats(call_.in.type, [&]<class Row>(Row) {
-        const float product = scaleTile<Row>(tile, to, expertRow, fromLane(weight, lane));
+        const float product = isAligned() ? scaleTile<Row, true>(tile, to, expertRow, theirWeight)
+                                          : scaleTile<Row, false>(tile, to, expertRow, theirWeight);
         if (laneId() == lane) dot = product;
       });
     });
@@ -118,54 +127,50 @@ class Delivery {
 
   __device__ __forceinline__ void copyScales(const std::byte* record, uint32_t tile, uint32_t lanes,
                                              int64_t first) const {
-    const uint32_t count = shareOf(call_.scaleCount, tiling_.tileScales, tile);
-#pragma unroll 1
-    for (uint32_t start = 0; start < count; start += kLanes) {
-      const uint32_t index = start + laneId();
-      const uint32_t value =
-          index < count ? loadScale(record + tiling_.scalesOffset, index, scaleBytesOf(step_, call_)) : 0;
-      const int64_t column = (int64_t{tile} * tiling_.tileScales + index) * layout_.scaleStride();
-      forEachLane(lanes, [&](int lane) {
-        const int64_t theirs = fromLane(first, lane);
-        if (index < count) storeScale(call_.out.scales, theirs + column, scaleBytesOf(step_, call_), value);
-      });
-    }
+    first += int64_t{tile} * tiling_.tileScales * layout_.scaleStride();
+    std::byte* to =
+        static_cast<std::byte*>(call_.out.scales) + max<int64_t>(first, 0) * scaleBytesOf(step_, call_);
+    spreadScales(step_, call_, record + tiling_.scalesOffset, tile, lanes, to, layout_.scaleStride());
   }
 
+  template <bool kAligned>
   __device__ __noinline__ static void copyByVectors(const Tile tile, std::byte* to) {
+    const uint64_t policy = rowPolicy();
 #pragma unroll 4
-    for (uint32_t offset = laneId() * kVectorBytes; offset < tile.bytes; offset += kLanes * kVectorBytes) {
-      storeAt(to, tile.bytes, offset, *reinterpret_cast<const uint4*>(tile.data + offset), rowPolicy());
-    }
+    for (uint32_t offset = laneId() * kVectorBytes; offset < tile.bytes; offset += kLanes * kVectorBytes)
+      storeAt<kAligned>(to, tile.bytes, offset, loadSharedIf(true, tile.data + offset), policy);
   }
 
-  // Backward of a weighted combine.
-  template <class Row>
+  // Backward of a weighted combine. Each lane adds its products in the order of their columns.
+  template <class Row, bool kAligned>
   __device__ __noinline__ static float scaleTile(const Tile tile, std::byte* to, const std::byte* expertRow,
                                                  float weight) {
-    constexpr int kBatch = 4;  // loads in flight
+    constexpr int kBatch = kAligned ? 7 : 2;  // loads in flight
     constexpr uint32_t kStride = kLanes * kVectorBytes;
+    const uint64_t policy = rowPolicy();
     float dot = 0.0F;
+#pragma unroll 1
     for (uint32_t first = laneId() * kVectorBytes; first < tile.bytes; first += kBatch * kStride) {
       uint4 expert[kBatch] = {};
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const uint32_t offset = first + i * kStride;
-        if (expertRow != nullptr && offset < tile.bytes) expert[i] = loadAt(expertRow, tile.bytes, offset);
+        if (expertRow != nullptr && offset < tile.bytes)
+          expert[i] = loadAt<kAligned>(expertRow, tile.bytes, offset, policy);
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const uint32_t offset = first + i * kStride;
         if (offset >= tile.bytes) break;
         // The sender padded the last vector with zeros.
-        Row row = Row::unpack(*reinterpret_cast<const uint4*>(tile.data + offset));
+        Row row = Row::unpack(loadSharedIf(true, tile.data + offset));
         const Row other = Row::unpack(expert[i]);
 #pragma unroll
         for (int element = 0; element < Row::kCount; ++element) {
           dot = __fmaf_rn(row.values[element], other.values[element], dot);
           row.values[element] *= weight;
         }
-        storeAt(to, tile.bytes, offset, row.pack(), rowPolicy());
+        storeAt<kAligned>(to, tile.bytes, offset, row.pack(), policy);
       }
     }
     return reduce(dot, [](float a, float b) { return a + b; });

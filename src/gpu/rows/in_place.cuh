@@ -50,9 +50,8 @@ class InPlaceRows {
         return ReaderFields{rows_.leadTokensTo(reader), 0, items};
       }
       const int32_t first = rows_.firstPairOf(reader);
-      const uint64_t rows = reader == step_.rank()
-                                ? reinterpret_cast<uint64_t>(call_.in.rows)
-                                : call_.registeredAddresses[reader] + call_.registeredOffset;
+      const uint64_t rows = reader == step_.rank() ? reinterpret_cast<uint64_t>(call_.in.rows)
+                                                   : call_.registeredRows.addressFor(reader);
       return ReaderFields{static_cast<uint32_t>(max(0, step_.state().plan.keptTokens - first)),
                           rows + first * call_.rowBytes};
     });

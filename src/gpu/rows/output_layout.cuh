@@ -120,24 +120,31 @@ class OutputLayout : public OutputRules {
     }
   }
 
-  // `pushedTokens` is PlanState's, unless rows are dropped.
-  __device__ __forceinline__ void publishDemand(uint32_t pushedTokens) const {
+  // The whole warp, after sumCounts(): the capacity that would hold everything, and whether there is as much.
+  __device__ __forceinline__ int64_t findDemand() const {
     int32_t largest = 0;
 #pragma unroll 1
     for (int expert = laneId(); expert < experts(); expert += kLanes)
       largest = max(largest, tables_.totals[expert]);
-    largest = __reduce_max_sync(kAllLanes, largest);
+    return demand(firstPairOf(step_.ranks()), __reduce_max_sync(kAllLanes, largest), tables_.starts.get());
+  }
+  __device__ bool holds(int64_t demand) const {
+    return demand <= call_.out.capacity && firstPairOf(step_.ranks()) <= call_.plan.maxRecvTokens;
+  }
+
+  // `pushedTokens` is PlanState's, unless rows are dropped.
+  __device__ __forceinline__ void publishDemand(uint32_t pushedTokens) const {
+    const int64_t demand = findDemand();
     if (laneId() != 0) return;
 
     const int32_t pairs = firstPairOf(step_.ranks());
-    const int64_t demand = OutputRules::demand(pairs, largest, tables_.starts.get());
     if (call_.out.demand != nullptr) *call_.out.demand = demand;
     tellHost(kCountsDemandLow, static_cast<uint32_t>(demand));
     tellHost(kCountsDemandHigh, static_cast<uint32_t>(demand >> 32));
     tellHost(kCountsTokens, pairs);
     if (!delivers()) return;
     PlanState& plan = *call_.plan.state;
-    const bool keepsAll = demand <= call_.out.capacity && pairs <= call_.plan.maxRecvTokens;
+    const bool keepsAll = holds(demand);
     plan.dispatchedCookie = call_.plan.cookie;
     plan.keptTokens = keptTokens(pairs);
     plan.pushedTokens = keepsAll ? pushedTokens : 0;

@@ -35,7 +35,23 @@ __device__ __noinline__ float largestOfToken(const InputTile first, uint32_t row
 #pragma unroll 8
   for (uint32_t offset = laneId() * kVectorBytes; offset < rowBytes; offset += kLanes * kVectorBytes)
     largest = fmaxf(largest, largestOf(Row::unpack(*reinterpret_cast<const uint4*>(first.data + offset))));
-  return reduce(largest, Larger{});
+  return largestOfWarp(largest);
+}
+
+// The whole warp copies a tile's `scales` for each of the `lanes`, `stride` elements apart from its `to` on.
+__device__ __forceinline__ void spreadScales(const StepContext& step, const DispatchCall& call,
+                                             const std::byte* scales, uint32_t tile, uint32_t lanes,
+                                             std::byte* to, int64_t stride) {
+  const uint32_t count = shareOf(call.scaleCount, step.tiling().tileScales, tile);
+#pragma unroll 1
+  for (uint32_t start = 0; start < count; start += kLanes) {
+    const uint32_t index = start + laneId();
+    const uint32_t value = index < count ? loadScale(scales, index, scaleBytesOf(step, call)) : 0;
+    forEachLane(lanes, [&](int lane) {
+      std::byte* theirs = fromLane(to, lane);
+      if (index < count) storeScale(theirs, index * stride, scaleBytesOf(step, call), value);
+    });
+  }
 }
 
 class RecordWriter {

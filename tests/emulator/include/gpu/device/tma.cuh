@@ -21,13 +21,20 @@ class Mbarrier {
 };
 static_assert(sizeof(Mbarrier) == sizeof(uint64_t));
 
-inline void cpAsync(void* shared, const void* global) { emulator::startCpAsync(shared, global); }
+inline void cpAsync(void* shared, const void* global, uint64_t /*policy*/) {
+  emulator::startCpAsync(shared, global);
+}
 
 inline void tmaStore(void* global, const void* shared, uint32_t bytes, uint64_t /*policy*/) {
   emulator::startTmaStore(global, shared, bytes);
 }
 
 inline void awaitTmaReads() { emulator::finishTmaStores(true); }
+inline void awaitTmaWrites() { emulator::finishTmaStores(false); }
+
+inline void tmaPrefetch(const void* global, uint32_t bytes, uint64_t /*policy*/) {
+  emulator::checkGlobal(global, bytes, 16, "tmaPrefetch");
+}
 
 inline void fenceGlobalForTma() {}
 inline void fenceSharedForTma() {}
