@@ -9,6 +9,7 @@
 #include "health/rank_state.h"
 #include "health/socket_liveness.h"
 #include "net/tcp/device.h"
+#include "topology/nvlink.h"
 
 namespace epccl::comm {
 namespace {
@@ -84,8 +85,11 @@ void Fixtures::connect(memory::HandleExchange& exchange, const topology::Nodes& 
     if (nicNames_.empty()) nicNames_ = network_->nicNames();
   }
 
+  // Ranks that share a GPU divide it, whatever its links.
+  const bool hasOwnGpu = engine_.cudaDevice() >= 0 && ranksOnDevice == 1 && map_.ranks > 1;
   engine_.attach({rank_, map_, withSinks(roster, image), &status_.block(), ranksOnDevice, sms_,
-                  network_ ? network_->proxyChannel() : ProxyChannel{}});
+                  network_ ? network_->proxyChannel() : ProxyChannel{},
+                  hasOwnGpu ? topology::nvlinkRateOf(engine_.pciBusId()) : std::nullopt});
   auto liveness = allocator.sharing() == Sharing::kFabric ? connectLiveness(bootstrap, nodes)
                                                           : shareLivenessTable(exchange, nodes.topology);
   status_.rejectedCalls().restart();

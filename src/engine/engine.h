@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -33,6 +34,7 @@ struct Wiring {
   int ranksOnDevice;                       // that share this rank's GPU, itself included
   int sms;                                 // the configured default; 0: automatic
   ProxyChannel proxy;
+  std::optional<int> linkRate;  // GB/s each way of the NVLink to other GPUs; 0 without any
 };
 
 class Engine {

@@ -24,7 +24,6 @@ namespace epccl {
 namespace gpu {
 namespace {
 
-constexpr int kAutomaticSms = 24;
 constexpr uint64_t kLinkRingBytes = 14 << 20;    // covers NVLink's bandwidth x delay
 constexpr uint64_t kCachedRingBytes = 30 << 20;  // of all the ranks on one GPU, so that they stay in its L2
 constexpr uint64_t kRingGranule = 4096;
@@ -77,7 +76,8 @@ class GpuEngine final : public Engine {
     }
     maxSms_ = sms / std::max(wiring.ranksOnDevice, 1);
     sharedGpuSms_ = wiring.ranksOnDevice > 1 ? maxSms_ / 2 * 2 : 0;
-    comm_.defaultSms = std::min(wiring.sms > 0 ? wiring.sms : kAutomaticSms, maxSms_);
+    const int wanted = wiring.sms > 0 ? wiring.sms : automaticSms(wiring.linkRate, comm_.hasTma, sms);
+    comm_.defaultSms = std::min(wanted, maxSms_);
 
     const auto pushTokens = static_cast<int>(settings::integer("EPCCL_PUSH_TOKENS"));
     comm_.splitPushTokens = pushTokens >= 0 ? pushTokens : kDefaultPushTokens;

@@ -64,4 +64,21 @@ std::optional<bool> areJoinedByNvlink(const std::string& gpu, const std::string&
   return status == 0;
 }
 
+std::optional<int> nvlinkRateOf(const std::string& gpu) {
+  constexpr unsigned kMostLinks = 36;
+  constexpr int kBlackwell = 10;
+  NvmlDevice device = nvmlDeviceOf(gpu);
+  int major = 0;
+  int minor = 0;
+  if (device == nullptr || !askNvml("nvmlDeviceGetCudaComputeCapability", device, &major, &minor))
+    return std::nullopt;
+  int rate = 0;
+  for (unsigned link = 0; link < kMostLinks; ++link) {
+    int isActive = 0;
+    if (askNvml("nvmlDeviceGetNvLinkState", device, link, &isActive) && isActive != 0)
+      rate += major >= kBlackwell ? 50 : 25;
+  }
+  return rate;
+}
+
 }  // namespace epccl::topology

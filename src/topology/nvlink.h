@@ -21,4 +21,7 @@ Clique cliqueOf(const std::string& gpu);
 // Empty if NVML cannot tell, as when a container hides one of the two.
 std::optional<bool> areJoinedByNvlink(const std::string& gpu, const std::string& other);
 
+// The GB/s that the GPU's active links carry each way, or 0 without any. Empty if NVML cannot tell.
+std::optional<int> nvlinkRateOf(const std::string& gpu);
+
 }  // namespace epccl::topology

@@ -38,6 +38,18 @@ int nvmlDeviceGetP2PStatus(uintptr_t first, uintptr_t second, int /*capability*/
   return 0;
 }
 
+int nvmlDeviceGetCudaComputeCapability(uintptr_t /*device*/, int* major, int* minor) {
+  *major = 9;
+  *minor = 0;
+  return 0;
+}
+
+// Eight links, as an H800 has.
+int nvmlDeviceGetNvLinkState(uintptr_t /*device*/, unsigned link, int* isActive) {
+  *isActive = link < 8 ? 1 : 0;
+  return link < 18 ? 0 : kNotSupported;
+}
+
 int nvmlDeviceGetGpuFabricInfoV(uintptr_t device, FabricInfo* info) {
   if (info->version != 0x02000024) return kVersionMismatch;
   const char* const size = std::getenv("EPCCL_TEST_EMULATED_CLIQUE");

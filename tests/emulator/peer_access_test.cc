@@ -38,6 +38,18 @@ class Machines : public EngineTest {
 };
 EPCCL_SUITE_ON(Machines, Gpu, epcclDeviceCuda);
 
+TEST_P(Machines, TheDefaultSmBudgetFollowsTheLinks) {
+  run({.ranks = 2}, [](Rank& rank) {
+    const epcclUniqueId id = rank.newId();
+    epcclComm_t comm = nullptr;
+    epcclCommInfo_t info = EPCCL_COMM_INFO_INITIALIZER;
+    rank.quietly([&] { REQUIRE_OK(epcclCommInitRank(&comm, rank.ranks, id, rank.id, nullptr, nullptr)); });
+    REQUIRE_OK(epcclCommGetInfo(comm, &info));
+    rank.quietly([&] { REQUIRE_OK(epcclCommDestroy(comm)); });
+    REQUIRE_EQ(info.sms, 12);  // and not the 24 for links that are unknown
+  });
+}
+
 auto throughHost(const std::string& why) {
   return AllOf(HasSubstr("workspace in host memory"), HasSubstr("will pass through host memory"),
                HasSubstr(why));

@@ -56,6 +56,16 @@ void expectKernel(const char* name, Call Case::*call, std::initializer_list<Chan
     EXPECT_EQ(kernelFor(call, change), name) << "for change " << &change - changes.begin();
 }
 
+TEST(SmBudget, FollowsTheGpuAndItsLink) {
+  EXPECT_EQ(automaticSms(450, true, 132), 24) << "H100";
+  EXPECT_EQ(automaticSms(200, true, 132), 12) << "H800";
+  EXPECT_EQ(automaticSms(900, true, 148), 48) << "B200";
+  EXPECT_EQ(automaticSms(300, false, 108), 24) << "A100";
+  EXPECT_EQ(automaticSms(0, false, 142), 12) << "L40S";
+  EXPECT_EQ(automaticSms(900, true, 78), 26) << "a third of a small GPU";
+  EXPECT_EQ(automaticSms(std::nullopt, true, 132), 24);
+}
+
 TEST(KernelChoice, NamesAreUnique) {
   std::set<std::string> names;
   for (const Kernel& kernel : kKernels) EXPECT_TRUE(names.insert(kernel.name).second) << kernel.name;

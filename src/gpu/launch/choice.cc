@@ -135,6 +135,16 @@ KernelId firstWith(Traits needs, Suits suits) {
 
 }  // namespace
 
+// A staged combine moves about 19 GB/s for each SM, and two thirds of that without TMA. A rank's own rows and
+// the copies for its experts need some SMs however slow the link, and a GEMM beside it needs most.
+int automaticSms(std::optional<int> linkRate, bool hasTma, int sms) {
+  constexpr int kUsual = 24;
+  constexpr int kFewest = 12;
+  if (!linkRate) return kUsual;
+  const int needed = roundUp(ceilDiv(*linkRate, hasTma ? 19 : 13), 2);
+  return std::max(kFewest, std::min(needed, sms / 3 / 2 * 2));
+}
+
 bool fitsRings(const CombineCall& call) { return fitsRings(batchOf(call), call.common.tiling); }
 
 bool alsoStages(const DeviceComm& comm, DispatchCall call) {

@@ -2,6 +2,8 @@
 // ranks need not choose alike.
 #pragma once
 
+#include <optional>
+
 #include "gpu/launch/device_comm.h"
 #include "gpu/launch/kernel_table.h"
 
@@ -10,6 +12,9 @@ namespace epccl::gpu {
 KernelId chooseKernel(const DeviceComm& comm, const DispatchCall& call);
 KernelId chooseKernel(const DeviceComm& comm, const CombineCall& call);
 KernelId chooseKernel(const DeviceComm& comm, const AllToAllCall& call);
+
+// The SM budget that fills a link of so many GB/s each way, if that is known, on a GPU with `sms`.
+int automaticSms(std::optional<int> linkRate, bool hasTma, int sms);
 
 // Whether this rank's own tokens need no credit.
 bool fitsRings(const CombineCall& call);
