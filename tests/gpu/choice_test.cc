@@ -158,6 +158,7 @@ TEST(KernelChoice, APlansBoundMattersOnlyToACombineThatMayHoldAPrefill) {
   expectKernel("one_shot_combine", &Case::combine, {boundOf(1024), boundOf(1 << 16, epcclMasked)});
   expectWhenPushing("push_combine", &Case::combine, {boundOf(1024), boundOf(1 << 16, epcclMasked)});
   expectWhenPushing("pipelined_combine", &Case::combine, {boundOf(1025), boundOf(4096, epcclRankMajor)});
+  expectWith(boundOf(4096), "one_shot_combine", &Case::combine, {[](Case& c) { c.combine.rowBytes = 32; }});
 }
 
 TEST(KernelChoice, ALargerBatchTakesThePipeline) {

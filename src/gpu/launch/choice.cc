@@ -76,8 +76,10 @@ bool suitsOneShot(const DeviceComm& comm, const DispatchCall& call) {
 }
 
 bool suitsOneShot(const DeviceComm& comm, const CombineCall& call) {
+  constexpr int64_t kTinyRowBytes = 512;  // for which a job in the pipeline costs more than it moves
+  const bool needsPipeline = mayHoldPrefill(comm, call.plan) && call.rowBytes > kTinyRowBytes;
   return suitsOneShot(comm, call.plan, 0) && call.rowBytes != 0 &&
-         (call.peersReadInPlace() || (gpu::fitsRings(call) && !mayHoldPrefill(comm, call.plan)));
+         (call.peersReadInPlace() || (gpu::fitsRings(call) && !needsPipeline));
 }
 
 // A batch that overflows an inbox is staged after all, later than if it had not been pushed. So it must fit
