@@ -184,9 +184,10 @@ typedef struct {
   { sizeof(epcclCommStats_t), 0, 0, 0, 0, NULL }
 ncclResult_t epcclCommGetStats(epcclComm_t comm, epcclCommStats_t* stats);
 
-/* Memory that peers can read: combine takes rank-major rows from it without a copy. Allocation is
- * collective (one thread a rank), outside groups and capture; sizes may differ, and 0 gives NULL.
- * Freeing is local, once this rank's calls that use the memory have finished. */
+/* Memory that peers can reach: combine takes rank-major rows from it, and dispatch writes rows to it, without
+ * a copy. Allocation is collective (one thread a rank), outside groups and capture; sizes may differ, and 0
+ * gives NULL. Freeing is local, once this rank's calls that use the memory have finished. After a dispatch
+ * into it has failed, a late peer may still write there, so it may then only be freed. */
 ncclResult_t epcclMemAlloc(epcclComm_t comm, void** pointer, size_t bytes);
 ncclResult_t epcclMemFree(epcclComm_t comm, void* pointer);
 
