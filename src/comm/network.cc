@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "bootstrap/descriptor_limit.h"
 #include "comm/by_rank.h"
+#include "net/rail_trials.h"
 
 namespace epccl::comm {
 namespace {
@@ -59,7 +60,7 @@ Network::Network(bootstrap::Bootstrap& bootstrap, const topology::Nodes& nodes, 
   const net::Gather gather = [&](std::string_view part) { return bootstrap.gatherBytes(part); };
   const std::span own =
       nics.own().first(config.peers.empty() ? 1 : nics.own().size());  // spares need a trial
-  const auto railMap = net::RailMap::agree(nics.devices(), own, rank, config.peers, gather);
+  const auto railMap = net::agreeOnRails(nics.devices(), own, rank, config.peers, gather);
   nicNames_ = nics.names(railMap.nicsOf(rank));
   bootstrap.together([&] {
     if (memory.signals) {

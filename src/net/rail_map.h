@@ -3,26 +3,23 @@
 #pragma once
 
 #include <array>
-#include <functional>
-#include <span>
-
-#include "net/devices.h"
+#include <cstddef>
+#include <cstdint>
+#include <vector>
 
 namespace epccl::net {
 
 constexpr size_t kMostNics = 4;  // That a rank counts as its own.
 
-// Collective: every rank's part, in rank order. Parts are of one size, at most kLargestPart.
-using Gather = std::function<std::vector<std::string>(std::string_view part)>;
-constexpr size_t kLargestPart = 64;
-
 class RailMap {
  public:
+  static constexpr size_t kMaskedDevices = 64;
+
   struct Nics {
     uint16_t devices;  // In its machine's list.
     uint16_t count;
     std::array<uint16_t, kMostNics> own;  // The nearest first.
-    uint64_t passedOver = 0;              // A bit for each of the first devices that is not worth using.
+    uint64_t passedOver = 0;  // A bit for each of the first kMaskedDevices that is not worth using.
   };
   // One way between two ranks.
   struct Lane {
@@ -35,11 +32,6 @@ class RailMap {
   // rank's own.
   RailMap(std::vector<Nics> nicsOfRank, bool cross) : nicsOfRank_(std::move(nicsOfRank)), cross_(cross) {}
 
-  // Collective. `own` are indices into `devices`. Whether rails cross is EPCCL_CROSS_NIC's to say, or else is
-  // tried out. So are the NICs beyond each rank's nearest, and if one fails, none of them is used.
-  static RailMap agree(const Devices& devices, std::span<const size_t> own, int rank,
-                       std::span<const int> peers, const Gather& gather);
-
   // Never empty, and the same at both ends.
   [[nodiscard]] std::vector<Lane> lanes(int rank, int peer) const;
   // How many of its own NICs a rank uses, the nearest first.
@@ -49,14 +41,5 @@ class RailMap {
   std::vector<Nics> nicsOfRank_;
   bool cross_;
 };
-
-template <class T>
-std::vector<T> gatherValues(const Gather& gather, const T& mine) {
-  static_assert(std::is_trivially_copyable_v<T> && sizeof(T) <= kLargestPart);
-  std::vector<T> all;
-  for (const std::string& part : gather({reinterpret_cast<const char*>(&mine), sizeof mine}))
-    part.copy(reinterpret_cast<char*>(&all.emplace_back()), sizeof(T));
-  return all;
-}
 
 }  // namespace epccl::net

@@ -2,10 +2,24 @@
 
 #include <map>
 
+#include "net/devices.h"
 #include "net/interface/rma_endpoint.h"
 #include "net/rail_map.h"
 
 namespace epccl::net {
+
+// Collective: every rank's part, in rank order. Parts are of one size, at most kLargestPart.
+using Gather = std::function<std::vector<std::string>(std::string_view part)>;
+constexpr size_t kLargestPart = 64;
+
+template <class T>
+std::vector<T> gatherValues(const Gather& gather, const T& mine) {
+  static_assert(std::is_trivially_copyable_v<T> && sizeof(T) <= kLargestPart);
+  std::vector<T> all;
+  for (const std::string& part : gather({reinterpret_cast<const char*>(&mine), sizeof mine}))
+    part.copy(reinterpret_cast<char*>(&all.emplace_back()), sizeof(T));
+  return all;
+}
 
 // A rank's endpoints, one on each NIC that it uses, as one. The puts to a peer go round its lanes.
 class Rails final : public Rma {

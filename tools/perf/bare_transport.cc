@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
-#include "net/devices.h"
+#include "net/rail_trials.h"
 #include "topology/machine.h"
 
 namespace epccl::perf {
@@ -41,7 +41,7 @@ BareTransport::BareTransport(Rank& rank, const Options& options)
     return parts;
   };
   rails_ = std::make_unique<net::Rails>(
-      devices, net::RailMap::agree(devices, own, rank.index(), config.peers, gather), config);
+      devices, net::agreeOnRails(devices, own, rank.index(), config.peers, gather), config);
   rails_->connect(gather, [deadline = Deadline::after(options.patienceSeconds())](const std::string& doing) {
     deadline.check(doing);
   });
