@@ -84,7 +84,7 @@ ncclResult_t getProperties(int index, Properties* properties) {
       constexpr int kMostComms = 65536;
       const net::DeviceInfo& info = device(index).info();
       *properties = {.name = info.name.c_str(),
-                     .pciPath = info.pciPath.empty() ? nullptr : info.pciPath.c_str(),
+                     .pciPath = info.pciPath.empty() ? nullptr : device(index).cardPath().c_str(),
                      .guid = info.guid,
                      .ptrSupport = abi::kHostPointer | (info.gpuByPeerMemory ? abi::kCudaPointer : 0) |
                                    (info.gpuByDmaBuf ? abi::kDmaBufPointer : 0),

@@ -1,5 +1,7 @@
 #include "plugin/interface/connection.h"
 
+#include <unistd.h>
+
 #include "base/error.h"
 
 namespace epccl::plugin {
@@ -52,6 +54,12 @@ Request* Receiver::receive(std::span<const Buffer> group) {
          group.size());
   }
   return post(group);
+}
+
+Device::Device(std::shared_ptr<net::Device> nic) : nic_(std::move(nic)), cardPath_(info().pciPath) {
+  // A virtual machine may be given a later function alone.
+  if (!cardPath_.empty()) cardPath_.back() = '0';
+  if (access(cardPath_.c_str(), F_OK) != 0) cardPath_ = info().pciPath;
 }
 
 void failOversized(const Connection& connection, size_t bytes, size_t room) {

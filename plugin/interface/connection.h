@@ -119,13 +119,15 @@ class Receiver : public Connection {
 // The two-sided use of one of the library's devices. Its connections keep it alive.
 class Device : public std::enable_shared_from_this<Device> {
  public:
-  explicit Device(std::shared_ptr<net::Device> nic) : nic_(std::move(nic)) {}
+  explicit Device(std::shared_ptr<net::Device> nic);
   Device(const Device&) = delete;
   Device& operator=(const Device&) = delete;
   virtual ~Device() = default;
 
   [[nodiscard]] const net::DeviceInfo& info() const { return nic_->info(); }
   [[nodiscard]] const SocketAddress& listenAddress() const { return nic_->listenAddress(); }
+  // The PCI path of its card's first function, by which NCCL knows that two ports share a PCIe link.
+  [[nodiscard]] const std::string& cardPath() const { return cardPath_; }
   // Buffers in one receive.
   [[nodiscard]] virtual size_t largestGroup() const = 0;
 
@@ -139,6 +141,7 @@ class Device : public std::enable_shared_from_this<Device> {
 
  private:
   std::shared_ptr<net::Device> nic_;
+  std::string cardPath_;
 };
 
 // The error for a message that is longer than its buffer, which either end may be the one to notice.

@@ -1,6 +1,7 @@
 #include "plugin/interface/handshake.h"
 
 #include <bit>
+#include <cmath>
 #include <cstring>
 
 #include "base/error.h"
@@ -47,12 +48,13 @@ void checkAgreement(const Device& device, const Socket& socket, const Hello& the
 
 template <typename End>
 std::unique_ptr<End> finish(std::unique_ptr<End> end, Socket socket) {
-  socket.keepAlive(timeout());
   end->attach(std::move(socket));
   return end;
 }
 
 }  // namespace
+
+double patienceSeconds() { return settings::isSet("EPCCL_TIMEOUT") ? timeout() : HUGE_VAL; }
 
 Connector::Connector(Device& device, const ListenHandle& listenHandle, const Options& options)
     : sender_(device.makeSender(listenHandle.address, options)),
@@ -62,7 +64,12 @@ Connector::Connector(Device& device, const ListenHandle& listenHandle, const Opt
 
 bool Connector::tryStep() {
   switch (step_) {
-    case Step::kDial: socket_ = dialer_.tryFinish().value_or(Socket()); return static_cast<bool>(socket_);
+    case Step::kDial:
+      socket_ = dialer_.tryFinish().value_or(Socket());
+      if (!socket_) return false;
+      socket_.keepAlive(timeout());
+      deadline_ = Deadline::after(patienceSeconds());
+      return true;
     case Step::kSendHello: return trySend(socket_, hello_, moved_);
     case Step::kHear:
       if (!tryReceive(socket_, hello_, moved_)) return false;
@@ -135,8 +142,9 @@ bool Acceptor::tryStep(Caller& caller) {
 }
 
 std::unique_ptr<Receiver> Acceptor::poll() {
-  if (!deadline_) deadline_ = Deadline::after(timeout());
+  if (!deadline_) deadline_ = Deadline::after(patienceSeconds());
   if (std::optional<Socket> admitted = listener_.tryAccept()) {
+    admitted->keepAlive(timeout());
     callers_.push_back({.socket = std::move(*admitted)});
   }
   for (size_t turns = callers_.size(); turns > 0; --turns) {

@@ -13,8 +13,12 @@
 //                              <- hello with its details, or a refusal
 //   tests the paths; "ready"   ->
 //
-// Either end gives up EPCCL_TIMEOUT after it was first polled.
 namespace epccl::plugin {
+
+// How long either end waits for the other to begin. NCCL connects at a pair's first message, and its own
+// transports wait for a rank that is late, as one is that writes a checkpoint. So there is no limit unless
+// EPCCL_TIMEOUT is set.
+double patienceSeconds();
 
 struct Hello {
   static constexpr uint64_t kMagic = 0x74656e6c63637065;  // "epcclnet"

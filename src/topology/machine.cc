@@ -56,15 +56,33 @@ Remoteness remoteness(hwloc_topology_t topology, hwloc_obj_t a, hwloc_obj_t b) {
   return {hostBridge ? Distance::kHostBridge : Distance::kPciSwitch, climb};
 }
 
+// A virtual machine's flat PCI tree makes everything look near, so a device that the file leaves out must not
+// beat one that it places.
+Remoteness remoteness(hwloc_topology_t topology, const TopologyFile& file, const std::string& gpu,
+                      const std::string& nic) {
+  const Remoteness seen = remoteness(topology, findDevice(topology, gpu), findDevice(topology, nic));
+  const auto ours = file.find(gpu);
+  const auto theirs = file.find(nic);
+  if (ours == file.end()) return seen;
+  if (theirs == file.end()) return {std::max(seen.first, Distance::kNumaNode), SIZE_MAX};
+  const std::vector<int>& path = ours->second.path;
+  const auto shared =
+      static_cast<size_t>(std::ranges::mismatch(path, theirs->second.path).in1 - path.begin());
+  return {shared == 0   ? Distance::kMachine
+          : shared == 1 ? Distance::kNumaNode
+                        : Distance::kPciSwitch,
+          path.size() - shared};
+}
+
 struct Nearest {
   Distance distance;
   std::vector<size_t> nics;
 };
 
-Nearest nearestNics(hwloc_topology_t topology, const std::string& gpu, std::span<const std::string> nics) {
+Nearest nearestNics(hwloc_topology_t topology, const TopologyFile& file, const std::string& gpu,
+                    std::span<const std::string> nics) {
   std::vector<Remoteness> all;
-  for (const std::string& nic : nics)
-    all.push_back(remoteness(topology, findDevice(topology, gpu), findDevice(topology, nic)));
+  for (const std::string& nic : nics) all.push_back(remoteness(topology, file, gpu, nic));
   const Remoteness best = *std::min_element(all.begin(), all.end());
   Nearest nearest{best.first, {}};
   for (size_t nic = 0; nic < all.size(); ++nic) {
@@ -108,7 +126,7 @@ std::vector<Pairing> Machine::pair(std::span<const std::string> gpus,
                                    std::span<const std::string> nics) const {
   if (nics.empty()) fail(ncclInvalidArgument, "there is no NIC to pair the GPUs with");
   std::vector<Nearest> nearest;
-  for (const std::string& gpu : gpus) nearest.push_back(nearestNics(topology_.get(), gpu, nics));
+  for (const std::string& gpu : gpus) nearest.push_back(nearestNics(topology_.get(), file_, gpu, nics));
 
   // In a tree, two GPUs' candidates are disjoint or nested. Serving the choosiest first is then the most
   // even.
@@ -140,7 +158,10 @@ std::vector<Pairing> Machine::pair(std::span<const std::string> gpus,
 }
 
 std::vector<int> Machine::cpusNear(const std::string& device, const std::vector<int>& allowed) const {
-  hwloc_obj_t object = findDevice(topology_.get(), device);
+  const auto placed = file_.find(device);
+  hwloc_obj_t object = placed != file_.end()
+                           ? hwloc_get_numanode_obj_by_os_index(topology_.get(), placed->second.numaNode)
+                           : findDevice(topology_.get(), device);
   if (object == nullptr) return allowed;
   const hwloc_const_cpuset_t local = hwloc_get_non_io_ancestor_obj(topology_.get(), object)->cpuset;
   std::vector<int> near = allowed;

@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "topology/topology_file.h"
+
 struct hwloc_topology;
 
 namespace epccl::topology {
@@ -19,8 +21,8 @@ struct Pairing {
   std::vector<size_t> spares;  // Further NICs that are as near, and that no other GPU is given.
 };
 
-// The machine as hwloc sees it. Devices are named by PCI bus id, such as "0000:3b:00.0"; one that is empty or
-// unknown is equally far from everything.
+// The machine as its topology file has it, and otherwise as hwloc sees it. Devices are named by PCI bus id,
+// such as "0000:3b:00.0"; one that is empty or unknown is equally far from everything.
 class Machine {
  public:
   static Machine discover();
@@ -42,6 +44,7 @@ class Machine {
   explicit Machine(const std::string* xml);
 
   std::shared_ptr<hwloc_topology> topology_;
+  TopologyFile file_ = readTopologyFile();
 };
 
 // The calling thread's CPU set.

@@ -33,6 +33,11 @@ TEST(Gid, PrefersRoutableRoceV2AndThenIpv4) {
   EXPECT_THAT(errorFrom(ncclSystemError, [] { chosen({}); }), HasSubstr("nic has no GID"));
 }
 
+TEST(Gid, FollowsNcclsRoceVersion) {
+  const ScopedVariable version("NCCL_IB_ROCE_VERSION_NUM", "1");
+  EXPECT_EQ(chosen({gid(2, "::ffff:10.0.0.1"), gid(3, "::ffff:10.0.0.1", kRoceV1)}), 3);
+}
+
 TEST(Gid, PrefersThisContainersAddressAndFollowsNcclsRangeAndFamily) {
   const std::vector table{gid(1, "::ffff:192.0.2.1"), gid(3, "::ffff:198.51.100.200"), gid(5, "2001:db8::1"),
                           gid(7, "2001:db8:1::1")};

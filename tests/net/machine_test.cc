@@ -137,6 +137,55 @@ TEST(Machine, GpuMemoryAsANumaNodeDoesNotSeparateAGpuFromItsNic) {
   EXPECT_THAT(pairOn(grace, ids({1}), ids({11})).distances, ElementsAre(Distance::kNumaNode));
 }
 
+// A virtual machine that shows every device on one bus, and its cloud's topology file.
+class WithFile : public testing::Test {
+ protected:
+  void TearDown() override { std::filesystem::remove(path_); }
+  [[nodiscard]] Machine guest(const std::string& text) const {
+    std::ofstream(path_) << text;
+    return machine({hostBridge(devices({1, 2, 3, 11, 12, 13})), ""});
+  }
+
+  std::string path_ = fmt::format("{}topology-{}.xml", testing::TempDir(), getpid());
+  ScopedVariable variable_{"NCCL_TOPO_FILE", path_.c_str()};
+};
+
+TEST_F(WithFile, GpusGetTheNicsThatItPutsBesideThem) {
+  const Machine server = guest(R"(<?xml version="1.0"?>
+<!-- GPU 1 -> NIC 0c, and not <pci busid="0000:0b:00.0"/> -->
+<system version="1">
+  <cpu affinity="0000ffff" numaid="0" arch="x86_64">
+    <pci busid="ffff:ff:01.0" class="0x060400" link_speed="16 GT/s">
+      <pci busid="0000:01:00.0" class="0x030200"><gpu dev="0"/></pci>
+      <pci class='0x020700'
+           busid = '0000:0C:00.0' />
+    </pci>
+    <pci busid="0000:03:00.0"/>
+  </cpu>
+  <cpu numaid="1">
+    <pci busid="ffff:ff:02.0"><pci busid="0000:02:00.0"/><pci busid="0000:0b:00.0"/></pci>
+  </cpu>
+</system>)");
+  const Result result = pairOn(server, ids({1, 2, 3}), ids({13, 11, 12}));
+  EXPECT_THAT(result.nics, ElementsAre(2, 1, 2));
+  EXPECT_THAT(result.distances, ElementsAre(Distance::kPciSwitch, Distance::kPciSwitch, Distance::kNumaNode));
+  EXPECT_THAT(pairOn(server, ids({1}), ids({11})).distances, ElementsAre(Distance::kMachine));
+  EXPECT_THAT(server.cpusNear(id(11), {0, 1, 2, 3}), ElementsAre(2, 3));
+}
+
+TEST_F(WithFile, ABadOneIsRefusedOnlyUnderOurOwnName) {
+  for (const char* text :
+       {"", "<system><cpu numaid='0'><pci busid='0000:01:00.0'>", "<cpu numaid='0'><pci/></cpu>",
+        "<pci busid='0000:01:00.0'/>", "</cpu>", "</pci>", "<cpu numaid='0", "<!-- ", "<>"}) {
+    SCOPED_TRACE(text);
+    EXPECT_THAT(pairOn(guest(text), ids({1}), ids({11})).distances, ElementsAre(Distance::kHostBridge));
+    const ScopedVariable ours("EPCCL_TOPO_FILE", path_.c_str());
+    EXPECT_THAT(errorFrom(ncclInvalidArgument, Machine::discover), testing::HasSubstr("is no topology file"));
+  }
+  const ScopedVariable missing("EPCCL_TOPO_FILE", (path_ + ".none").c_str());
+  EXPECT_THAT(errorFrom(ncclInvalidArgument, Machine::discover), testing::HasSubstr("cannot open"));
+}
+
 net::DeviceInfo nic(int bus, int gigabits, bool isInfiniBand = true,
                     net::Transport transport = net::Transport::kVerbs) {
   return {.transport = transport,

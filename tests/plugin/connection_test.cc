@@ -143,6 +143,13 @@ TEST(Connection, GivesUpConnectingAfterTheTimeOut) {
               HasSubstr("timed out after 0.05 s while connecting to 127.0.0.1"));
 }
 
+TEST(Connection, WaitsForALateRankWithoutEndUnlessTheTimeOutIsSet) {
+  const ScopedVariable timeout("EPCCL_TIMEOUT", nullptr);
+  EXPECT_GT(patienceSeconds(), 1e9);
+  timeout.set("600");
+  EXPECT_EQ(patienceSeconds(), 600);
+}
+
 // A receiver whose peer is a bare socket.
 class Tcp : public testing::Test {
  protected:

@@ -43,7 +43,9 @@ struct RmaEndpoint::Hello {
 };
 
 RmaEndpoint::RmaEndpoint(std::shared_ptr<Device> device, RmaConfig config)
-    : device_(std::move(device)), config_(std::move(config)), listener_(device_->listenAddress()) {}
+    : device_(std::move(device)), config_(std::move(config)), listener_(device_->listenAddress()) {
+  config_.flushes |= config_.memory.onGpu && settings::flag("EPCCL_FORCE_FLUSH");
+}
 
 RmaEndpoint::Hello RmaEndpoint::helloFor(int peer) {
   return {config_.rank, static_cast<uint32_t>(deviceInfo().transport), config_.targetOffset,

@@ -80,8 +80,10 @@ Gid bestOf(std::span<const Gid> table) {
   const Range range = configuredRange();
   const std::vector<Address> own = ownAddresses();
   const bool wantsIpv4 = settings::choice("EPCCL_IB_ADDR_FAMILY") == "af_inet";
+  const Gid::Kind kind =
+      settings::integer("EPCCL_IB_ROCE_VERSION_NUM") == 1 ? Gid::Kind::kRoceV1 : Gid::Kind::kRoceV2;
   return std::ranges::min(table, {}, [&](const Gid& gid) {
-    return std::tuple(!range.contains(gid.address), gid.kind != Gid::Kind::kRoceV2, gid.isLinkLocal(),
+    return std::tuple(!range.contains(gid.address), gid.kind != kind, gid.isLinkLocal(),
                       std::ranges::count(own, gid.address) == 0, gid.isIpv4() != wantsIpv4, gid.index);
   });
 }

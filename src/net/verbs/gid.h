@@ -24,10 +24,10 @@ struct Gid {
   Kind kind = Kind::kInfiniBand;
 };
 
-// On RoCE, the entry that EPCCL_IB_GID_INDEX names. Without that: within EPCCL_IB_ADDR_RANGE, RoCE v2 before
-// v1, routable before link-local, of this network namespace before another's, of EPCCL_IB_ADDR_FAMILY, then
-// the lowest index. On InfiniBand, the first that leads through routers, or else the first. `port` is for
-// errors.
+// On RoCE, the entry that EPCCL_IB_GID_INDEX names. Without that: within EPCCL_IB_ADDR_RANGE, of
+// EPCCL_IB_ROCE_VERSION_NUM, routable before link-local, of this network namespace before another's, of
+// EPCCL_IB_ADDR_FAMILY, then the lowest index. On InfiniBand, the first that leads through routers, or else
+// the first. `port` is for errors.
 Gid chooseGid(std::span<const Gid> table, const std::string& port);
 
 }  // namespace epccl::net::verbs
