@@ -1,6 +1,5 @@
 #include "net/fake_verbs.h"
 
-#include <arpa/inet.h>
 #include <endian.h>
 #include <fcntl.h>
 #include <sys/eventfd.h>
@@ -12,48 +11,21 @@
 #include <filesystem>
 #include <fstream>
 #include <mutex>
-#include <random>
 #include <thread>
 #include <utility>
 
+#include "net/fake_couriers.h"
+#include "net/fake_wire.h"
+
 namespace epccl::fake_verbs {
+
+std::mutex mutex;
+Fabric fabric;
+std::map<uint32_t, Region*> regions;
+std::map<uint32_t, Pair*> pairs;
+std::vector<HiddenWrite> hidden;
+
 namespace {
-
-using Clock = std::chrono::steady_clock;
-using Lock = std::lock_guard<std::mutex>;
-
-constexpr std::chrono::milliseconds kAtOnce{0};
-
-struct Device : ibv_device {
-  int nic;
-};
-struct Context : ibv_context {
-  int nic;
-};
-struct Channel : ibv_comp_channel {
-  ibv_cq* queue;
-};
-struct Queue : ibv_cq {
-  std::deque<ibv_wc> completions;
-  bool armed;
-};
-struct Region : ibv_mr {
-  unsigned access;
-};
-struct Work {
-  ibv_send_wr request;
-  ibv_sge local;
-  std::string inlined;
-  Clock::time_point posted;  // with its jitter
-};
-struct Pair : ibv_qp {
-  ibv_qp_attr path;
-  ibv_qp_cap limits;
-  uint32_t ece;
-  std::deque<Work> sends;
-  std::deque<std::pair<Clock::time_point, ibv_wc>> acks;
-  std::deque<std::pair<uint64_t, ibv_sge>> receives;
-};
 
 // Holds each NIC's sysfs folder, whose `device` leads to a PCI function.
 struct Sysfs {
@@ -76,151 +48,16 @@ struct Sysfs {
   std::string folder = "/tmp/fake-verbs-XXXXXX";
 };
 
-struct HiddenWrite {
-  int nic;
-  uint32_t key;
-  void* place;
-  std::string bytes;
-};
-
-std::mutex mutex;  // of all below
-Fabric fabric;
 std::deque<Device> devices;
 std::vector<Context*> contexts;
-std::map<uint32_t, Region*> regions;
-std::map<uint32_t, Pair*> pairs;
 uint32_t latestNumber = 0;
 std::string registrations;
 Counts counts;
-std::vector<HiddenWrite> hidden;
-std::mt19937 dice(1);
+Fabric (*firstFabric)() = nullptr;
+
+// Last, so that they end before what they use.
 std::jthread wire;  // delivers what was delayed
-
-int nicOf(const ibv_context* context) { return static_cast<const Context*>(context)->nic; }
-
-int readGid(int nic, uint32_t index, ibv_gid_entry& entry) {
-  const auto found = fabric.nics[nic].gids.find(index);
-  if (found == fabric.nics[nic].gids.end()) return ENODATA;
-  entry = {.gid_index = index,
-           .port_num = 1,
-           .gid_type = fabric.nics[nic].infiniBand ? IBV_GID_TYPE_IB : IBV_GID_TYPE_ROCE_V2};
-  return inet_pton(AF_INET6, found->second.c_str(), entry.gid.raw) == 1 ? 0 : EINVAL;
-}
-
-Clock::time_point nowWithJitter() { return Clock::now() + fabric.jitter * (dice() % 101) / 100; }
-
-// A NIC's LID is its number from 1. From another subnet it takes the floating LID in the NIC's GID.
-bool hasInfiniBandRoute(const ibv_ah_attr& path, int nic) {
-  const uint8_t* gid = path.grh.dgid.raw;
-  return path.is_global != 0 ? path.dlid != 0 && path.dlid == (gid[4] << 8 | gid[5]) : path.dlid == nic + 1;
-}
-
-// RoCE is routed, so a link-local address leads nowhere.
-bool hasRoute(const Pair& from, const Pair& to) {
-  const Nic& nic = fabric.nics[nicOf(to.context)];
-  if (nic.rail != fabric.nics[nicOf(from.context)].rail) return false;
-  if (nic.infiniBand) return hasInfiniBandRoute(from.path.ah_attr, nicOf(to.context));
-  const ibv_global_route& route = from.path.ah_attr.grh;
-  ibv_gid_entry entry{};
-  if (readGid(nicOf(from.context), route.sgid_index, entry) != 0 || route.dgid.raw[0] == 0xfe) return false;
-  return std::ranges::any_of(fabric.nics[nicOf(to.context)].gids, [&](const auto& gid) {
-    return readGid(nicOf(to.context), gid.first, entry) == 0 &&
-           std::memcmp(entry.gid.raw, route.dgid.raw, sizeof route.dgid.raw) == 0;
-  });
-}
-
-bool permits(const Pair& pair, const ibv_sge& range, unsigned access) {
-  if (range.length == 0) return true;
-  const auto found = regions.find(range.lkey);
-  if (found == regions.end()) return false;
-  const Region& region = *found->second;
-  const uint64_t offset = range.addr - reinterpret_cast<uintptr_t>(region.addr);
-  return region.pd == pair.pd && (region.access & access) == access && offset <= region.length &&
-         range.length <= region.length - offset;
-}
-
-void complete(ibv_cq* cq, const ibv_wc& completion) {
-  auto& queue = *static_cast<Queue*>(cq);
-  if (std::ssize(queue.completions) == queue.cqe) std::abort();  // a real one would be lost for good
-  queue.completions.push_back(completion);
-  if (std::exchange(queue.armed, false)) eventfd_write(queue.channel->fd, 1);
-}
-
-// `bytes` is read, or by an RDMA read written.
-ibv_wc_status arrive(Pair& to, const ibv_send_wr& work, void* bytes, uint32_t length) {
-  const bool reads = work.opcode == IBV_WR_RDMA_READ;
-  const bool sends = work.opcode == IBV_WR_SEND || work.opcode == IBV_WR_SEND_WITH_IMM;
-  const bool consumes = sends || work.opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
-  if (consumes && to.receives.empty()) return IBV_WC_RNR_RETRY_EXC_ERR;
-  const ibv_sge place =
-      sends ? to.receives.front().second : ibv_sge{work.wr.rdma.remote_addr, length, work.wr.rdma.rkey};
-  const unsigned access = reads   ? IBV_ACCESS_REMOTE_READ
-                          : sends ? IBV_ACCESS_LOCAL_WRITE
-                                  : IBV_ACCESS_REMOTE_WRITE;
-  if (length > place.length || !permits(to, place, access)) return IBV_WC_REM_ACCESS_ERR;
-  void* there = reinterpret_cast<void*>(place.addr);
-  const int nic = nicOf(to.context);
-  std::erase_if(hidden, [&](const HiddenWrite& write) {
-    if (reads && write.nic == nic) fabric.copy(write.place, write.bytes.data(), write.bytes.size());
-    return reads && write.nic == nic;
-  });
-  if (length != 0 && !reads && !sends && fabric.needsFlush && fabric.needsFlush(there)) {
-    HiddenWrite& write = hidden.emplace_back(HiddenWrite{nic, place.lkey, there, std::string(length, '\0')});
-    fabric.copy(write.bytes.data(), bytes, length);
-  } else if (length != 0) {
-    fabric.copy(reads ? bytes : there, reads ? there : bytes, length);
-  }
-  if (!consumes) return IBV_WC_SUCCESS;
-  ibv_wc completion{.wr_id = to.receives.front().first,
-                    .opcode = sends ? IBV_WC_RECV : IBV_WC_RECV_RDMA_WITH_IMM,
-                    .byte_len = length};
-  completion.imm_data = work.imm_data;
-  completion.wc_flags = work.opcode == IBV_WR_SEND ? 0 : IBV_WC_WITH_IMM;
-  complete(to.recv_cq, completion);
-  to.receives.pop_front();
-  return IBV_WC_SUCCESS;
-}
-
-// "Receiver not ready" is retried without end, so it stands for any "not yet".
-ibv_wc_status transmit(Pair& from, Work& work) {
-  const auto found = pairs.find(from.path.dest_qp_num);
-  if (found == pairs.end() || !hasRoute(from, *found->second)) return IBV_WC_RETRY_EXC_ERR;
-  Pair& to = *found->second;
-  const auto delay = fabric.delays.find({nicOf(from.context), nicOf(to.context)});
-  Clock::time_point due = work.posted + (delay != fabric.delays.end() ? delay->second : kAtOnce);
-  if (work.request.opcode == IBV_WR_RDMA_READ) due += fabric.readDelay.value_or(kAtOnce);
-  if (work.request.opcode <= IBV_WR_RDMA_WRITE_WITH_IMM) due += fabric.writeDelay.value_or(kAtOnce);
-  if (Clock::now() < due) return IBV_WC_RNR_RETRY_EXC_ERR;
-  const size_t packet = std::min<size_t>(work.local.length, 128U << from.path.path_mtu);
-  if (packet > fabric.largestPacket || packet > 128U << fabric.nics[nicOf(to.context)].mtu)
-    return IBV_WC_RETRY_EXC_ERR;
-  if (!work.inlined.empty()) return arrive(to, work.request, work.inlined.data(), work.local.length);
-  if (!permits(from, work.local, 0)) return IBV_WC_LOC_PROT_ERR;
-  return arrive(to, work.request, reinterpret_cast<void*>(work.local.addr), work.local.length);
-}
-
-Clock::duration ackDelayOf(const Pair& pair) {
-  const auto peer = pairs.find(pair.path.dest_qp_num);
-  if (peer == pairs.end()) return kAtOnce;
-  const auto delay = fabric.ackDelays.find({nicOf(pair.context), nicOf(peer->second->context)});
-  return delay != fabric.ackDelays.end() ? delay->second : kAtOnce;
-}
-
-void advance(Pair& pair) {
-  for (; !pair.sends.empty(); pair.sends.pop_front()) {
-    Work& work = pair.sends.front();
-    const ibv_wc_status status = pair.state == IBV_QPS_ERR ? IBV_WC_WR_FLUSH_ERR : transmit(pair, work);
-    if (status == IBV_WC_RNR_RETRY_EXC_ERR) break;
-    if (status != IBV_WC_SUCCESS) pair.state = IBV_QPS_ERR;
-    if (status != IBV_WC_SUCCESS || (work.request.send_flags & IBV_SEND_SIGNALED) != 0) {
-      pair.acks.emplace_back(nowWithJitter(),
-                             ibv_wc{.wr_id = work.request.wr_id, .status = status, .opcode = IBV_WC_SEND});
-    }
-  }
-  for (; !pair.acks.empty() && Clock::now() >= pair.acks.front().first + ackDelayOf(pair);
-       pair.acks.pop_front())
-    complete(pair.send_cq, pair.acks.front().second);
-}
+std::optional<Couriers> couriers;
 
 int postSend(ibv_qp* qp, ibv_send_wr* request, ibv_send_wr** /*refused*/) {
   const Lock lock(mutex);
@@ -299,6 +136,7 @@ Fabric Fabric::of(int nics) {
 void install(const Fabric& wanted) {
   static const Sysfs sysfs;
   wire = {};
+  couriers.reset();
   const Lock lock(mutex);
   fabric = wanted;
   registrations.clear();
@@ -311,6 +149,7 @@ void install(const Fabric& wanted) {
     sysfs.describe(device.name, fabric.nics[device.nic])
         .copy(device.ibdev_path, sizeof device.ibdev_path - 1);
   }
+  if (!fabric.folder.empty()) couriers.emplace(fabric.folder);
   if (fabric.delays.empty() && fabric.ackDelays.empty() && !fabric.writeDelay && !fabric.readDelay &&
       fabric.jitter == kAtOnce)
     return;
@@ -321,6 +160,8 @@ void install(const Fabric& wanted) {
     }
   });
 }
+
+void installOnFirstUse(Fabric (*make)()) { firstFabric = make; }
 
 void change(const std::function<void(Fabric&)>& edit) {
   const Lock lock(mutex);
@@ -363,6 +204,8 @@ int access(const char* path, int mode) noexcept {
 }
 
 ibv_device** ibv_get_device_list(int* count) {
+  static std::once_flag first;
+  if (firstFabric != nullptr) std::call_once(first, [] { install(firstFabric()); });
   *count = static_cast<int>(devices.size());
   auto** list = new ibv_device* [devices.size() + 1] {};
   for (Device& device : devices) list[device.nic] = &device;
@@ -474,7 +317,7 @@ int ibv_destroy_cq(ibv_cq* queue) { return destroy(static_cast<Queue*>(queue)); 
 
 ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* wanted) {
   const Lock lock(mutex);
-  const uint32_t number = ++latestNumber;
+  const uint32_t number = couriers ? couriers->pairNumber(++latestNumber) : ++latestNumber;
   wanted->cap.max_inline_data =
       std::min(wanted->cap.max_inline_data, fabric.nics[nicOf(pd->context)].mostInline);
   return pairs[number] = new Pair{{.context = pd->context,

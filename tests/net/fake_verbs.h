@@ -1,5 +1,5 @@
 // A stand-in for libibverbs.so.1, with NICs that lack or break what Soft-RoCE cannot, and without a guest. A
-// program that links it gets it from dlopen too. Its NICs reach only each other, within the process.
+// program that links it gets it from dlopen too. Its NICs reach only each other.
 #pragma once
 
 #include <infiniband/verbs.h>
@@ -38,16 +38,18 @@ struct Fabric {
   static Fabric of(int nics);
 
   std::vector<Nic> nics;
+  // Processes that name the same folder, and the same NICs, reach each other by sockets in it.
+  std::string folder;
   bool peerMemory = false;                                          // whether the module seems to be loaded
   size_t largestPacket = 4096;                                      // that the switch passes
   std::map<std::pair<int, int>, std::chrono::milliseconds> delays;  // from one NIC to another
   std::map<std::pair<int, int>, std::chrono::milliseconds>
-      ackDelays;  // likewise, for what has been delivered
+      ackDelays;  // likewise, for what has been delivered within a process
   std::optional<std::chrono::milliseconds> writeDelay;
   std::optional<std::chrono::milliseconds> readDelay;
   std::chrono::microseconds jitter{};  // the most that a request and its acknowledgement each take, at random
   // Where writes stay hidden until the next RDMA read on their NIC.
-  std::function<bool(const void*)> needsFlush;
+  std::function<bool(const void* place, size_t bytes)> needsFlush;
   std::function<void(void* to, const void* from, size_t bytes)> copy = std::memmove;
 };
 
@@ -64,6 +66,8 @@ Counts takeCounts();
 
 // While no NIC is open. A delay that is to be changed later must be given here, if only as 0.
 void install(const Fabric& fabric);
+// For a program that knows nothing of the stand-in. By then it has forked, and has chosen its GPU.
+void installOnFirstUse(Fabric (*make)());
 // At any time. A change of a NIC's addresses is announced.
 void change(const std::function<void(Fabric&)>& edit);
 

@@ -64,6 +64,20 @@ TEST(VerbsEndpoint, AFullQueueRefusesPutsButHoldsUpNoControlMessage) {
   ends.runUntil([&] { return ends.landed == accepted && ends[0].endpoint->drained(); });
 }
 
+TEST(VerbsEndpoint, AReceiverThatLooksAwayHoldsUpItsSenderAndLosesNothing) {
+  constexpr int kPuts = 1000;
+  TwoEnds ends(Fabric::of(2));
+  int sent = 0;
+  const auto sendWhatFits = [&] {
+    while (sent < kPuts && ends.put(1, sent * 100, 100)) ++sent;
+  };
+  do sendWhatFits();
+  while (ends[1].endpoint->progress(ends[1]));
+  EXPECT_LT(sent, kPuts);
+  ends.runUntil([&] { return sendWhatFits(), ends.landed == kPuts; });
+  EXPECT_TRUE(ends.hasFirst(0, kPuts * 100));
+}
+
 TEST(VerbsEndpoint, BytesInFlightAreCappedButOnePutAlwaysGoes) {
   const ScopedVariable cap("EPCCL_IB_BYTES_IN_FLIGHT", "10K");
   TwoEnds ends(Fabric::of(2));
@@ -97,7 +111,7 @@ TEST(VerbsEndpoint, OnlyAFlushShowsWhatWasWrittenToAGpuAndOtherWorkGoesOnMeanwhi
   fabric.readDelay = 0ms;
   TwoEnds ends(fabric);
   fake_verbs::change([](Fabric& now) {
-    now.needsFlush = [](const void*) { return true; };
+    now.needsFlush = [](const void*, size_t) { return true; };
     now.readDelay = 1h;
   });
   bool heard = false;
@@ -120,11 +134,25 @@ TEST(VerbsEndpoint, OnlyAFlushShowsWhatWasWrittenToAGpuAndOtherWorkGoesOnMeanwhi
   EXPECT_TRUE(ends.hasFirst(1, 5000));
 }
 
+TEST(VerbsEndpoint, NcclsSettingForcesAFlushOfGpuMemoryOnly) {
+  const ScopedVariable force("NCCL_NET_FORCE_FLUSH", "1");
+  Fabric fabric = Fabric::of(1);
+  fabric.peerMemory = true;
+  fake_verbs::install(fabric);
+  std::vector<char> memory(8192);
+  for (const bool onGpu : {false, true})
+    EXPECT_EQ(openDevices()[0]
+                  ->makeRmaEndpoint({0, 1, {}, {memory.data(), memory.size(), onGpu}})
+                  ->config()
+                  .flushes,
+              onGpu);
+}
+
 // A message through the plugin's own connection.
-void sendThroughPlugin(size_t bytes) {
+void sendThroughPlugin(size_t bytes, bool flushes = false) {
   const plugin::Devices devices = plugin::openDevices();
   const auto sender = devices[0]->makeSender(SocketAddress::loopback(), {});
-  const auto receiver = devices[1]->makeReceiver(sender->peer(), {}, sender->describe());
+  const auto receiver = devices[1]->makeReceiver(sender->peer(), {.flushes = flushes}, sender->describe());
   sender->join(receiver->describe());
   until([&] { return sender->pathsWork(); });
   std::vector<char> sent = pattern(bytes, 3);
@@ -138,7 +166,20 @@ void sendThroughPlugin(size_t bytes) {
   until([&] { return send->test(); });
   until([&] { return receive->test(); });
   EXPECT_EQ(receive->sizes[0], bytes);
+  if (flushes) {
+    EXPECT_NE(std::memcmp(sent.data(), received.data(), bytes), 0);
+    plugin::Request* flush = receiver->flush({received.data(), bytes, to.get(), 0});
+    until([&] { return flush->test(); });
+  }
   EXPECT_EQ(std::memcmp(sent.data(), received.data(), bytes), 0);
+}
+
+TEST(PluginOnVerbs, OnlyAFlushShowsWhatWasWrittenToAGpu) {
+  constexpr size_t kBytes = 1 << 20;  // The clear-to-send table is far smaller, and stays on the host.
+  Fabric fabric = Fabric::of(2);
+  fabric.needsFlush = [](const void*, size_t bytes) { return bytes == kBytes; };
+  fake_verbs::install(fabric);
+  sendThroughPlugin(kBytes, true);
 }
 
 TEST(AdaptiveRouting, OnInfiniBandNoLargeWriteCarriesImmediateData) {
@@ -232,6 +273,9 @@ TEST(VerbsDevices, AreOrderedNumberedAndRatedAsNcclHasThem) {
   }
   EXPECT_THAT(found,
               ElementsAre("fake3 2:1 400000", "fake2 2:2 400000", "fake1 1:1 800000", "fake0 0:1 400000"));
+  const plugin::Devices forNccl = plugin::openDevices();
+  EXPECT_THAT(forNccl[1]->cardPath(), testing::EndsWith("b/0000:3b:00.0"));
+  EXPECT_EQ(forNccl[3]->cardPath(), "");
 }
 
 TEST(RailMap, NeitherAStoragePortThatIsDownNorASlowPortShiftsTheRails) {
