@@ -26,7 +26,7 @@ COMMA := ,
 
 .NOTPARALLEL:
 .PHONY: all setup configure run test test-host test-gpu test-rdma test-asan test-tsan lint format measure clean help
-.PHONY: test-frameworks test-nodes asan tsan soak fuzz report install pkg test-pkg abi needs-python needs-mpi
+.PHONY: test-aarch64 test-frameworks test-nodes asan tsan soak fuzz report install pkg test-pkg abi needs-python needs-mpi
 
 all: configure ## build the library, the plugin, the tools and the tests (or only TARGETS)
 	@cmake --build '$(BUILD)' --parallel $(JOBS) --target $(TARGETS)
@@ -76,6 +76,14 @@ test-rdma: all ## run the verbs tests on Soft-RoCE, in an emulated guest
 
 test-nodes: all ## run every API case on Soft-RoCE with every pair of topology and wire
 	SOFT_ROCE_TIMEOUT=3000 tools/with-soft-roce $(CTEST) -L wires
+
+# QEMU cannot start a program from within another, so these are the tests that do not.
+AARCH64_TESTS := base_test protocol_test cpu_test net_test proxy_test
+
+test-aarch64: ## cross-compile what is installed for 64-bit Arm, and run host tests and a checked sweep under QEMU
+	@$(MAKE) all BUILD='$(BUILD)-aarch64' TARGETS='epccl-installed $(AARCH64_TESTS)' CMAKE_FLAGS='$(CMAKE_FLAGS) \
+	  --toolchain cmake/aarch64.cmake -DEPCCL_BUILD_PYTHON=OFF -DCMAKE_DISABLE_FIND_PACKAGE_MPI=ON'
+	$(call CTEST,-aarch64) -L qemu --parallel $(JOBS)
 
 # The kernels are not instrumented, so ccache shares them with the main build. MPI is not either, and is left out.
 SANITIZED = $(MAKE) all BUILD='$(BUILD)-$@' \
@@ -144,7 +152,7 @@ abi: ## add the header's new functions, constants and fields to pkg/abi.txt; ref
 
 clean: ## remove the BUILD folder and its lint, sanitizer, benchmark and wheel twins
 	@for folder in '$(BUILD)' '$(BUILD)-lint' '$(BUILD)-asan' '$(BUILD)-tsan' '$(BUILD)-fuzz' '$(BUILD)-delay' '$(BUILD)-long-delay' \
-	  '$(BUILD)-wheel'; do \
+	  '$(BUILD)-wheel' '$(BUILD)-aarch64'; do \
 	  if [ -e "$$folder/CMakeCache.txt" ]; then rm -rf "$$folder"; fi; \
 	done
 
