@@ -11,7 +11,7 @@ set(CMAKE_CXX_COMPILER aarch64-linux-gnu-g++)
 set(CMAKE_CUDA_HOST_COMPILER aarch64-linux-gnu-g++)
 set(CMAKE_CUDA_COMPILER "${staged}/cuda/bin/nvcc")
 
-set(CMAKE_PREFIX_PATH "${staged}/usr")
+set(CMAKE_PREFIX_PATH "${staged}/usr" /usr/aarch64-linux-gnu)
 set(CMAKE_CXX_STANDARD_INCLUDE_DIRECTORIES "${staged}/usr/include/aarch64-linux-gnu") # hwloc's configuration
 set(CMAKE_EXE_LINKER_FLAGS_INIT "-Wl,-rpath-link,${staged_libraries}")
 set(EPCCL_NCCL_LIBRARY "" CACHE FILEPATH "None, since this machine's is for x86-64")

@@ -1,9 +1,10 @@
-# Finds what the build needs and downloads nothing. The CUDA driver, NCCL and libibverbs are bound at run
-# time, so only their headers are offered to the library.
+# Finds what the build needs and downloads nothing. The CUDA driver, NCCL, libibverbs and libfabric are bound at
+# run time, so only their headers are offered to the library.
 #
 #   epccl_headers       include/, src/, and the headers of CUDA, NCCL and fmt; every target has these
 #   epccl::cudart       the static CUDA runtime
 #   epccl::verbs        <infiniband/verbs.h>
+#   epccl::fabric       <rdma/fabric.h>
 #   epccl::hwloc        hwloc, linked
 #   epccl::cli11, epccl::json   for tools
 #   epccl::nccl         libnccl, linked; for tests and examples only, and absent if there is no libnccl
@@ -36,6 +37,7 @@ else()
 endif()
 
 epccl_find_header(epccl::verbs infiniband/verbs.h libibverbs-dev)
+epccl_find_header(epccl::fabric rdma/fabric.h libfabric-dev)
 epccl_find_header(epccl::hwloc hwloc.h libhwloc-dev)
 find_library(EPCCL_HWLOC_LIBRARY hwloc REQUIRED)
 target_link_libraries(epccl::hwloc INTERFACE "${EPCCL_HWLOC_LIBRARY}")

@@ -53,8 +53,9 @@ constexpr auto kTable = std::to_array<Setting>({
     {"EPCCL_SOCKET_THREADS", nullptr, kInteger, "0", "0..64",
      "Threads that serve a rank's sockets, over TCP; 0 is one on the CPU, and beside a GPU the spare cores, "
      "up to 4."},
-    {"EPCCL_TRANSPORT", nullptr, kChoice, "auto", "auto|verbs|tcp",
-     "The transport between nodes; auto takes verbs where an RDMA port is usable."},
+    {"EPCCL_TRANSPORT", nullptr, kChoice, "auto", "auto|verbs|ofi|tcp",
+     "The transport between nodes; auto takes ofi (libfabric) on EFA and Slingshot, and else verbs where an "
+     "RDMA port is usable."},
     {"EPCCL_IB_DISABLE", "NCCL_IB_DISABLE", kFlag, "off", "", "Ignore all RDMA ports."},
     {"EPCCL_IB_HCA", "NCCL_IB_HCA", kText, "", "",
      "RDMA ports to use: a list of prefix or prefix:port, after ^ to exclude or = for exact names."},

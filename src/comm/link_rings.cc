@@ -11,7 +11,8 @@ namespace {
 
 std::unique_ptr<net::Rails> openRails(const LinkRings& rings, const topology::Nics& nics,
                                       const net::RailMap& map, net::RmaConfig& config) {
-  config.memory = {rings.memory.block->data(), config.memory.bytes, rings.onGpu, rings.memory.dmaBuf.get()};
+  config.memory = {rings.memory.block->data(), config.memory.bytes, rings.onGpu, rings.memory.dmaBuf.get(), 0,
+                   config.memory.gpu};
   config.flushes = rings.memory.needsFlush;
   return std::make_unique<net::Rails>(nics.devices(), map, config);
 }
@@ -50,6 +51,7 @@ uint64_t defaultLinkRingBytes(const Topology& topology, bool onGpu) {
 std::unique_ptr<net::Rails> openLinkRings(LinkRings& rings, const topology::Nics& nics,
                                           const net::RailMap& map, net::RmaConfig config, Engine& engine) {
   Allocator& allocator = engine.allocator();
+  config.memory.gpu = engine.cudaDevice();
   if (rings.memory.block) {
     allocator.refill(*rings.memory.block);
     if (rings.onGpu) rings.memory.dmaBuf = allocator.dmaBufOf(*rings.memory.block);

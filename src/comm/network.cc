@@ -43,7 +43,8 @@ Network::Network(bootstrap::Bootstrap& bootstrap, const topology::Nodes& nodes, 
   const int rank = bootstrap.rank();
   const Roster& roster = bootstrap.roster();
   const ProxyMap layout{map};
-  net::RmaConfig config{.rank = rank, .ranks = roster.size(), .targetOffset = layout.inbound(0)};
+  net::RmaConfig config{
+      .rank = rank, .ranks = roster.size(), .targetOffset = layout.inbound(0), .evicts = map.masking != 0};
   for (int peer = 0; peer < roster.size(); ++peer) {
     if (nodes.topology.nodeOf(peer) != nodes.topology.nodeOf(rank)) config.peers.push_back(peer);
   }

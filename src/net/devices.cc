@@ -1,49 +1,84 @@
 #include "net/devices.h"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "base/settings.h"
+#include "net/ofi/device.h"
 #include "net/tcp/device.h"
 #include "net/verbs/device.h"
 
 namespace epccl::net {
 namespace {
 
-std::string reasonsOf(const verbs::Survey& survey) {
-  std::string why;
-  for (const std::string& reason : survey.skipped) why += (why.empty() ? "" : "; ") + reason;
-  return why;
+// What is wrong with each transport that is better than TCP.
+struct Obstacles {
+  std::vector<std::string> reasons;
+  bool leaveHardwareIdle = false;  // Although no setting asks for that.
+};
+
+// Empty if there is none.
+Devices openRdmaDevices(const std::string& sysfs, Obstacles& obstacles) {
+  const bool isAutomatic = settings::choice("EPCCL_TRANSPORT") == "auto";
+  if (const std::string provider = isAutomatic ? ofi::vendorProvider(sysfs) : ""; !provider.empty()) {
+    try {
+      return ofi::openDevices(provider);
+    } catch (const Error& error) {
+      obstacles = {{error.what()}, true};
+    }
+  }
+  if (settings::flag("EPCCL_IB_DISABLE")) {
+    obstacles.reasons.push_back(settings::describe("EPCCL_IB_DISABLE"));
+    return {};
+  }
+  const verbs::Survey survey = verbs::surveyPorts();
+  if (!survey.usable.empty()) return verbs::openDevices(survey.usable);
+  obstacles.reasons.insert(obstacles.reasons.end(), survey.skipped.begin(), survey.skipped.end());
+  obstacles.leaveHardwareIdle |= survey.sawHardware;
+  return {};
+}
+
+std::string warningFor(const Obstacles& obstacles) {
+  return fmt::format(
+      "using TCP, which is far slower, although this machine has RDMA hardware: {}. If TCP is meant, set "
+      "EPCCL_TRANSPORT=tcp",
+      fmt::join(obstacles.reasons, "; "));
 }
 
 }  // namespace
 
-std::string unusedRdmaWarning() {
-  if (settings::choice("EPCCL_TRANSPORT") != "auto" || settings::flag("EPCCL_IB_DISABLE")) return {};
-  const verbs::Survey survey = verbs::surveyPorts();
-  if (!survey.sawHardware || !survey.usable.empty()) return {};
-  return fmt::format(
-      "using TCP, which is far slower, although this machine has RDMA hardware: {}. If TCP is meant, set "
-      "EPCCL_TRANSPORT=tcp",
-      reasonsOf(survey));
+bool wantsLibfabric(const std::string& sysfs) {
+  const std::string wanted = settings::choice("EPCCL_TRANSPORT");
+  return wanted == "ofi" || (wanted == "auto" && !ofi::vendorProvider(sysfs).empty());
 }
 
-Devices openDevices() {
+std::string unusedRdmaWarning(const std::string& sysfs) {
+  Obstacles obstacles;
+  const bool takesTcp =
+      settings::choice("EPCCL_TRANSPORT") == "auto" && openRdmaDevices(sysfs, obstacles).empty();
+  return takesTcp && obstacles.leaveHardwareIdle ? warningFor(obstacles) : "";
+}
+
+Devices openDevicesOf(const std::string& sysfs) {
   const std::string wanted = settings::choice("EPCCL_TRANSPORT");
   if (wanted == "tcp") return tcp::openDevices();
+  if (wanted == "ofi")
+    return ofi::openDevices(std::getenv("FI_PROVIDER") != nullptr ? "" : ofi::vendorProvider(sysfs));
 
-  std::string why = settings::describe("EPCCL_IB_DISABLE");
-  if (!settings::flag("EPCCL_IB_DISABLE")) {
-    const verbs::Survey survey = verbs::surveyPorts();
-    if (!survey.usable.empty()) return verbs::openDevices(survey.usable);
-    why = reasonsOf(survey);
-  }
+  Obstacles obstacles;
+  if (Devices devices = openRdmaDevices(sysfs, obstacles); !devices.empty()) return devices;
+  const std::string why = fmt::to_string(fmt::join(obstacles.reasons, "; "));
   if (wanted == "verbs") fail(ncclSystemError, "EPCCL_TRANSPORT=verbs, but no RDMA port is usable: {}", why);
-  if (const std::string warning = unusedRdmaWarning(); !warning.empty()) logWarnOnce(warning);
+  if (obstacles.leaveHardwareIdle) logWarnOnce(warningFor(obstacles));
   logInfo("using TCP, because no RDMA port is usable: {}", why);
   return tcp::openDevices();
 }
+
+Devices openDevices() { return openDevicesOf(kSysfs); }
 
 std::vector<DeviceInfo> infosOf(const Devices& devices) {
   std::vector<DeviceInfo> infos;

@@ -20,7 +20,7 @@ struct Introduction {
   RailMap::Nics nics;
   CrossNic crossNic;
   bool isPeerOfFirst;
-  bool usesVerbs;
+  bool usesRdma;
 };
 
 uint64_t passedOverOf(const Devices& devices) {
@@ -141,7 +141,7 @@ RailMap agreeOnRails(const Devices& devices, std::span<const size_t> own, int ra
       .nics = {static_cast<uint16_t>(devices.size()), static_cast<uint16_t>(std::min(own.size(), kMostNics))},
       .crossNic = static_cast<CrossNic>(settings::integer("EPCCL_CROSS_NIC")),
       .isPeerOfFirst = !peers.empty() && peers.front() == 0,
-      .usesVerbs = devices[own.front()]->info().transport == Transport::kVerbs};
+      .usesRdma = devices[own.front()]->info().transport != Transport::kTcp};
   std::copy_n(own.begin(), mine.nics.count, mine.nics.own.begin());
   mine.nics.passedOver = passedOverOf(devices);
   const std::vector<Introduction> all = gatherValues(gather, mine);
@@ -149,7 +149,7 @@ RailMap agreeOnRails(const Devices& devices, std::span<const size_t> own, int ra
   for (const Introduction& theirs : all) nics.push_back(theirs.nics);
 
   // TCP's interfaces are no rails: the kernel routes.
-  if (!std::ranges::all_of(all, &Introduction::usesVerbs)) return {std::move(nics), true};
+  if (!std::ranges::all_of(all, &Introduction::usesRdma)) return {std::move(nics), true};
   const Trial trial{devices, rank, static_cast<int>(all.size()), gather};
   const bool cross = railsCross(trial, all, {withoutSpares(nics), true});
   const bool hasSpares =

@@ -26,7 +26,7 @@ std::vector<Pairing> pairNics(const Machine& machine, std::span<const std::strin
     const net::DeviceInfo& first = devices[pairing.nic];
     for (size_t& spare : pairing.spares) spare = candidates[spare];
     std::erase_if(pairing.spares, [&](size_t spare) {
-      return first.transport != net::Transport::kVerbs ||
+      return first.transport == net::Transport::kTcp ||
              devices[spare].megabitsPerSecond != first.megabitsPerSecond;
     });
     pairing.spares.resize(std::min(pairing.spares.size(), net::kMostNics - 1));
@@ -68,13 +68,15 @@ std::string Nics::names(size_t count) const {
 bool Nics::mayReachGpu() const {
   const std::string wanted = settings::choice("EPCCL_GPUDIRECT");
   const net::DeviceInfo& info = nearest();
-  if (wanted == "off" || info.transport != net::Transport::kVerbs) return false;
+  if (wanted == "off" || info.transport == net::Transport::kTcp) return false;
   const bool hasDriver = info.gpuByPeerMemory || info.gpuByDmaBuf;
   if (hasDriver && (wanted == "on" || distance_ != Distance::kMachine)) return true;
   logWarnOnce(
       fmt::format("rows will pass through host memory (EPCCL_GPUDIRECT=off silences this), because {}",
                   hasDriver ? "a GPU has no NIC on its NUMA node; see epccl-info"
-                            : "the NIC cannot reach GPU memory: load nvidia-peermem, or use DMA-BUF"));
+                  : info.transport == net::Transport::kOfi
+                      ? "libfabric offers no GPU memory here: it needs version 1.18, built with CUDA"
+                      : "the NIC cannot reach GPU memory: load nvidia-peermem, or use DMA-BUF"));
   return false;
 }
 

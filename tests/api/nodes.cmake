@@ -33,6 +33,10 @@ set(most ${few} Smoke.RankMajor Smoke.ExpertMajor Smoke.Masked Routing.Unequal R
          Ordering.CombineFollows TokenWeights.Replace SharedMemory. Counting.PeerRows Counting.HostCounts
          AllToAllv.Moves Sizes.Hidden)
 
+foreach(shared small data own_size few most) # with tests/net
+  set(${shared} ${${shared}} PARENT_SCOPE)
+endforeach()
+
 if(EPCCL_SANITIZE)
   epccl_test_on_nodes(host 3+2 api_test ENGINE Cpu NODES 3+2 CASES ${few}
                       ENVIRONMENT ${small} EPCCL_LINK_RING_BYTES=1 EPCCL_SOCKET_THREADS=2)

@@ -4,10 +4,10 @@
 
 #include "fuzz/target.h"
 #include "net/fake_verbs.h"
+#include "net/interface/close_message.h"
 #include "net/verbs/connection_info.h"
 #include "net/verbs/device.h"
 #include "net/verbs/peer_connection.h"
-#include "net/verbs/rma_endpoint.h"
 #include "plugin/verbs/device.h"
 #include "plugin/verbs/wire.h"
 
@@ -238,7 +238,7 @@ Seeds fragmentSeeds() {
 }
 
 void readCloseMessage(std::string_view bytes) {
-  const std::optional<std::string> message = closeMessageIn(bytes);
+  const std::optional<std::string> message = net::closeMessageIn(bytes);
   if (!message) fail(ncclRemoteError, "none");
   EXPECT(toBytes(static_cast<uint32_t>(message->size())) + *message == bytes);
 }

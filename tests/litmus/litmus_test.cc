@@ -242,7 +242,12 @@ Tally throughNic(Party& gpu, net::Device& nic, uint32_t rounds) {
   ends[0].memory.resize(kCellsBytes);
   ends[0].endpoint = nic.makeRmaEndpoint({0, 2, {1}, {ends[0].memory.data(), kCellsBytes}});
   ends[1].endpoint = nic.makeRmaEndpoint(
-      {1, 2, {0}, {cells.block->data(), kCellsBytes, true, cells.dmaBuf.get()}, 0, cells.needsFlush});
+      {1,
+       2,
+       {0},
+       {cells.block->data(), kCellsBytes, true, cells.dmaBuf.get(), 0, gpu.device->traits().ordinal},
+       0,
+       cells.needsFlush});
   const std::array listenHandles{ends[0].endpoint->listenHandle(), ends[1].endpoint->listenHandle()};
   net::onThreads(2, [&](int end) {
     ends[end].endpoint->connect(listenHandles, [late = Deadline::after(kPatienceSeconds)](

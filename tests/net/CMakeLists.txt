@@ -1,5 +1,5 @@
-epccl_add_test(net_test LABEL host SOURCES devices_test.cc machine_test.cc rma_test.cc
-               LINK epccl_net epccl_topology FILTER "-Verbs.*" ENVIRONMENT EPCCL_SOCKET_IFNAME=lo EPCCL_TRANSPORT=tcp)
+epccl_add_test(net_test LABEL host SOURCES devices_test.cc machine_test.cc ofi_test.cc rma_test.cc
+               LINK epccl_net epccl_topology FILTER "-Verbs.*:Libfabric.*" ENVIRONMENT EPCCL_SOCKET_IFNAME=lo EPCCL_TRANSPORT=tcp)
 
 # One entry for the whole program, since starting a process takes long in the guest.
 add_test(NAME rdma.net_test COMMAND net_test "--gtest_filter=RmaEndpoint.*:Devices.*:Verbs.*")
@@ -10,6 +10,8 @@ add_test(NAME host.Info.ReportsTcp COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/info_tes
 set_tests_properties(host.Info.ReportsTcp PROPERTIES LABELS host)
 add_test(NAME rdma.Info.ReportsVerbs COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/info_test" $<TARGET_FILE:epccl-info> verbs)
 set_tests_properties(rdma.Info.ReportsVerbs PROPERTIES LABELS rdma)
+
+include(libfabric.cmake)
 
 if(CMAKE_CROSSCOMPILING)
   add_test(NAME qemu.sweep COMMAND epccl-perf --device host -t 4 --nodes 2 --tokens 1,40 --hidden 1024 --experts 16

@@ -41,8 +41,8 @@ struct Ends : std::vector<End> {
     const Devices devices = openDevices();
     for (int rank = 0; rank < topology.ranks(); ++rank) {
       at(rank).memory.resize(bytes);
-      RmaConfig config{rank,      topology.ranks(),     {}, {at(rank).memory.data(), bytes}, bytes / 2,
-                       rank == 1, rank % 3 == 0 ? 3 : 1};
+      RmaConfig config{rank,      topology.ranks(),      {},  {at(rank).memory.data(), bytes}, bytes / 2,
+                       rank == 1, rank % 3 == 0 ? 3 : 1, true};
       for (int peer = 0; peer < topology.ranks(); ++peer) {
         if (topology.nodeOf(peer) != topology.nodeOf(rank)) config.peers.push_back(peer);
       }

@@ -75,8 +75,8 @@ TEST(RmaEndpoint, AnEndedConnectionSaysWhyAndSparesTheOthers) {
   Ends ends(Topology({0, 1, 2, 3}), 16384);
   int heard = 0;
   ends[1].hear = [&](int, std::string_view message) {
-    if (message == "bad") fail(ncclRemoteError, "a bad control message");
     ++heard;
+    if (message == "bad") fail(ncclRemoteError, "a bad control message");
   };
   ends[0].endpoint->close(1, "goodbye");
   ends[1].memory[0] = 'x';
@@ -89,12 +89,14 @@ TEST(RmaEndpoint, AnEndedConnectionSaysWhyAndSparesTheOthers) {
   EXPECT_THAT(ends[1].closed[2], HasSubstr("no close message"));
   EXPECT_EQ(ends[0].memory[8192], 0);
 
-  for (const char* message : {"good", "bad", "unheard"}) ends[3].endpoint->sendControl(1, message);
+  ends[3].endpoint->sendControl(1, "good");
+  ends.runUntil([&] { return heard == 2; });
+  for (int twice = 0; twice < 2; ++twice) ends[3].endpoint->sendControl(1, "bad");
   ends.runUntil([&] {
     return ends[1].closed.contains(3) && ends[3].closed.contains(1) && ends[1].endpoint->drained();
   });
   EXPECT_THAT(ends[1].closed[3], HasSubstr("a bad control message"));
-  EXPECT_EQ(heard, 2);
+  EXPECT_EQ(heard, 3) << "nothing is heard after the first objection, whichever came first";
   EXPECT_FALSE(ends[0].closed.contains(1) || ends[0].closed.contains(3));
 }
 

@@ -269,6 +269,12 @@ TEST_P(PluginLife, FailsInitForABadSettingAndSurvivesFinalize) {
   EXPECT_THAT(errorFrom(ncclInvalidArgument, [&] { net.init(); }), HasSubstr("EPCCL_IB_TIMEOUT=\"soon\""));
 }
 
+TEST_P(PluginLife, DeclinesWhereLibfabricIsWanted) {
+  const ScopedVariable transport("EPCCL_TRANSPORT", "ofi");
+  Harness net(GetParam());
+  EXPECT_THAT(errorFrom(ncclInvalidUsage, [&] { net.init(); }), HasSubstr("NCCL keeps the vendor's"));
+}
+
 // Connects both ways with a process at the other end of `wire`; returns the send and the receive comm.
 std::pair<void*, void*> meet(Harness& net, int device, int wire) {
   Harness::Handle handle{};

@@ -43,7 +43,7 @@ class Report {
   }
 
  private:
-  [[nodiscard]] bool usesVerbs() const { return devices_[0]->info().transport == net::Transport::kVerbs; }
+  [[nodiscard]] bool usesRdma() const { return devices_[0]->info().transport != net::Transport::kTcp; }
 
   void printSettings() {
     std::vector<std::string> set;
@@ -132,13 +132,17 @@ class Report {
       for (const size_t spare : pairings[index].spares) names.append(",").append(nics[spare].name);
       fmt::print("  GPU {}  {}  {}  {}\n", index, names, nameOf(pairings[index].distance),
                  direct ? "GPUDirect RDMA" : "through host memory");
-      if (usesVerbs() && gpu.gpuDirect && !direct) {
+      if (nic.transport == net::Transport::kOfi && gpu.gpuDirect && !direct) {
+        fixes_.push_back(
+            fmt::format("{} cannot reach GPU {}'s memory: install libfabric 1.18 or later, built with CUDA.",
+                        nic.name, index));
+      } else if (usesRdma() && gpu.gpuDirect && !direct) {
         fixes_.push_back(
             fmt::format("{} cannot reach GPU {}'s memory: run `modprobe nvidia-peermem`, or for DMA-BUF "
                         "use Linux 5.12 or later and NVIDIA's open driver.",
                         nic.name, index));
       }
-      if (usesVerbs() && pairings[index].distance == topology::Distance::kMachine) {
+      if (usesRdma() && pairings[index].distance == topology::Distance::kMachine) {
         fixes_.push_back(
             fmt::format("GPU {} has no NIC on its NUMA node: check the unused ports above.", index));
       }
@@ -151,7 +155,7 @@ class Report {
     const bool limited = locked.rlim_cur != RLIM_INFINITY;
     fmt::print("Locked memory\n  {}\n",
                limited ? fmt::format("limited to {} KiB", locked.rlim_cur / 1024) : "unlimited");
-    if (limited && usesVerbs()) {
+    if (limited && usesRdma()) {
       fixes_.emplace_back(
           "RDMA pins its buffers: run `ulimit -l unlimited`, or start the container with "
           "`--ulimit memlock=-1`.");

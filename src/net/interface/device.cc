@@ -6,6 +6,7 @@ const char* nameOf(Transport transport) {
   switch (transport) {
     case Transport::kTcp: return "tcp";
     case Transport::kVerbs: return "verbs";
+    case Transport::kOfi: return "ofi";
   }
   return "an unknown transport";
 }

@@ -11,7 +11,7 @@
 // A transport offers devices, and a device makes the endpoints of rma_endpoint.h.
 namespace epccl::net {
 
-enum class Transport : uint8_t { kTcp = 1, kVerbs = 2 };
+enum class Transport : uint8_t { kTcp = 1, kVerbs = 2, kOfi = 3 };
 const char* nameOf(Transport transport);
 
 struct DeviceInfo {
@@ -32,6 +32,7 @@ struct Memory {
   bool onGpu = false;
   int dmaBuf = -1;  // A descriptor for the same memory, which the caller may close after registering.
   uint64_t dmaBufOffset = 0;
+  int gpu = 0;  // Its CUDA ordinal, which libfabric asks for.
 };
 
 // Registered memory, good for every connection of the device that registered it.
@@ -49,7 +50,8 @@ using Details = std::array<std::byte, 640>;
 class RmaEndpoint;
 struct RmaConfig;
 
-// An RDMA port or an IP interface. It serves any number of threads, and its endpoints keep it alive.
+// An RDMA port, a NIC of libfabric's or an IP interface. It serves any number of threads, and its endpoints
+// keep it alive.
 class Device : public std::enable_shared_from_this<Device> {
  public:
   Device(DeviceInfo info, const SocketAddress& listenAddress)

@@ -65,7 +65,8 @@ class Rma {
   // the same descriptor. Some failures do not wake it, so sleep a fraction of a second at most.
   virtual int prepareToSleep() = 0;
 
-  // Drops what is queued, and tells the peer `closeMessage`. From now on the peer cannot write here.
+  // Drops what is queued, and tells the peer `closeMessage`. From now on the peer cannot write here, provided
+  // that the endpoint was told that it evicts.
   virtual void close(int peer, std::string_view closeMessage) = 0;
   // Whether a close message has yet to leave.
   [[nodiscard]] virtual bool closing() const = 0;

@@ -124,6 +124,20 @@ void RmaEndpoint::connect(std::span<const ListenHandle> listenHandles, const Can
   testPaths(cancelCheck);
 }
 
+void RmaEndpoint::PathTest::onPut(int /*peer*/, uint32_t /*tag*/) {
+  if (probesDue == 0) fail(ncclRemoteError, "it sent a put too soon");
+  --probesDue;
+}
+
+void RmaEndpoint::PathTest::onControl(int /*peer*/, std::string_view /*message*/) {
+  fail(ncclRemoteError, "it sent a control message too soon");
+}
+
+void RmaEndpoint::PathTest::onClosed(int peer, const std::optional<std::string>& /*closeMessage*/,
+                                     const std::string& reason) {
+  fail(ncclRemoteError, "cannot reach rank {}: {}", peer, reason);
+}
+
 bool RmaEndpoint::put(int peer, const Put& put) {
   if (put.bytes > kLargestPut || !isInTarget(put.to, put.bytes) ||
       put.from > config_.memory.bytes - put.bytes) {

@@ -20,6 +20,7 @@ struct RmaConfig {
   size_t targetOffset = 0;
   bool flushes = false;  // Whether a put is safe for the GPU to read only after a read through the NIC.
   int cores = 1;         // That it may keep busy: see coresForRma().
+  bool evicts = false;   // Whether it may close one connection and go on with the others.
 };
 
 // Of the cores that a rank has to itself. Beside a GPU the caller needs one; without, its experts need them
@@ -54,6 +55,16 @@ class RmaEndpoint : public Rma {
   [[nodiscard]] uint64_t messagesSent() const { return messagesSent_.load(std::memory_order_relaxed); }
 
  protected:
+  // While the paths are tested, nothing may come but the probes that are due.
+  struct PathTest final : Handler {
+    void onPut(int peer, uint32_t tag) override;
+    void onControl(int peer, std::string_view message) override;
+    void onClosed(int peer, const std::optional<std::string>& closeMessage,
+                  const std::string& reason) override;
+
+    size_t probesDue = 0;
+  };
+
   void count(size_t bytes) {
     bytesSent_.store(bytesSent() + bytes, std::memory_order_relaxed);
     messagesSent_.store(messagesSent() + 1, std::memory_order_relaxed);

@@ -1,21 +1,14 @@
 #pragma once
 
-#include <vector>
-
+#include "net/interface/held_puts.h"
 #include "net/verbs/flush_sink.h"
 #include "net/verbs/peer_connection.h"
 
 namespace epccl::net::verbs {
 
-// Holds back the puts that have arrived in GPU memory until a flush has made them safe to read there. One
-// flush covers all that came before it began, and the endpoint goes on with its other work meanwhile.
+// Flushes the puts that it holds, while the endpoint goes on with its other work.
 class Flusher {
  public:
-  struct Arrival {
-    int peer;
-    uint32_t tag;
-  };
-
   // It reads at `offset` of the endpoint's memory, and completes on the endpoint's queue.
   Flusher(const PeerConnection::Shared& shared, size_t offset, Watched& watched)
       : address_(shared.info.memoryAddress + offset),
@@ -27,24 +20,23 @@ class Flusher {
 
   static bool owns(const ibv_wc& completion) { return QueuePair::indexOf(completion) == kIndex; }
 
-  void hold(Arrival arrival) { waiting_.push_back(arrival); }
+  void hold(HeldPuts::Arrival arrival) { held_.hold(arrival); }
 
   // Unless a flush is under way, or none is needed.
   void start() {
-    if (isBusy() || waiting_.empty()) return;
+    if (!held_.wantsFlush()) return;
     sink_.postRead(pair_, address_, key_, nullptr);
-    covered_.swap(waiting_);
+    held_.beginFlush();
     began_ = coarseNow();
   }
 
   template <class Release>
   void finish(const ibv_wc& completion, Release release) {
     pair_.retire(completion.wr_id);
-    for (const Arrival& arrival : covered_) release(arrival);
-    covered_.clear();
+    held_.endFlush(release);
   }
 
-  [[nodiscard]] bool isBusy() const { return !covered_.empty(); }
+  [[nodiscard]] bool isBusy() const { return held_.isFlushing(); }
   [[nodiscard]] double began() const { return began_; }
 
  private:
@@ -54,8 +46,7 @@ class Flusher {
   uint32_t key_;
   FlushSink sink_;
   QueuePair pair_;
-  std::vector<Arrival> waiting_;
-  std::vector<Arrival> covered_;
+  HeldPuts held_;
   double began_ = 0;
 };
 

@@ -12,6 +12,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/settings.h"
+#include "net/interface/close_message.h"
 #include "net/verbs/connection_info.h"
 #include "net/verbs/flusher.h"
 #include "net/verbs/peer_connection.h"
@@ -20,10 +21,6 @@ namespace epccl::net::verbs {
 namespace {
 
 constexpr double kInspectionSeconds = 0.02;
-// A peer that closes may break the queue pairs before its close message arrives.
-constexpr double kCloseMessageSeconds = 0.25;
-// It must fit an idle socket.
-constexpr size_t kLongestCloseMessage = 2048;
 
 // Passes on all but the puts, which wait for a flush.
 class HoldingHandler final : public Rma::Handler {
@@ -111,14 +108,7 @@ class VerbsEndpoint final : public RmaEndpoint {
   void close(int rank, std::string_view closeMessage) override {
     Peer& peer = peers_[rank];
     if (!peer.socket) return;
-    const auto bytes = static_cast<uint32_t>(std::min(closeMessage.size(), kLongestCloseMessage));
-    std::string message(reinterpret_cast<const char*>(&bytes), sizeof bytes);
-    message.append(closeMessage.substr(0, bytes));
-    try {
-      (void)peer.socket.sendSome(message.data(), message.size());
-    } catch (const Error& error) {
-      logTrace("rank {} had gone first: {}", rank, error.what());
-    }
+    sendCloseMessage(peer.socket, closeMessage);
     end(peer);
   }
 
@@ -180,16 +170,7 @@ class VerbsEndpoint final : public RmaEndpoint {
   }
 
   void testPaths(const CancelCheck& cancelCheck) override {
-    struct Strict final : Handler {
-      void onPut(int /*peer*/, uint32_t /*tag*/) override { fail(ncclRemoteError, "it sent a put too soon"); }
-      void onControl(int /*peer*/, std::string_view /*message*/) override {
-        fail(ncclRemoteError, "it sent a control message too soon");
-      }
-      void onClosed(int peer, const std::optional<std::string>& /*closeMessage*/,
-                    const std::string& reason) override {
-        fail(ncclRemoteError, "cannot reach rank {}: {}", peer, reason);
-      }
-    } strict;
+    PathTest strict;
     for (const int peer : config().peers) {
       peers_[peer].connection->probe(config().targetOffset);
       list(peer);
@@ -269,7 +250,7 @@ class VerbsEndpoint final : public RmaEndpoint {
   void finishFlush(const ibv_wc& completion, Handler& handler) {
     if (completion.status != IBV_WC_SUCCESS)
       fail(ncclSystemError, "a flush: {}", describeFailure(completion.status, completion.vendor_err));
-    flusher_->finish(completion, [&](const Flusher::Arrival& arrival) {
+    flusher_->finish(completion, [&](const HeldPuts::Arrival& arrival) {
       Peer& peer = peers_[arrival.peer];
       // The queue pairs may have broken since, as they do when a peer exits.
       if (!peer.socket || peer.isRefused) return;
@@ -299,12 +280,6 @@ class VerbsEndpoint final : public RmaEndpoint {
     return false;
   }
 
-  static std::optional<std::string> readCloseMessage(const Socket& socket) {
-    std::string message(sizeof(uint32_t) + kLongestCloseMessage, '\0');
-    message.resize(std::max<ssize_t>(recv(socket.fd(), message.data(), message.size(), MSG_DONTWAIT), 0));
-    return closeMessageIn(message);
-  }
-
   void end(Peer& peer) {
     watcher_->remove(peer.watched);
     peer.socket = {};
@@ -326,13 +301,6 @@ class VerbsEndpoint final : public RmaEndpoint {
 };
 
 }  // namespace
-
-std::optional<std::string> closeMessageIn(std::string_view message) {
-  uint32_t bytes = 0;
-  message.copy(reinterpret_cast<char*>(&bytes), sizeof bytes);
-  if (message.size() != sizeof bytes + bytes) return std::nullopt;
-  return std::string(message.substr(sizeof bytes));
-}
 
 std::unique_ptr<RmaEndpoint> makeRmaEndpoint(std::shared_ptr<Device> device, const Port& port,
                                              RmaConfig config) {
