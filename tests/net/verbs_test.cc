@@ -134,6 +134,16 @@ TEST(VerbsEndpoint, OnlyAFlushShowsWhatWasWrittenToAGpuAndOtherWorkGoesOnMeanwhi
   EXPECT_TRUE(ends.hasFirst(1, 5000));
 }
 
+TEST(VerbsEndpoint, ConnectingLeavesNoWriteBehindForALaterFlushToLand) {
+  Fabric fabric = Fabric::of(2);
+  fabric.needsFlush = [](const void* /*place*/, size_t /*bytes*/) { return true; };
+  TwoEnds ends(fabric);
+  std::ranges::fill(ends[1].memory, 'x');
+  ASSERT_TRUE(ends.put(0, 0, 0));
+  ends.runUntil([&] { return ends.landed == 1; });
+  EXPECT_EQ(std::ranges::count(ends[1].memory, 'x'), 2 * kHalf);
+}
+
 TEST(VerbsEndpoint, NcclsSettingForcesAFlushOfGpuMemoryOnly) {
   const ScopedVariable force("NCCL_NET_FORCE_FLUSH", "1");
   Fabric fabric = Fabric::of(1);

@@ -16,7 +16,7 @@ struct RmaConfig {
   std::vector<int> peers;  // In rising order. Each must name this rank too.
   Memory memory;           // It must outlive the endpoint.
   // The target of peers' puts runs from here to the end of the memory, on all ranks alike. Connecting
-  // overwrites the first 4 KiB.
+  // may overwrite the first 4 KiB.
   size_t targetOffset = 0;
   bool flushes = false;  // Whether a put is safe for the GPU to read only after a read through the NIC.
   int cores = 1;         // That it may keep busy: see coresForRma().

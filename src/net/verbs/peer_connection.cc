@@ -7,19 +7,25 @@
 
 namespace epccl::net::verbs {
 
+namespace {
+
+constexpr unsigned kAccess = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
+
+}  // namespace
+
 PeerConnection::PeerConnection(Shared& shared, int peer, Watched& watched)
     : shared_(shared),
-      pages_(size_t{2} * shared.depths.fragments * kFragmentBytes / sizeof(Page) + 1),
+      pages_(size_t{2} * shared.depths.fragments * kFragmentBytes / sizeof(Page) + 2),
       pagesRegion_(
           shared.port.adapter->pin({pages_.data(), pages_.size() * sizeof(Page)}, IBV_ACCESS_LOCAL_WRITE)),
-      control_(shared.port, shared.completions, &watched,
-               {peer * kIndicesAPeer + kControlIndex, shared.depths.fragments, shared.depths.fragments,
-                IBV_ACCESS_REMOTE_WRITE}),
+      control_(
+          shared.port, shared.completions, &watched,
+          {peer * kIndicesAPeer + kControlIndex, shared.depths.fragments, shared.depths.fragments, kAccess}),
       local_(shared.info) {
   data_.reserve(local_.qpCount);
   for (uint32_t index = 0; index < local_.qpCount; ++index) {
     const QueuePair::Shape shape{peer * kIndicesAPeer + index, shared.depths.writes, shared.depths.arrivals,
-                                 IBV_ACCESS_REMOTE_WRITE};
+                                 kAccess};
     data_.push_back({QueuePair(shared.port, shared.completions, &watched, shape)});
     local_.qpNumbers[index] = data_.back().pair.number();
   }
@@ -69,10 +75,15 @@ QueuePair::Request PeerConnection::writeOf(const Put& put, ibv_wr_opcode opcode)
           .mayInline = !shared_.onGpu};
 }
 
-void PeerConnection::probe(size_t offset) {
-  const QueuePair::Request write = writeOf({0, offset, mtuBytes(IBV_MTU_4096)}, IBV_WR_RDMA_WRITE);
-  add(control_, write);
-  for (DataPair& data : data_) add(data.pair, write);
+// It reads, since nobody would flush a write, which could then land on top of rows.
+void PeerConnection::probe() {
+  const QueuePair::Request read{
+      .opcode = IBV_WR_RDMA_READ,
+      .local = {reinterpret_cast<uintptr_t>(&pages_.back()), sizeof(Page), pagesRegion_->lkey},
+      .remoteAddress = remoteAddress_,
+      .remoteKey = remoteKey_};
+  add(control_, read);
+  for (DataPair& data : data_) add(data.pair, read);
 }
 
 bool PeerConnection::put(const Put& put) {

@@ -46,7 +46,7 @@ class PeerConnection {
   void connect(const ConnectionInfo& remote, const SocketAddress& address,
                const QueuePair::WhileRetrying& whileRetrying = {});
   // A full-size packet on every path finds a bad route or a switch's small MTU now, not in mid-run.
-  void probe(size_t offset);
+  void probe();
 
   // False if the next pair has no room.
   bool put(const Put& put);
@@ -89,7 +89,7 @@ class PeerConnection {
   uint64_t fragmentsSent_ = 0;
   uint64_t fragmentsTaken_ = 0;
   std::string arriving_;
-  std::vector<Page> pages_;
+  std::vector<Page> pages_;  // The fragments, and one for probes to read to.
   Owned<ibv_mr> pagesRegion_;
   QueuePair control_;  // After the pages, which it may write to until it is gone.
 

@@ -172,7 +172,7 @@ class VerbsEndpoint final : public RmaEndpoint {
   void testPaths(const CancelCheck& cancelCheck) override {
     PathTest strict;
     for (const int peer : config().peers) {
-      peers_[peer].connection->probe(config().targetOffset);
+      peers_[peer].connection->probe();
       list(peer);
     }
     const auto isUntested = [&](int peer) { return !peers_[peer].connection || !drainedFor(peer); };
