@@ -33,6 +33,7 @@ class Rails final : public Rma {
   [[nodiscard]] std::span<const int> peers() const override { return config_.peers; }
   bool put(int peer, const Put& put) override;
   void sendControl(int peer, std::string_view message) override;
+  void expectPut(int peer) override { lanes_[peer].endpoints[0]->expectPut(peer); }
   bool progress(Handler& handler) override;
   [[nodiscard]] bool drained() const override;
   [[nodiscard]] bool drainedFor(int peer) const override;

@@ -168,6 +168,8 @@ bool ProxyProgress::sendStart(Step& step, int peer) {
       fail(ncclInternalError, "the items of step {} for rank {} do not fit their ring", step.number, peer);
     }
     step.sending.push_back(peer);
+    // A relay's rows wait for other ranks.
+    if (*items <= step.run && topology_.groupOf(rank_, path).size() == 1) endpoint_.expectPut(peer);
   }
   const uint64_t shareBytes = uint64_t{step.shape.depth} * step.shape.recordBytes;
   exchange(peer, step.number).out = {

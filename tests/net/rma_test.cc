@@ -130,6 +130,17 @@ TEST(TcpEndpoint, ControlMessagesOvertakeQueuedPuts) {
   EXPECT_EQ(std::memcmp(&ends[1].memory[kLargestPut], ends[0].memory.data(), kLargestPut), 0);
 }
 
+TEST(TcpEndpoint, AControlMessageLeavesEvenIfThePutThatWasExpectedNeverComes) {
+  Ends ends(Topology({0, 1}), 16384);
+  bool heard = false;
+  ends[1].hear = [&](int, std::string_view) { heard = true; };
+  RmaEndpoint& endpoint = *ends[0].endpoint;
+  endpoint.expectPut(1);
+  endpoint.sendControl(1, "start");
+  while (!endpoint.drained()) ASSERT_TRUE(endpoint.progress(ends[0])) << "or the caller would sleep";
+  ends.runUntil([&] { return heard; });
+}
+
 // Each round waits for the one before, so a put that woke nobody would stop them all.
 TEST(TcpEndpoint, SeveralThreadsLetTheEndpointSleep) {
   constexpr int kRanks = 4;

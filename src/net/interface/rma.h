@@ -55,6 +55,8 @@ class Rma {
   [[nodiscard]] virtual bool put(int peer, const Put& put) = 0;
   // It does not wait behind the puts that are queued.
   virtual void sendControl(int peer, std::string_view message) = 0;
+  // A hint that a put to the peer is a few microseconds away. What is queued may wait a moment for it.
+  virtual void expectPut(int /*peer*/) {}
 
   // Sends and receives what it can, and says whether that was anything.
   virtual bool progress(Handler& handler) = 0;

@@ -23,6 +23,8 @@ namespace {
 
 // Less than this at a time is not worth a second thread.
 constexpr size_t kWorkerBytes = 64 << 10;
+// About twice what a GPU takes from its header to the rows of a small batch.
+constexpr double kLingerSeconds = 50e-6;
 constexpr int kMostAutomaticThreads = 4;
 constexpr size_t kWordBits = 64;
 
@@ -47,9 +49,13 @@ class TcpEndpoint final : public RmaEndpoint {
 
   bool progress(Handler& handler) override {
     // Only now, so that a put and its tag leave together.
-    for (const int peer : addressed_) markDue(peer);
-    addressed_.clear();
-    if (std::exchange(freshBytes_, 0) >= kWorkerBytes) workers_.engage();
+    const bool lingers = !expected_.empty() && !lingerEnd_.expired();
+    if (!lingers) {
+      expected_.clear();
+      for (const int peer : addressed_) markDue(peer);
+      addressed_.clear();
+      if (std::exchange(freshBytes_, 0) >= kWorkerBytes) workers_.engage();
+    }
 
     bool heard = false;
     const auto hear = [&] {
@@ -58,7 +64,14 @@ class TcpEndpoint final : public RmaEndpoint {
     const size_t bytes = takeTurns(hear);
     if (bytes >= kWorkerBytes) workers_.engage();
     hear();
-    return heard || bytes != 0;
+    return heard || bytes != 0 || lingers;
+  }
+
+  // A system call for a step's header alone would keep this thread from the rows behind it. All sockets wait,
+  // since this thread would be as busy with one peer's rows.
+  void expectPut(int peer) override {
+    if (expected_.empty()) lingerEnd_ = Deadline::after(kLingerSeconds);
+    expected_.push_back(peer);
   }
 
   // What was dropped with a connection does not count as gone until the handler knows.
@@ -128,6 +141,7 @@ class TcpEndpoint final : public RmaEndpoint {
 
   // The link rings bound what is queued, so nothing is refused.
   bool queuePut(int peer, const Put& put) override {
+    std::erase(expected_, peer);
     if (!sockets_[peer]->isOpen) return true;
     queue(peer,
           {{Frame::kPut, put.bytes, put.to}, static_cast<const char*>(config().memory.data) + put.from, {}});
@@ -292,6 +306,8 @@ class TcpEndpoint final : public RmaEndpoint {
   std::vector<std::unique_ptr<PeerSocket>> sockets_;  // By rank.
   std::vector<int> addressed_;                        // Since the last progress(), with so many bytes.
   size_t freshBytes_ = 0;
+  std::vector<int> expected_;  // Peers for whose puts all that waits, until then.
+  Deadline lingerEnd_ = Deadline::after(0);
 
   std::vector<std::atomic<uint64_t>> due_;  // A bit for each socket that may have something to send.
   std::atomic<size_t> unsent_ = 0;          // Bytes of queued frames.
