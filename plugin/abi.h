@@ -6,7 +6,8 @@
 #include <cstddef>
 #include <cstdint>
 
-// NCCL's net plugin ABI, versions 8 to 12. NCCL's packages ship no header for it.
+// NCCL's net plugin ABI, versions 8 to 12, and its one-sided ABI, version 13. NCCL's packages ship no header
+// for them.
 namespace epccl::plugin::abi {
 
 constexpr size_t kHandleBytes = 128;
@@ -156,5 +157,39 @@ struct TableFromV11 {
 };
 using TableV11 = TableFromV11<PropertiesV11>;
 using TableV12 = TableFromV11<PropertiesV12>;
+
+constexpr int kGinProxyDevice = 2;
+constexpr uint64_t kStrongOrdering = 1;
+constexpr uint32_t kSignalIncrement = 1;
+constexpr uint32_t kSignalAdd = 2;
+
+struct RmaTableV13 {
+  const char* name;
+  ncclResult_t (*init)(void** context, uint64_t commId, Logger logger);
+  ncclResult_t (*devices)(int* count);
+  ncclResult_t (*getProperties)(int device, PropertiesV12* properties);
+  ncclResult_t (*listen)(void* context, int device, void* handle, void** listenComm);
+  ncclResult_t (*connect)(void* context, void** handles, int ranks, int rank, void* listenComm, void** comm);
+  ncclResult_t (*createContext)(void* comm, void* config, void** context, void** deviceHandle);
+  ncclResult_t (*regMrSym)(void* comm, void* data, size_t size, int type, uint64_t flags, void** window,
+                           void** deviceWindow);
+  ncclResult_t (*regMrSymDmaBuf)(void* comm, void* data, size_t size, int type, uint64_t offset, int fd,
+                                 uint64_t flags, void** window, void** deviceWindow);
+  ncclResult_t (*deregMrSym)(void* comm, void* window);
+  ncclResult_t (*destroyContext)(void* context);
+  ncclResult_t (*closeColl)(void* comm);
+  ncclResult_t (*closeListen)(void* listenComm);
+  ncclResult_t (*iput)(void* context, int index, uint64_t fromOffset, void* from, size_t size,
+                       uint64_t toOffset, void* to, uint32_t rank, void** request);
+  ncclResult_t (*iputSignal)(void* context, int index, uint64_t fromOffset, void* from, size_t size,
+                             uint64_t toOffset, void* to, uint32_t rank, uint64_t signalOffset, void* signals,
+                             uint64_t value, uint32_t operation, void** request);
+  decltype(iput) iget;
+  ncclResult_t (*iflush)(void* context, int index, void* window, uint32_t rank, void** request);
+  ncclResult_t (*test)(void* comm, void* request, int* done);
+  ncclResult_t (*progress)(void* context);
+  ncclResult_t (*queryLastError)(void* context, bool* hasError);
+  ncclResult_t (*finalize)(void* context);
+};
 
 }  // namespace epccl::plugin::abi

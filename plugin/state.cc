@@ -89,8 +89,8 @@ Device& device(int index) {
   return *devices[static_cast<size_t>(index)];
 }
 
-void writeHandle(void* handle, const Acceptor& acceptor) {
-  const Handle contents{.listenHandle = acceptor.listenHandle()};
+void writeHandle(void* handle, const ListenHandle& listenHandle) {
+  const Handle contents{.listenHandle = listenHandle};
   std::memset(handle, 0, abi::kHandleBytes);
   std::memcpy(handle, &contents, sizeof contents);
 }

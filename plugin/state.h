@@ -13,8 +13,8 @@ void close();
 int deviceCount();
 Device& device(int index);
 
-// Fills NCCL's handle with the way to `acceptor`.
-void writeHandle(void* handle, const Acceptor& acceptor);
+// Fills NCCL's handle with the way to a listener.
+void writeHandle(void* handle, const ListenHandle& listenHandle);
 
 // Begins or resumes the connection that `handle` leads to; null until it is made.
 std::unique_ptr<Sender> connect(int deviceIndex, void* handle, const Options& options);

@@ -1,10 +1,9 @@
-// The exported tables: each entry converts its arguments, calls the two-sided stack, and turns errors into
-// results.
+// The exported two-sided tables: each entry converts its arguments, calls the two-sided stack, and turns
+// errors into results.
 
 #include <utility>
 
-#include "base/error.h"
-#include "base/log.h"
+#include "plugin/entry.h"
 #include "plugin/state.h"
 
 namespace epccl::plugin {
@@ -13,20 +12,6 @@ namespace {
 // What NCCL's opaque pointers are. A send or receive comm is a Connection, a request a Request.
 using Context = Options;
 using MemoryHandle = std::shared_ptr<const net::Region>;
-
-template <typename Body>
-ncclResult_t guarded(const Body& body) noexcept {
-  try {
-    body();
-    return ncclSuccess;
-  } catch (const Error& error) {
-    logWarn("{}", error.what());
-    return error.code();
-  } catch (const std::exception& error) {
-    logWarn("{}", error.what());
-    return ncclSystemError;
-  }
-}
 
 template <typename End>
 End& as(void* comm) {
@@ -69,10 +54,6 @@ ncclResult_t finalize(void* context) {
   return guarded(close);
 }
 
-ncclResult_t devices(int* count) {
-  return guarded([&] { *count = deviceCount(); });
-}
-
 template <typename Properties>
 ncclResult_t getProperties(int index, Properties* properties) {
   if constexpr (requires { properties->common; }) {
@@ -107,7 +88,7 @@ ncclResult_t listenV8(int index, void* handle, void** listenComm) {
     Device& chosen = device(index);
     const bool reachesGpu = chosen.info().gpuByPeerMemory || chosen.info().gpuByDmaBuf;
     auto acceptor = std::make_unique<Acceptor>(chosen, Options{.flushes = reachesGpu});
-    writeHandle(handle, *acceptor);
+    writeHandle(handle, acceptor->listenHandle());
     *listenComm = acceptor.release();
   });
 }
@@ -151,12 +132,6 @@ ncclResult_t regMrDmaBuf(void* comm, void* data, size_t size, int type, uint64_t
 
 ncclResult_t regMr(void* comm, void* data, size_t size, int type, void** memory) {
   return regMrDmaBuf(comm, data, size, type, 0, -1, memory);
-}
-
-template <typename Object>
-ncclResult_t destroy(void* object) {
-  delete static_cast<Object*>(object);
-  return ncclSuccess;
 }
 
 ncclResult_t deregMr(void* /*comm*/, void* memory) { return destroy<MemoryHandle>(memory); }
@@ -211,29 +186,36 @@ ncclResult_t test(void* opaque, int* done, int* sizes) {
   });
 }
 
-constexpr const char* kName = "epccl";
 constexpr abi::Setup kSetup{accept, regMr, regMrDmaBuf, deregMr};
 constexpr abi::TransferFromV10 kTransfer{isendV10, irecvV10};
 constexpr abi::Completion kCompletion{iflush, test, destroy<Connection>, destroy<Connection>,
                                       destroy<Acceptor>};
 
 template <typename Size, typename Properties>
-constexpr abi::TableUpToV9<Size, Properties> kUpToV9{kName,     initV8, devices, getProperties, listenV8,
-                                                     connectV8, kSetup, isendV8, irecvV8,       kCompletion};
+constexpr abi::TableUpToV9<Size, Properties> kUpToV9{
+    kName, initV8, countDevices, getProperties, listenV8, connectV8, kSetup, isendV8, irecvV8, kCompletion};
 
 template <typename Properties>
-constexpr abi::TableFromV11<Properties> kFromV11{kName,       initV11,    devices, getProperties,
-                                                 listenV11,   connectV11, kSetup,  kTransfer,
+constexpr abi::TableFromV11<Properties> kFromV11{kName,       initV11,    countDevices, getProperties,
+                                                 listenV11,   connectV11, kSetup,       kTransfer,
                                                  kCompletion, nullptr,    finalize};
 
 }  // namespace
+
+ncclResult_t countDevices(int* count) {
+  return guarded([&] { *count = deviceCount(); });
+}
+
+ncclResult_t getPropertiesV12(int index, abi::PropertiesV12* properties) {
+  return getProperties(index, properties);
+}
 
 // Not const: NCCL's loaders take the tables as writable.
 extern "C" {
 [[gnu::visibility("default")]] constinit abi::TableV8 ncclNetPlugin_v8 = kUpToV9<int, abi::PropertiesV8>;
 [[gnu::visibility("default")]] constinit abi::TableV9 ncclNetPlugin_v9{kUpToV9<size_t, abi::PropertiesV9>};
 [[gnu::visibility("default")]] constinit abi::TableV10 ncclNetPlugin_v10{
-    kName, initV10, devices, getProperties, listenV8, connectV10, kSetup, kTransfer, kCompletion};
+    kName, initV10, countDevices, getProperties, listenV8, connectV10, kSetup, kTransfer, kCompletion};
 [[gnu::visibility("default")]] constinit abi::TableV11 ncclNetPlugin_v11 = kFromV11<abi::PropertiesV11>;
 [[gnu::visibility("default")]] constinit abi::TableV12 ncclNetPlugin_v12 = kFromV11<abi::PropertiesV12>;
 }

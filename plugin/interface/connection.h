@@ -39,8 +39,10 @@ struct Options {
   bool flushes = false;   // Whether the receiver will call flush().
 };
 
+class Carrier;
 class Connection;
 class Device;
+class Team;
 
 // A posted operation. It belongs to its connection.
 struct Request {
@@ -116,7 +118,7 @@ class Receiver : public Connection {
   virtual Request* post(std::span<const Buffer> group) = 0;
 };
 
-// The two-sided use of one of the library's devices. Its connections keep it alive.
+// The plugin's use of one of the library's devices. Its connections keep it alive.
 class Device : public std::enable_shared_from_this<Device> {
  public:
   explicit Device(std::shared_ptr<net::Device> nic);
@@ -138,6 +140,9 @@ class Device : public std::enable_shared_from_this<Device> {
   virtual std::unique_ptr<Sender> makeSender(const SocketAddress& peer, const Options& options) = 0;
   virtual std::unique_ptr<Receiver> makeReceiver(const SocketAddress& peer, const Options& options,
                                                  const Details& sender) = 0;
+
+  // For one-sided use. Collective, and the team must outlive it.
+  virtual std::unique_ptr<Carrier> makeCarrier(Team& team) = 0;
 
  private:
   std::shared_ptr<net::Device> nic_;

@@ -1,6 +1,7 @@
 #include "plugin/tcp/device.h"
 
 #include "base/error.h"
+#include "plugin/tcp/carrier.h"
 #include "plugin/tcp/connection.h"
 
 namespace epccl::plugin::tcp {
@@ -28,6 +29,8 @@ class SocketDevice final : public Device {
                                          const Details& /*sender*/) override {
     return std::make_unique<SocketReceiver>(shared_from_this(), peer);
   }
+
+  std::unique_ptr<Carrier> makeCarrier(Team& team) override { return tcp::makeCarrier(team); }
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "plugin/verbs/device.h"
 
 #include "net/verbs/device.h"
+#include "plugin/verbs/carrier.h"
 #include "plugin/verbs/receiver.h"
 #include "plugin/verbs/sender.h"
 
@@ -26,6 +27,8 @@ class WriteDevice final : public Device {
                                          const Details& sender) override {
     return std::make_unique<WriteReceiver>(shared_from_this(), port_, peer, options, sender);
   }
+
+  std::unique_ptr<Carrier> makeCarrier(Team& team) override { return verbs::makeCarrier(port_, team); }
 
  private:
   Port port_;

@@ -233,6 +233,7 @@ int ibv_query_device(ibv_context* context, ibv_device_attr* limits) {
   *limits = {.sys_image_guid = htobe64(fabric.nics[nicOf(context)].systemGuid),
              .max_qp_wr = 64,
              .max_cqe = 1 << 16,
+             .atomic_cap = IBV_ATOMIC_HCA,
              .phys_port_cnt = 1};
   return 0;
 }

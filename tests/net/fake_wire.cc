@@ -47,6 +47,27 @@ void complete(ibv_cq* cq, const ibv_wc& completion) {
   if (std::exchange(queue.armed, false)) eventfd_write(queue.channel->fd, 1);
 }
 
+// Nothing that reads passes the NIC's earlier writes.
+void reveal(int nic) {
+  std::erase_if(hidden, [&](const HiddenWrite& write) {
+    if (write.nic == nic) fabric.copy(write.place, write.bytes.data(), write.bytes.size());
+    return write.nic == nic;
+  });
+}
+
+// The old value is not given back.
+ibv_wc_status add(const Pair& to, const ibv_send_wr& work) {
+  uint64_t word = 0;
+  if (!permits(to, {work.wr.atomic.remote_addr, sizeof word, work.wr.atomic.rkey}, IBV_ACCESS_REMOTE_ATOMIC))
+    return IBV_WC_REM_ACCESS_ERR;
+  reveal(nicOf(to.context));
+  void* there = reinterpret_cast<void*>(work.wr.atomic.remote_addr);
+  fabric.copy(&word, there, sizeof word);
+  word += work.wr.atomic.compare_add;
+  fabric.copy(there, &word, sizeof word);
+  return IBV_WC_SUCCESS;
+}
+
 ibv_wc_status transmit(const Pair& from, Work& work) {
   const std::optional<void*> bytes = bytesOf(from, work);
   if (!bytes) return IBV_WC_LOC_PROT_ERR;
@@ -93,6 +114,7 @@ std::optional<void*> bytesOf(const Pair& pair, Work& work) {
 }
 
 ibv_wc_status arrive(Pair& to, const ibv_send_wr& work, void* bytes, uint32_t length) {
+  if (work.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) return add(to, work);
   const bool reads = work.opcode == IBV_WR_RDMA_READ;
   const bool sends = work.opcode == IBV_WR_SEND || work.opcode == IBV_WR_SEND_WITH_IMM;
   const bool consumes = sends || work.opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
@@ -105,10 +127,7 @@ ibv_wc_status arrive(Pair& to, const ibv_send_wr& work, void* bytes, uint32_t le
   if (length > place.length || !permits(to, place, access)) return IBV_WC_REM_ACCESS_ERR;
   void* there = reinterpret_cast<void*>(place.addr);
   const int nic = nicOf(to.context);
-  std::erase_if(hidden, [&](const HiddenWrite& write) {
-    if (reads && write.nic == nic) fabric.copy(write.place, write.bytes.data(), write.bytes.size());
-    return reads && write.nic == nic;
-  });
+  if (reads) reveal(nic);
   if (length != 0 && !reads && !sends && fabric.needsFlush && fabric.needsFlush(there, length)) {
     HiddenWrite& write = hidden.emplace_back(HiddenWrite{nic, place.lkey, there, std::string(length, '\0')});
     fabric.copy(write.bytes.data(), bytes, length);

@@ -73,7 +73,8 @@ TEST(Reassembly, TakesFragmentsInAnyOrderAndRefusesMalformedOnes) {
   const std::vector<char> sent = pattern(2 * kEach + 5, 1);
   const std::string_view message(sent.data(), sent.size());
   ofi::Reassembly reassembly;
-  const auto take = [&](uint32_t number, uint32_t offset, size_t bytes, uint32_t whole = 2 * ofi::Fragment::kMostBytes + 5) {
+  const auto take = [&](uint32_t number, uint32_t offset, size_t bytes,
+                        uint32_t whole = 2 * ofi::Fragment::kMostBytes + 5) {
     return reassembly.take({.message = number, .offset = offset, .messageBytes = whole},
                            message.substr(offset, bytes));
   };

@@ -17,6 +17,19 @@ add_test(NAME rdma.two_sided_test COMMAND two_sided_test "--gtest_filter=Connect
 set_tests_properties(rdma.two_sided_test PROPERTIES LABELS rdma TIMEOUT 400
                      ENVIRONMENT "EPCCL_SOCKET_IFNAME=lo;EPCCL_TRANSPORT=verbs")
 
+add_library(fake_cuda SHARED fake_cuda.cc)
+target_link_libraries(fake_cuda PRIVATE epccl::cuda_headers)
+epccl_add_include_roots(fake_cuda PRIVATE)
+set_target_properties(fake_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1 CXX_VISIBILITY_PRESET default
+                                           LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/fake-cuda")
+epccl_add_test(one_sided_test LABEL host SOURCES one_sided_test.cc LINK fake_cuda epccl_base FILTER "-*OnSoftRoce*"
+               ENVIRONMENT EPCCL_SOCKET_IFNAME=lo EPCCL_TRANSPORT=tcp)
+target_link_options(one_sided_test PRIVATE LINKER:--no-as-needed) # so that the plugin finds the stand-in
+add_dependencies(one_sided_test nccl-net-epccl)
+add_test(NAME rdma.one_sided_test COMMAND one_sided_test "--gtest_filter=-*OnTcp*")
+set_tests_properties(rdma.one_sided_test PROPERTIES LABELS rdma TIMEOUT 400
+                     ENVIRONMENT "EPCCL_SOCKET_IFNAME=lo;EPCCL_TRANSPORT=verbs")
+
 add_executable(net_bench bench.cc)
 target_link_libraries(net_bench PRIVATE epccl_two_sided epccl_topology)
 set_target_properties(net_bench PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests")

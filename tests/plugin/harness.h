@@ -15,9 +15,48 @@ inline std::filesystem::path pluginPath() {
   return std::filesystem::read_symlink("/proc/self/exe").parent_path() / "../lib/libnccl-net-epccl.so";
 }
 
-// Loads the plugin and calls it as NCCL does. It finds entries by position and properties by offset, so that
-// it shares no declaration with the plugin.
-class Harness {
+// One of the plugin's tables. It finds entries by position, so that it shares no declaration with the plugin.
+class PluginTable {
+ public:
+  explicit PluginTable(const std::string& symbol)
+      : library_(dlopen(pluginPath().c_str(), RTLD_NOW), dlclose) {
+    if (!library_) throw std::runtime_error(dlerror());
+    table_ = static_cast<void**>(dlsym(library_.get(), symbol.c_str()));
+    if (table_ == nullptr) throw std::runtime_error(dlerror());
+  }
+
+  static void log(int level, unsigned long /*flags*/, const char* /*file*/, int /*line*/, const char* format,
+                  ...) {
+    std::array<char, 1024> text{};
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text.data(), text.size(), format, arguments);
+    va_end(arguments);
+    if (level == 2) lastWarning() = text.data();
+  }
+
+  // A failure becomes an Error with the warning that the plugin logged for it.
+  template <typename... Args>
+  void call(int entry, Args... args) {
+    lastWarning().clear();
+    const ncclResult_t result = reinterpret_cast<ncclResult_t (*)(Args...)>(table_[entry])(args...);
+    if (result != ncclSuccess) throw Error(result, lastWarning());
+  }
+
+ protected:
+  void** table_ = nullptr;
+
+ private:
+  static std::string& lastWarning() {
+    thread_local std::string text;
+    return text;
+  }
+
+  std::unique_ptr<void, int (*)(void*)> library_;
+};
+
+// Loads the plugin and calls it as NCCL does. It finds properties by offset.
+class Harness : PluginTable {
  public:
   using Handle = std::array<char, 128>;
 
@@ -43,12 +82,7 @@ class Harness {
   };
 
   explicit Harness(int version)
-      : version_(version), library_(dlopen(pluginPath().c_str(), RTLD_NOW), dlclose) {
-    if (!library_) throw std::runtime_error(dlerror());
-    table_ =
-        static_cast<void**>(dlsym(library_.get(), ("ncclNetPlugin_v" + std::to_string(version)).c_str()));
-    if (table_ == nullptr) throw std::runtime_error(dlerror());
-  }
+      : PluginTable("ncclNetPlugin_v" + std::to_string(version)), version_(version) {}
   Harness(const Harness&) = delete;
   Harness& operator=(const Harness&) = delete;
   ~Harness() {
@@ -194,32 +228,7 @@ class Harness {
     void* profiles[16]{};
   };
 
-  static std::string& lastWarning() {
-    thread_local std::string text;
-    return text;
-  }
-
-  static void log(int level, unsigned long /*flags*/, const char* /*file*/, int /*line*/, const char* format,
-                  ...) {
-    std::array<char, 1024> text{};
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(text.data(), text.size(), format, arguments);
-    va_end(arguments);
-    if (level == 2) lastWarning() = text.data();
-  }
-
-  // A failure becomes an Error with the warning that the plugin logged for it.
-  template <typename... Args>
-  void call(Entry entry, Args... args) {
-    lastWarning().clear();
-    const ncclResult_t result = reinterpret_cast<ncclResult_t (*)(Args...)>(table_[entry])(args...);
-    if (result != ncclSuccess) throw Error(result, lastWarning());
-  }
-
   int version_;
-  std::unique_ptr<void, int (*)(void*)> library_;
-  void** table_ = nullptr;
   void* context_ = nullptr;
   int trafficClass_ = -1;
 };

@@ -153,12 +153,20 @@ std::shared_ptr<const Region> Adapter::registerMemory(const Memory& memory) {
   // lack it ignore the flag.
   unsigned access = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
   if (settings::integer("EPCCL_IB_PCI_RELAXED_ORDERING") != 0) access |= IBV_ACCESS_RELAXED_ORDERING;
-  auto registration =
-      std::make_shared<Registration>(Registration{shared_from_this(), pin(pages, access), {}});
-  registration->region = {begin, end, registration->pinned->lkey, registration->pinned->rkey, memory.onGpu};
-  std::shared_ptr<const Region> region(registration, &registration->region);
+  std::shared_ptr<const Region> region = registerAlone(pages, access);
   regions_.push_back(region);
   return region;
+}
+
+std::shared_ptr<const Region> Adapter::registerAlone(const Memory& memory, unsigned access) {
+  if (memory.bytes == 0) return std::make_shared<Region>();
+  const Memory pages = wholePages(memory);
+  const auto begin = reinterpret_cast<uintptr_t>(pages.data);
+  auto registration =
+      std::make_shared<Registration>(Registration{shared_from_this(), pin(pages, access), {}});
+  registration->region = {begin, begin + pages.bytes, registration->pinned->lkey, registration->pinned->rkey,
+                          memory.onGpu};
+  return {registration, &registration->region};
 }
 
 Owned<ibv_cq> Adapter::createCompletionQueue(size_t entries, Watched& watched,

@@ -33,7 +33,8 @@ class Adapter : public std::enable_shared_from_this<Adapter> {
 
   // Through the cache: a region lasts as long as any of its users.
   std::shared_ptr<const Region> registerMemory(const Memory& memory);
-  // Past the cache.
+  // These go past the cache.
+  std::shared_ptr<const Region> registerAlone(const Memory& memory, unsigned access);
   [[nodiscard]] Owned<ibv_mr> pin(const Memory& memory, unsigned access) const;
 
   // `watched` hears of the queue's failure, and must outlive it.

@@ -51,6 +51,7 @@ QueuePair::QueuePair(const Port& port, ibv_cq* completions, void* context, const
     : port_(port),
       idBase_(uint64_t{shape.index} << 32U),
       depth_(shape.sendDepth),
+      readDepth_(shape.readDepth),
       places_(std::bit_ceil(shape.sendDepth)) {
   chain_.reserve(2);  // The plugin's longest, so that its posting never allocates.
   // Devices do not report how much they take inline; they refuse what is too much, or grant less.
@@ -113,7 +114,7 @@ void QueuePair::connect(const ConnectionInfo& local, const ConnectionInfo& remot
   attributes.path_mtu = static_cast<ibv_mtu>(std::min(local.mtu, remote.mtu));
   attributes.dest_qp_num = remoteNumber;
   attributes.rq_psn = remote.firstPacket;
-  attributes.max_dest_rd_atomic = 1;
+  attributes.max_dest_rd_atomic = readDepth_;
   attributes.min_rnr_timer = kNotReadyPause;
   const std::string what =
       fmt::format("route from GID {} to GID {} (check routing, or set EPCCL_IB_GID_INDEX)",
@@ -128,7 +129,7 @@ void QueuePair::connect(const ConnectionInfo& local, const ConnectionInfo& remot
   attributes.retry_cnt = retries.count;
   attributes.rnr_retry = kMostRetries;
   attributes.sq_psn = local.firstPacket;
-  attributes.max_rd_atomic = 1;
+  attributes.max_rd_atomic = readDepth_;
   modify(attributes,
          IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC,
          "start a queue pair");
@@ -159,7 +160,11 @@ bool QueuePair::ringDoorbell(bool signalLast) {
       work.send_flags = (signalled_ == number ? IBV_SEND_SIGNALED : 0) |
                         (request.mayInline && bytes != 0 && bytes <= inlineBytes_ ? IBV_SEND_INLINE : 0);
       work.imm_data = request.immediate;
-      work.wr.rdma = {request.remoteAddress, request.remoteKey};
+      if (request.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) {
+        work.wr.atomic = {request.remoteAddress, request.addend, 0, request.remoteKey};
+      } else {
+        work.wr.rdma = {request.remoteAddress, request.remoteKey};
+      }
     }
     ibv_send_wr* refused = nullptr;
     if (const int error = ibv_post_send(pair_.get(), works.data(), &refused); error != 0) {

@@ -27,6 +27,7 @@ class QueuePair {
     uint32_t sendDepth;
     uint32_t receiveDepth;
     unsigned remoteAccess;
+    uint8_t readDepth = 1;  // Reads and atomics in flight; the same at both ends.
   };
 
   struct Request {
@@ -38,6 +39,7 @@ class QueuePair {
     bool mayInline = false;          // The CPU may read `local`.
     bool signal = false;             // Otherwise it gets a completion only to free the queue.
     uint32_t* unfinished = nullptr;  // Decremented when the request is known to be done.
+    uint64_t addend = 0;             // Of an atomic add.
   };
 
   struct Load {
@@ -98,6 +100,7 @@ class QueuePair {
   Owned<ibv_qp> pair_;
   uint64_t idBase_;
   uint32_t depth_;
+  uint8_t readDepth_;
   uint32_t inlineBytes_ = 0;
   uint64_t posted_ = 0;  // The chain included.
   uint64_t signalled_ = 0;
