@@ -75,16 +75,16 @@ class QueuePairCarrier final : public Carrier {
     if (count < 0) fail(ncclSystemError, "{}: the completion queue is broken; see dmesg", port_.name());
     for (const ibv_wc& completion : std::span(polled.data(), count)) {
       const auto peer = static_cast<int>(QueuePair::indexOf(completion));
-      if (completion.status != IBV_WC_SUCCESS) {
-        fail(ncclRemoteError, "{}, rank {} on {}: {}", port_.name(), peer, team_.addressOf(peer).host(),
-             describeFailure(completion.status, completion.vendor_err));
-      }
+      if (completion.status != IBV_WC_SUCCESS)
+        failFor(peer, describeFailure(completion.status, completion.vendor_err));
       inFlight_ -= lines_[peer].pair.retire(completion.wr_id).requests;
     }
     // Some devices retry for ever.
     if (count != 0 || silentSince_ == 0) silentSince_ = inFlight_ != 0 ? coarseNow() : 0;
-    if (count == 0 && coarseNow() - silentSince_ > timeout_)
-      fail(ncclRemoteError, "{}: {}", port_.name(), describeSilence(timeout_));
+    if (count != 0 || coarseNow() - silentSince_ <= timeout_) return;
+    const auto silent =
+        std::ranges::find_if(lines_, [](const Line& line) { return line.pair.awaitsCompletion(); });
+    failFor(static_cast<int>(silent - lines_.begin()), describeSilence(timeout_));
   }
 
  private:
@@ -95,6 +95,10 @@ class QueuePairCarrier final : public Carrier {
     QueuePair pair;
     std::deque<Operation> backlog;
   };
+
+  [[noreturn]] void failFor(int peer, const std::string& reason) const {
+    fail(ncclRemoteError, "{}, rank {} on {}: {}", port_.name(), peer, team_.addressOf(peer).host(), reason);
+  }
 
   // With one doorbell. Says whether that was all.
   bool issue(Line& line) {

@@ -29,7 +29,7 @@ epccl_test_on_nodes(host ofi.failures api_test ENGINE Cpu NODES 2x2 CASES Waitin
                     ENVIRONMENT EPCCL_TEST_SMALL=1 EPCCL_LINK_RING_BYTES=256K ${as_efa})
 epccl_test_on_nodes(gpu ofi api_test ENGINE Gpu NODES 2x2 CASES ${most} Graphs.Replay Masking.Survivors ENVIRONMENT ${small} ${on_tcp})
 
-# Its verbs provider, on Soft-RoCE.
+# Its verbs provider, on Soft-RoCE, whose completion queues are too short for the default number of peers.
 epccl_test_on_nodes(wires ofi api_test ENGINE Cpu NODES 2x2 CASES ${few} Masking.Survivors
                     ENVIRONMENT ${small} ${over_ofi} FI_PROVIDER=verbs FI_MR_CACHE_MAX_COUNT=0 EPCCL_IB_HCA=rxe0
-                    EPCCL_LINK_RING_BYTES=128K EPCCL_TEST_TIMEOUT=120)
+                    FI_UNIVERSE_SIZE=8 EPCCL_LINK_RING_BYTES=128K EPCCL_TEST_TIMEOUT=120)

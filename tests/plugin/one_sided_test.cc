@@ -285,7 +285,7 @@ void meetChild(int wire, int rank, bool leaves) {
 
 TEST(OneSidedProcesses, AKilledPeerIsReportedAndOneThatHasLeftOnlyWhenItIsNeeded) {
   const ScopedVariable quickResend("NCCL_IB_TIMEOUT", "10");
-  const ScopedVariable timeout("EPCCL_TIMEOUT", "5");  // Soft-RoCE may resend for ever.
+  const ScopedVariable timeout("EPCCL_TIMEOUT", "3");  // Soft-RoCE may resend for ever.
   for (const bool leaves : {false, true}) {
     std::array<int, 2> wire{};
     ASSERT_EQ(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, wire.data()), 0);
