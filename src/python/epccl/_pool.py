@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _native
+from . import _native, _streams
 from ._checks import check_count, round_up
 from ._communicator import Communicator, tell_peers
 from ._native import ArgumentError
@@ -74,27 +74,22 @@ class _CudaBlocks:
         self._entered = threading.Lock()  # PyTorch admits one user of a pool at a time
         self._given: dict[int, int] = {}  # the sizes of the live tensors of `empty`
 
-    def _serves_current_stream(self) -> bool:
-        with torch.cuda.device(self._device):
-            if torch.cuda.is_current_stream_capturing():  # a graph must own the memory that it allocates
-                return False
-        return self._stream in (None, torch._C._cuda_getCurrentRawStream(self._device.index))
-
     @contextlib.contextmanager
     def use(self) -> Iterator[None]:
-        if not self._serves_current_stream() or not self._entered.acquire(blocking=False):
+        stream, capturing, _ = _streams.current(self._device)  # a graph must own what it allocates
+        if capturing or self._stream not in (None, stream) or not self._entered.acquire(blocking=False):
             yield
             return
         try:
-            with torch.cuda.use_mem_pool(self._pool, self._device):
+            with torch.cuda.use_mem_pool(self._pool, self._device.index):
                 if self._stream is None:
-                    self._hand_over_arena()
+                    self._hand_over_arena(stream)
                 yield
         finally:
             self._entered.release()
 
-    def _hand_over_arena(self) -> None:
-        self._stream = torch._C._cuda_getCurrentRawStream(self._device.index)
+    def _hand_over_arena(self, stream: int) -> None:
+        self._stream = stream
         self._arena.offer()
         try:
             taken = torch.UntypedStorage(self._nbytes, device=self._device).data_ptr() == self._arena.address
