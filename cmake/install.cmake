@@ -13,6 +13,6 @@ install(FILES "${PROJECT_BINARY_DIR}/epccl.pc" DESTINATION "${CMAKE_INSTALL_LIBD
 
 install(FILES include/epccl.h TYPE INCLUDE)
 install(FILES README.md LICENSE TYPE DOC)
-install(DIRECTORY docs TYPE DOC)
+install(DIRECTORY docs pkg/licenses TYPE DOC)
 install(DIRECTORY tools/examples DESTINATION "${CMAKE_INSTALL_DOCDIR}/tools" PATTERN CMakeLists.txt EXCLUDE
         PATTERN __pycache__ EXCLUDE)
