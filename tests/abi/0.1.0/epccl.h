@@ -1,0 +1,356 @@
+/* epccl: Mixture-of-Experts dispatch and combine, beside NCCL.
+ *
+ * Symbols: R ranks, E experts, L experts a rank, K experts a token, T tokens on this rank, H hidden size.
+ *
+ * Start every struct from its initialiser macro; fields left at zero take their default. "Memory" is
+ * device memory on the GPU engine and host memory on the CPU engine, which ignores streams and whose
+ * calls return when they are done. All ranks make the same collective calls in the same order. Fields
+ * marked [agreed] must be equal on all ranks. A pointer to no elements may be NULL, and no NULL pointer
+ * changes what peers must do. Inputs and outputs must not overlap. */
+#ifndef EPCCL_H_
+#define EPCCL_H_
+
+#include <nccl.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define EPCCL_MAJOR 0
+#define EPCCL_MINOR 1
+#define EPCCL_PATCH 0
+#define EPCCL_VERSION_CODE (EPCCL_MAJOR * 10000 + EPCCL_MINOR * 100 + EPCCL_PATCH)
+
+#define EPCCL_MAX_RANKS 1024
+#define EPCCL_MAX_EXPERTS 4096
+#define EPCCL_MAX_EXPERT_PLACES 8192 /* R x L */
+#define EPCCL_MAX_TOPK 64
+#define EPCCL_SPLIT_DEPTH 2
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+ncclResult_t epcclGetVersion(int* version);
+
+typedef struct epcclComm* epcclComm_t;
+typedef struct epcclPlan* epcclPlan_t;
+
+/* The message of the last error that this thread was given, by any call. If there was none, that of
+ * the error that ended `comm` (which may be NULL), else "". Valid until this thread's next error. */
+const char* epcclGetLastError(epcclComm_t comm);
+
+/* ---- Communicators: create and destroy them outside NCCL groups and stream capture. ---- */
+
+#define EPCCL_UNIQUE_ID_BYTES 128
+typedef struct {
+  char internal[EPCCL_UNIQUE_ID_BYTES];
+} epcclUniqueId;
+
+typedef enum { epcclDeviceAuto = 0, epcclDeviceCuda = 1, epcclDeviceHost = 2 } epcclDevice_t;
+
+typedef struct {
+  size_t size;
+  epcclDevice_t device;  /* [agreed] auto: EPCCL_DEVICE, else the current GPU, else the CPU */
+  int sms;               /* SM budget of calls that name none; 0: EPCCL_SMS, else automatic */
+  int noNcclReuse;       /* non-zero: never borrow the NCCL communicator */
+  double timeoutSeconds; /* bounds every wait; 0: EPCCL_TIMEOUT */
+  int64_t splitTokens;   /* [agreed] reserves room in the first half of a split call for this many tokens */
+  int64_t splitRowBytes; /* [agreed] ... of this size; what does not fit moves in epcclComplete */
+  int64_t masking;       /* [agreed] non-zero: go on without ranks that are masked or gone */
+} epcclConfig_t;
+#define EPCCL_CONFIG_INITIALIZER \
+  { sizeof(epcclConfig_t), epcclDeviceAuto, 0, 0, 0.0, 0, 0, 0 }
+
+/* Call on one rank and broadcast. That process must live until the communicator has been created. */
+ncclResult_t epcclGetUniqueId(epcclUniqueId* id);
+
+/* Collective, on the current GPU. `ncclComm` and `config` may be NULL on any rank. The NCCL
+ * communicator is borrowed only if every rank passes a matching one. */
+ncclResult_t epcclCommInitRank(epcclComm_t* comm, int nranks, epcclUniqueId id, int rank, ncclComm_t ncclComm,
+                               const epcclConfig_t* config);
+
+/* All ranks from one thread: rank i runs on GPU devices[i] (NULL: GPU i; a GPU may repeat).
+ * `ncclComms`, or any of its entries, may be NULL. */
+ncclResult_t epcclCommInitAll(epcclComm_t* comms, int nranks, const int* devices, const ncclComm_t* ncclComms,
+                              const epcclConfig_t* config);
+
+/* Waits for this rank's eager calls, then frees the communicator and what epcclMemAlloc gave. Needs no
+ * live peer. Its plans can only be destroyed afterwards. */
+ncclResult_t epcclCommDestroy(epcclComm_t comm);
+
+/* From any thread: ends this rank's waits, fails its later calls and tells the peers. Unlike
+ * ncclCommAbort it frees nothing, so other threads stay safe; call epcclCommDestroy afterwards. */
+ncclResult_t epcclCommAbort(epcclComm_t comm);
+
+/* Errors found while a call ran; the message is in epcclGetLastError. ncclInvalidArgument (a bad id, too
+ * small an output) is given once and the communicator goes on. Any other error is final. The CPU engine
+ * also returns these errors from the call itself. */
+ncclResult_t epcclCommGetAsyncError(epcclComm_t comm, ncclResult_t* asyncError);
+
+/* Also applies to calls that are already waiting or captured. */
+ncclResult_t epcclCommSetTimeout(epcclComm_t comm, double seconds);
+
+/* With config->masking. Calls that follow in the stream leave `rank` out (-1: all other ranks): it sends
+ * nothing, and its experts give zero. It is local, so make it on every rank that goes on. Ranks that die,
+ * fail or miss a call's time-out are masked by themselves. A rank that a call has left out is evicted: its
+ * own calls fail, and its mask can no longer be cleared. */
+ncclResult_t epcclCommSetMask(epcclComm_t comm, int rank, int masked, cudaStream_t stream);
+
+/* Writes 1 for each masked rank, and else 0, to `mask` ([R] in memory), in stream order. */
+ncclResult_t epcclCommGetMask(epcclComm_t comm, int32_t* mask, cudaStream_t stream);
+
+/* Called by all ranks: the borrowed NCCL communicator, or else one that epccl creates once and owns. */
+ncclResult_t epcclCommGetNccl(epcclComm_t comm, ncclComm_t* ncclComm);
+
+/* Where rows wait on their way to and from other nodes. */
+typedef enum {
+  epcclLinkRingsNone = 0, /* there is one node */
+  epcclLinkRingsHost = 1,
+  epcclLinkRingsGpu = 2 /* GPUDirect RDMA */
+} epcclLinkRings_t;
+
+typedef struct {
+  size_t size;
+  int rank;
+  int nranks;
+  int nodes;            /* sets of ranks that can map each other's memory */
+  epcclDevice_t device; /* cuda or host */
+  int cudaDevice;       /* -1 on the CPU engine */
+  int sms;              /* the default SM budget */
+  int reusesNccl;       /* 1 if the NCCL communicator was borrowed */
+  size_t workspaceBytes;
+  int64_t node;      /* this rank's, from 0 in the order of the nodes' lowest ranks */
+  int64_t linkRings; /* an epcclLinkRings_t */
+  const char* nic; /* the RDMA port or IP interface that it uses, or ""; valid as long as the communicator */
+} epcclCommInfo_t;
+#define EPCCL_COMM_INFO_INITIALIZER \
+  { sizeof(epcclCommInfo_t), 0, 0, 0, epcclDeviceAuto, 0, 0, 0, 0, 0, 0, NULL }
+ncclResult_t epcclCommGetInfo(epcclComm_t comm, epcclCommInfo_t* info);
+
+/* Totals over this rank's finished dispatches and combines, as its engine counted them. */
+typedef struct {
+  size_t size;
+  uint64_t peerRows; /* rows read from other ranks */
+  uint64_t netRows;  /* rows received over the network */
+  /* What it has sent to other nodes, in calls of any kind, not counting the network's own packet headers. */
+  uint64_t wireBytes;
+  uint64_t wireMessages;
+} epcclCommStats_t;
+#define EPCCL_COMM_STATS_INITIALIZER \
+  { sizeof(epcclCommStats_t), 0, 0, 0, 0 }
+ncclResult_t epcclCommGetStats(epcclComm_t comm, epcclCommStats_t* stats);
+
+/* Memory that peers can read: combine takes rank-major rows from it without a copy. Allocation is
+ * collective (one thread a rank), outside groups and capture; sizes may differ, and 0 gives NULL.
+ * Freeing is local, once this rank's calls that use the memory have finished. */
+ncclResult_t epcclMemAlloc(epcclComm_t comm, void** pointer, size_t bytes);
+ncclResult_t epcclMemFree(epcclComm_t comm, void* pointer);
+
+/* ---- Plans: one routing each. Creation is local; any number may be alive. ---- */
+
+/* Rows are ordered by (source rank, source token, slot), within each expert where there are experts. */
+typedef enum {
+  epcclRankMajor = 0,   /* [capacity, H]: a row for each (token, rank) */
+  epcclExpertMajor = 1, /* [capacity, H]: a row for each slot; experts start at aligned rows; gaps zeroed */
+  epcclMasked = 2       /* [L, capacity, H]: a row for each slot */
+} epcclLayout_t;
+
+typedef struct {
+  size_t size;
+  int experts;           /* [agreed] E */
+  int topk;              /* [agreed] K */
+  epcclLayout_t layout;  /* [agreed] */
+  int localExperts;      /* [agreed] L; 0: E / R, rounded up. More leaves room for a placement table. */
+  int alignment;         /* expert-major: each expert starts at a multiple of this many rows; 0: 1 */
+  int64_t maxTokens;     /* the most tokens that this rank sends in a call */
+  int64_t maxRecvTokens; /* the most (token, rank) pairs that it receives; 0: R x maxTokens */
+  /* [agreed] Across nodes. 0: a token goes once to each node, whose relay passes it on and sums the results.
+   * Non-zero: it goes once to each rank, which suits decode and split calls. Masking implies this. */
+  int64_t direct;
+} epcclShape_t;
+#define EPCCL_SHAPE_INITIALIZER \
+  { sizeof(epcclShape_t), 0, 0, epcclRankMajor, 0, 0, 0, 0, 0 }
+
+/* The plan's own memory, and the output capacity that no routing of maxRecvTokens pairs exceeds while
+ * the ids within each token are distinct. Either pointer may be NULL. */
+ncclResult_t epcclPlanGetSizes(epcclComm_t comm, const epcclShape_t* shape, size_t* planBytes,
+                               int64_t* worstCapacity);
+
+ncclResult_t epcclPlanCreate(epcclPlan_t* plan, epcclComm_t comm, const epcclShape_t* shape);
+
+/* The same in the caller's memory (16-byte aligned, any content). This makes no CUDA call that waits,
+ * allocates or touches the memory, so it is legal under capture and while other calls are in flight. */
+ncclResult_t epcclPlanCreateIn(epcclPlan_t* plan, epcclComm_t comm, const epcclShape_t* shape, void* memory,
+                               size_t bytes);
+
+/* Memory from epcclPlanCreate is freed, so its calls must have finished. */
+ncclResult_t epcclPlanDestroy(epcclPlan_t plan);
+
+/* Expert layouts: where the plan's own memory holds [maxRecvTokens, K] output rows, one for each slot of
+ * each (token, rank) pair that its latest dispatch received; -1 for dropped and other ranks' slots. */
+ncclResult_t epcclPlanGetSlotRows(epcclPlan_t plan, const int32_t** rows);
+
+/* ---- Collective calls. They are legal inside ncclGroupStart/End and under stream capture. ---- */
+
+/* Flags; all but EPCCL_DROP_OVERFLOW and EPCCL_HOST_COUNTS are [agreed]. */
+#define EPCCL_REUSE_ROUTING 0x01u /* dispatch: keep the plan's routing; ids and placement are ignored */
+#define EPCCL_WEIGHTED 0x02u      /* dispatch: carry weights, which the plan keeps; combine: apply them */
+#define EPCCL_SCALE_ROWS 0x04u   /* weighted dispatch: multiply rows by their weights (backward of combine) */
+#define EPCCL_WEIGHT_GRADS 0x08u /* combine: carry one float a slot back to its token */
+#define EPCCL_SPLIT 0x10u        /* send only, waiting for no peer; epcclComplete does the rest */
+#define EPCCL_DROP_OVERFLOW 0x20u /* dispatch: rows beyond the capacity are dropped without an error */
+#define EPCCL_HOST_COUNTS 0x40u   /* route, dispatch: answer epcclPlanWaitCounts; not under capture */
+#define EPCCL_TOKEN_WEIGHTS 0x80u /* combine: apply tokenWeights; the plan loses its own weights */
+
+/* With a = the largest magnitude that is not NaN, clamped to [1e-4, FLT_MAX], a value becomes e4m3 of
+ * x * (448 / a) with the scale a / 448; or, for a power of two, of x / s with s = a / 448 rounded up.
+ * Rounding is to nearest even and saturates; NaN becomes 0x7f. */
+typedef enum {
+  epcclQuantizeNone = 0,
+  epcclQuantizeFp8Per128 = 1,
+  epcclQuantizeFp8PerToken = 2
+} epcclQuantize_t;
+typedef enum {
+  epcclScaleFloat32 = 0,
+  epcclScalePowerOfTwo = 1, /* float32 */
+  epcclScalePackedUe8m0 = 2 /* int32 of four biased exponents, lowest byte first; unused bytes are 0 */
+} epcclScaleFormat_t;
+
+typedef struct {
+  size_t size;
+  unsigned flags;
+  int sms; /* SM budget; 0: the communicator's */
+
+  int64_t tokens;              /* T */
+  const int32_t* deviceTokens; /* optional count in memory, at most T, read when the routing runs */
+  const void* ids;             /* [T, K]; -1 is unrouted, and duplicates count twice */
+  ncclDataType_t idType;       /* ncclInt32 or ncclInt64; also the type of the output's ids */
+  /* [agreed] content; optional [E]: expert e is local expert p % L of rank p / L, p = placement[e].
+   * NULL places experts in order, the first E % R ranks taking one more. */
+  const int32_t* placement;
+  const float* weights; /* [T, K], with EPCCL_WEIGHTED */
+
+  const void* rows;    /* [T, H], copied bit for bit unless quantised or scaled */
+  ncclDataType_t type; /* [agreed] */
+  int64_t hidden;      /* [agreed] H; may be 0 */
+
+  const void* scales;       /* [T, scaleCount], copied bit for bit */
+  ncclDataType_t scaleType; /* [agreed] any type of 1, 2 or 4 bytes */
+  int64_t scaleCount;       /* [agreed] 0: no scales */
+  int64_t scaleStrides[2];  /* in elements, between tokens and between scales; both 0: dense */
+
+  epcclQuantize_t quantize;       /* [agreed] from BF16 or FP16 rows without scales */
+  epcclScaleFormat_t scaleFormat; /* [agreed] when quantising */
+} epcclDispatchIn_t;
+#define EPCCL_DISPATCH_IN_INITIALIZER                                                                   \
+  {                                                                                                     \
+    sizeof(epcclDispatchIn_t), 0, 0, 0, NULL, NULL, ncclInt64, NULL, NULL, NULL, ncclBfloat16, 0, NULL, \
+        ncclFloat32, 0, {0, 0}, epcclQuantizeNone, epcclScaleFloat32                                    \
+  }
+
+/* Everything but rows and their scales is optional. A "slot array" is [capacity, K] in rank-major
+ * layout, where slots of other ranks hold id -1 and zeros, and has one element a row otherwise.
+ * Alignment gaps hold ids and sources of -1 and zeros elsewhere. Unused rows are not written, except
+ * that their ids are -1 in rank-major and expert-major layout. */
+typedef struct {
+  size_t size;
+  void* rows;
+  int64_t capacity; /* rows, or rows an expert when masked. Rows beyond it are dropped and reported. */
+  void* scales;
+  /* 0: scales are [rows, scaleCount]. Else column-major: [scaleCount, scalePitch], or when masked
+   * [L, scaleCount, scalePitch], with scalePitch at least the capacity. */
+  int64_t scalePitch;
+
+  void* ids;             /* slot array of local expert ids */
+  float* weights;        /* slot array, with EPCCL_WEIGHTED */
+  int32_t* sourceRanks;  /* one a row */
+  int32_t* sourceTokens; /* one a row */
+
+  /* Counts. In expert layouts they cover only rows that fit, so a GEMM may trust them. */
+  int32_t* expertCounts;  /* [L] slots received by each expert */
+  int32_t* expertOffsets; /* [L + 1] each expert's first row, then the end; rank-major: sums of counts */
+  int32_t* rankOffsets;   /* [R + 1] (token, rank) pairs received from lower ranks, whether or not they fit */
+  int64_t* demand;        /* [1] the capacity that would hold everything */
+
+  /* Backward of a weighted combine, with EPCCL_SCALE_ROWS: each slot's dot product of the unscaled row
+   * with its row of `expertRows`, which is laid out as `rows`. */
+  const void* expertRows;
+  float* weightGrads; /* slot array */
+
+  int64_t* expertLoad;      /* [L] added to: slots routed to each expert */
+  int64_t* waitNanoseconds; /* [R] added to: how long this rank waited for each peer to join the call */
+  int32_t* incomplete; /* [1] 1 if the communicator has failed and the output cannot be trusted, else 0 */
+} epcclDispatchOut_t;
+#define EPCCL_DISPATCH_OUT_INITIALIZER                                                                  \
+  {                                                                                                     \
+    sizeof(epcclDispatchOut_t), NULL, 0, NULL, 0, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, \
+        NULL, NULL, NULL, NULL                                                                          \
+  }
+
+/* Routes and exchanges counts, for callers who size outputs exactly and then dispatch with
+ * EPCCL_REUSE_ROUTING. Reads `in` up to `placement`; writes the counts, as if everything fitted (masked
+ * offsets follow `capacity`), `waitNanoseconds` and `incomplete`. `out` may be NULL. */
+ncclResult_t epcclRoute(epcclPlan_t plan, const epcclDispatchIn_t* in, const epcclDispatchOut_t* out,
+                        cudaStream_t stream);
+
+/* Sends each token to its experts' ranks. An id out of range counts as -1 and is reported. */
+ncclResult_t epcclDispatch(epcclPlan_t plan, const epcclDispatchIn_t* in, const epcclDispatchOut_t* out,
+                           cudaStream_t stream);
+
+/* Waits on the host for the counts of this plan's latest call with EPCCL_HOST_COUNTS; no other call can
+ * satisfy it. Gives the true demand, the (token, rank) pairs and the slots of each expert ([L]), in host
+ * memory; any may be NULL. A communicator keeps the answers to its latest 64 such calls. */
+ncclResult_t epcclPlanWaitCounts(epcclPlan_t plan, int64_t* demand, int64_t* recvTokens,
+                                 int32_t* expertCounts);
+
+typedef struct {
+  size_t size;
+  unsigned flags;
+  int sms;                  /* SM budget; 0: the communicator's */
+  const void* rows;         /* laid out as the output of the plan's latest dispatch */
+  ncclDataType_t type;      /* [agreed] ncclBfloat16, ncclFloat16 or ncclFloat32 */
+  int64_t hidden;           /* [agreed] need not be that of the dispatch */
+  const float* weightGrads; /* slot array, with EPCCL_WEIGHT_GRADS */
+  /* [T, K], with EPCCL_TOKEN_WEIGHTS, which makes the plan's maxTokens [agreed]. For callers who have no
+   * weights at dispatch. It costs a trip to the experts, before which a split call can send no rows. */
+  const float* tokenWeights;
+} epcclCombineIn_t;
+#define EPCCL_COMBINE_IN_INITIALIZER \
+  { sizeof(epcclCombineIn_t), 0, 0, NULL, ncclBfloat16, 0, NULL, NULL }
+
+typedef struct {
+  size_t size;
+  void* rows;               /* [tokens, H]; rows beyond the routed count are not written */
+  int64_t tokens;           /* at least the routed count */
+  const void* biases[2];    /* optional, each as `rows` */
+  float* weightGrads;       /* optional [tokens, K], with EPCCL_WEIGHT_GRADS; 0 if unrouted or dropped */
+  int64_t* waitNanoseconds; /* as in dispatch */
+  int32_t* incomplete;      /* as in dispatch */
+} epcclCombineOut_t;
+#define EPCCL_COMBINE_OUT_INITIALIZER \
+  { sizeof(epcclCombineOut_t), NULL, 0, {NULL, NULL}, NULL, NULL, NULL }
+
+/* Sums each token's rows. Each rank adds its own in slot order in float32 (a fused multiply-add when
+ * weighted) and rounds once; the token's rank adds the biases, then those sums in the order of each
+ * rank's last slot, and rounds. A rank-major row counts once, or, weighted, times the sum of its slots'
+ * weights. Dropped rows count as zero. The result never depends on timing, SM budget or the batch. */
+ncclResult_t epcclCombine(epcclPlan_t plan, const epcclCombineIn_t* in, const epcclCombineOut_t* out,
+                          cudaStream_t stream);
+
+/* The second half of this plan's EPCCL_SPLIT call, whose inputs and outputs must stay valid until then.
+ * A split call may be followed by at most EPCCL_SPLIT_DEPTH - 1 other calls, on other plans, before it
+ * is completed; more are refused. */
+ncclResult_t epcclComplete(epcclPlan_t plan, cudaStream_t stream);
+
+/* Sends sendCounts[r] elements to each rank r. Both buffers are packed in rank order; capacities are in
+ * elements; both count arrays are [R] in memory, and `recvCounts` may be NULL. What exceeds
+ * `recvCapacity` is dropped and reported, and `recvCounts` holds the true demand. Counts that are
+ * negative or exceed `sendCapacity` are reported, and then nothing is sent. `type` is [agreed]. */
+ncclResult_t epcclAllToAllv(const void* sendBuffer, int64_t sendCapacity, const int64_t* sendCounts,
+                            void* recvBuffer, int64_t recvCapacity, int64_t* recvCounts, ncclDataType_t type,
+                            epcclComm_t comm, cudaStream_t stream);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* EPCCL_H_ */
