@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from batches import DEVICE
 from epccl.megatron import MoELayer, use_epccl
+from examples import run_for_framework
 from megatron.core import parallel_state
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec, get_gpt_layer_local_spec
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe import fused_a2a
 from training import EXPERTS, HIDDEN, INNER, TOPK, Reference, assert_close
@@ -81,3 +82,13 @@ def test_both_passes(tensor_parallel: int, nodes: int) -> None:
         )
     with pytest.raises(epccl.ArgumentError, match="no MoE layer"):
         use_epccl(get_gpt_layer_local_spec())
+
+
+def test_the_manuals_example() -> None:
+    parallel_state.initialize_model_parallel(expert_model_parallel_size=4)
+    config = make_layer("epccl", 1).config
+    names = run_for_framework(
+        "megatron", config=config, get_gpt_decoder_block_spec=get_gpt_decoder_block_spec
+    )
+    assert isinstance(names["spec"].layer_specs[0].submodules.mlp(config=config, layer_number=1), MoELayer)
+    parallel_state.destroy_model_parallel()

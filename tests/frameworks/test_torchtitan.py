@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch_remat as remat
 from batches import DEVICE, RANK, RANKS
 from epccl.torchtitan import TokenDispatcher
+from examples import run_for_framework
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torchtitan.distributed.spmd_types import set_current_spmd_mesh, set_spmd_meshes
@@ -129,3 +130,9 @@ def test_a_whole_layer_with_tensor_parallelism(nodes: int, sequence_parallel: bo
             reference.check(x, layer(x.flatten(0, 1).bfloat16()).view_as(x), 0.03, own)
         check_parameters(reference, layer.router.gate.weight, layer.routed_experts)
     assert epccl.communicator(experts).nodes == deepep._buffer.runtime.nodes == nodes
+
+
+def test_the_manuals_example() -> None:
+    transform = run_for_framework("torchtitan", TokenDispatcherTransform=Transform)["transform"]
+    layer = transform.transform(configure_experts(EXPERTS, HIDDEN, INNER, TOPK)).build()
+    assert isinstance(layer.token_dispatcher, TokenDispatcher)

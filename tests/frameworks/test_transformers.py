@@ -10,6 +10,7 @@ import torch.distributed as dist
 import transformers
 from batches import DEVICE, RANK, RANKS
 from epccl.transformers import from_pretrained
+from examples import run_for_framework
 from transformers import core_model_loading
 
 SIZES = dict(vocab_size=64, hidden_size=32, intermediate_size=16, num_hidden_layers=2, initializer_range=0.2)
@@ -94,3 +95,15 @@ def test_what_cannot_be_sharded_is_refused(folder: str) -> None:
         from_pretrained(folder)
     with pytest.raises(epccl.ArgumentError, match="^device_map "):
         from_pretrained(folder, device_map="auto")
+
+
+def test_the_manuals_example(folder: str, monkeypatch: pytest.MonkeyPatch) -> None:
+    """With a small model in place of the hub's."""
+    save(CONFIGS["granite"], folder)
+    monkeypatch.setattr(
+        "epccl.transformers.from_pretrained", lambda _, **options: from_pretrained(folder, **options)
+    )
+    prompt = dict(
+        input_ids=torch.tensor([[1, 2, 3 + RANK]], device=DEVICE), max_new_tokens=2, min_new_tokens=2
+    )
+    assert run_for_framework("transformers", prompt=prompt)["tokens"].shape == (1, 5)

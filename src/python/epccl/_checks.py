@@ -17,6 +17,7 @@ FLOAT32 = (torch.float32,)
 INT32 = (torch.int32,)
 INT64 = (torch.int64,)
 MAX_ALIGNMENT = 2**16
+"""The largest `alignment` of a dispatch."""
 
 _INTEGERS = (int, torch.SymInt)  # not a union, which torch.compile cannot trace in PyTorch 2.8
 _MOST = 2**31 - 1
@@ -78,7 +79,7 @@ def check_tensor(
     shape: Sequence[int | None],
     dtypes: Sequence[torch.dtype] | None = None,
 ) -> Tensor:
-    """Gives a plain tensor to use in its place. A None in `shape` admits any size."""
+    """Checks a tensor, and gives a plain one to use in its place. A None in `shape` admits any size."""
     if not isinstance(value, Tensor):
         raise ArgumentError(f"{name} must be a tensor, not {type(value).__name__}")
     if not torch.compiler.is_compiling():
@@ -107,7 +108,7 @@ def check_output(
     dtypes: Sequence[torch.dtype],
     strides: tuple[int, ...] | None = None,
 ) -> Tensor:
-    """For a tensor that is written in place, where a copy would not do."""
+    """Checks a tensor that will be written in place. It must be contiguous, or have the given strides."""
     tensor = check_tensor(name, value, device, shape, dtypes)
     if tensor.is_neg() or tensor.is_conj() or (isinstance(value, Tensor) and value._is_zerotensor()):
         raise ArgumentError(f"{name} is a lazy view, which cannot be written")
@@ -135,7 +136,7 @@ def check_scales(name: str, value: object, device: torch.device, tokens: int) ->
 
 
 def check_count(name: str, value: object, least: int = 0, most: int = _MOST) -> int:
-    """For an integer of any type, NumPy's too."""
+    """Checks that a value is an integer of any type, from `least` to `most`, and gives it as an int."""
     if not isinstance(value, _INTEGERS):
         if not isinstance(value, SupportsIndex):
             raise ArgumentError(f"{name} must be an integer, not {type(value).__name__}")

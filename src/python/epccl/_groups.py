@@ -18,6 +18,7 @@ class MpiComm(Protocol):
 
 Ranks: TypeAlias = dist.ProcessGroup | MpiComm
 Group: TypeAlias = Ranks | DeviceMesh
+"""A process group with any backend, an mpi4py communicator, or a device mesh of one dimension."""
 
 
 def resolve(group: Group | None) -> Ranks:

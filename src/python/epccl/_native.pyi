@@ -10,7 +10,9 @@ _Tensors: TypeAlias = tuple[Any, ...]  # one for each of _results.FIELDS
 
 VERSION_CODE: int
 MAX_TOPK: int
+"""The most experts that a token may take."""
 MAX_EXPERTS: int
+"""The most experts that all ranks together may have."""
 MAX_EXPERT_PLACES: int
 ROUTE_WORDS: int
 TARGET_RANK_UNIT: int
@@ -19,10 +21,17 @@ MAX_TILE_BYTES: int
 MAX_MAILBOX_DEPTH: int
 SEGMENT_FUNCTIONS: tuple[int, int]
 
-class Error(RuntimeError): ...
-class ArgumentError(Error, ValueError): ...
-class DataError(ArgumentError): ...
-class RemoteError(Error): ...
+class Error(RuntimeError):
+    """The base of epccl's exceptions. It is raised itself when, for example, ranks disagree on a call."""
+
+class ArgumentError(Error, ValueError):
+    """An argument is wrong, and the message names it. Nothing was launched, so the call can be made again."""
+
+class DataError(ArgumentError):
+    """A call has found an id out of range, or too small a capacity. It ran without those rows."""
+
+class RemoteError(Error):
+    """A peer has died, aborted or timed out."""
 
 def unique_id() -> bytes: ...
 def seconds_of_setting(name: str, /) -> float: ...

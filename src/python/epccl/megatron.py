@@ -98,7 +98,7 @@ class _Dispatcher(MoEFlexTokenDispatcher):  # type: ignore[misc]
 
 
 class MoELayer(moe_layer.MoELayer):  # type: ignore[misc]
-    """Megatron's own, with its arguments and checkpoints. The config's dispatcher type must be "alltoall"."""
+    """Megatron's layer, with its arguments and checkpoints. Its dispatcher type must be "alltoall"."""
 
     def __init__(
         self,

@@ -164,7 +164,7 @@ class ExpertParallel(nn.Module):
         self._lay_side_by_side()
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        """Of [..., H] and twice [..., K], each token's weighted sum of its experts' outputs."""
+        """Gives each token's weighted sum of its experts' outputs. `x` is [..., H], the others [..., K]."""
         if not torch.compiler.is_compiling() and not self._checked_ddp:
             self._check_ddp()
         fixed = self.max_tokens is not None

@@ -13,7 +13,7 @@ __all__ = ["TokenDispatcher"]
 
 
 class TokenDispatcher(BaseEPTokenDispatcher):  # type: ignore[misc]
-    """For `TokenDispatcherTransform(dispatcher=TokenDispatcher)`."""
+    """Select it with `TokenDispatcherTransform(dispatcher=TokenDispatcher)`."""
 
     @dataclass(kw_only=True, slots=True)
     class Config(BaseEPTokenDispatcher.Config):  # type: ignore[misc]
