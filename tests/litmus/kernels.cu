@@ -58,7 +58,7 @@ __device__ const uint4* fetch(const Side& side, Mbarrier& landed, uint32_t round
   if (side.read == Read::kLoads) return cellOf(side);
   if (side.read == Read::kCpAsync) {
     for (uint32_t index = threadIdx.x; index < kVectors; index += kThreads)
-      cpAsync(stage + index, cellOf(side) + index);
+      cpAsync(stage + index, cellOf(side) + index, ringPolicy());
     landed.awaitCpAsync();
   } else if (threadIdx.x == 0) {
     fenceGlobalForTma();
