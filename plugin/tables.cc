@@ -75,6 +75,7 @@ ncclResult_t getProperties(int index, Properties* properties) {
                      .maxComms = kMostComms,
                      .maxRecvs = static_cast<int>(device(index).largestGroup())};
       if constexpr (requires { properties->fused; }) {
+        properties->forceFlush = info.isDataDirect ? 1 : 0;
         properties->fusedCount = 1;
         properties->fused[0] = index;
         properties->maxP2pBytes = properties->maxCollBytes = kLargestMessage;

@@ -84,6 +84,8 @@ constexpr auto kTable = std::to_array<Setting>({
      "Let NICs agree on their vendor's features, such as congestion control (ECE)."},
     {"EPCCL_IB_ADAPTIVE_ROUTING", "NCCL_IB_ADAPTIVE_ROUTING", kInteger, "-1", "-1..1",
      "Send writes of over 8 KiB so that switches can route them adaptively; -1 does on InfiniBand."},
+    {"EPCCL_IB_DATA_DIRECT", "NCCL_IB_DATA_DIRECT", kFlag, "on", "",
+     "Reach the GPU by a NIC's direct PCIe path, where it has one (ConnectX-8's Data Direct)."},
     {"EPCCL_IB_BYTES_IN_FLIGHT", nullptr, kBytes, "0", "0..64G",
      "Unacknowledged bytes of rows that a rank may have on a NIC; 0 is no limit. Not for the plugin."},
     {"EPCCL_CROSS_NIC", "NCCL_CROSS_NIC", kInteger, "2", "0..2",

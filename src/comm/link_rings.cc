@@ -22,6 +22,7 @@ std::unique_ptr<net::Rails> tryRingsOnGpu(LinkRings& kept, const topology::Nics&
                                           Allocator& allocator) try {
   LinkRings rings{allocator.allocateForNic(config.memory.bytes), true};
   if (!rings.memory.block) return nullptr;
+  if (nics.nearest().isDataDirect) rings.memory.dmaBuf = allocator.dmaBufOf(*rings.memory.block, true);
   // First, so that the self-tests share its registrations.
   std::unique_ptr<net::Rails> rails = openRails(rings, nics, map, config);
   // A rank that is alone so far uses none yet.
@@ -33,8 +34,10 @@ std::unique_ptr<net::Rails> tryRingsOnGpu(LinkRings& kept, const topology::Nics&
 } catch (const Error& error) {
   logWarn(
       "rank {}: rows will pass through host memory, because GPUDirect RDMA does not work "
-      "(EPCCL_GPUDIRECT=off skips the test): {}",
-      config.rank, error.what());
+      "(EPCCL_GPUDIRECT=off skips the test{}): {}",
+      config.rank,
+      nics.nearest().isDataDirect ? ", and EPCCL_IB_DATA_DIRECT=off tries the NIC's other path" : "",
+      error.what());
   return nullptr;
 }
 
@@ -54,7 +57,8 @@ std::unique_ptr<net::Rails> openLinkRings(LinkRings& rings, const topology::Nics
   config.memory.gpu = engine.cudaDevice();
   if (rings.memory.block) {
     allocator.refill(*rings.memory.block);
-    if (rings.onGpu) rings.memory.dmaBuf = allocator.dmaBufOf(*rings.memory.block);
+    if (rings.onGpu)
+      rings.memory.dmaBuf = allocator.dmaBufOf(*rings.memory.block, nics.nearest().isDataDirect);
     return openRails(rings, nics, map, config);
   }
   if (engine.cudaDevice() >= 0 && nics.mayReachGpu()) {

@@ -76,7 +76,8 @@ class Allocator {
   virtual void vacate(Memory& block, size_t stubBytes = 0) = 0;
   // Gives a vacant block new memory, as when it was made.
   virtual void refill(Memory& block) = 0;
-  virtual Descriptor dmaBufOf(const Memory& /*forNic*/) { return {}; }
+  // A GPU that has a faster link to its CPU is otherwise reached through that.
+  virtual Descriptor dmaBufOf(const Memory& /*forNic*/, bool /*overPcie*/) { return {}; }
 
   // Between host memory and this kind, either way. Waits for nothing but the copy.
   virtual void copy(void* to, const void* from, size_t bytes) = 0;

@@ -26,7 +26,15 @@ epccl_add_include_roots(fake_verbs PRIVATE)
 set_target_properties(fake_verbs PROPERTIES OUTPUT_NAME ibverbs SOVERSION 1 CXX_VISIBILITY_PRESET default
                                             LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/fake-verbs")
 
-epccl_add_test(verbs_test LABEL host SOURCES verbs_test.cc LINK epccl_two_sided epccl_protocol fake_verbs
+# It only has the name of the vendor's library, and leads to the functions in the stand-in.
+file(CONFIGURE OUTPUT empty.cc CONTENT "")
+add_library(fake_mlx5 SHARED "${CMAKE_CURRENT_BINARY_DIR}/empty.cc")
+target_link_libraries(fake_mlx5 PUBLIC fake_verbs)
+target_link_options(fake_mlx5 PUBLIC LINKER:--no-as-needed)
+set_target_properties(fake_mlx5 PROPERTIES OUTPUT_NAME mlx5 SOVERSION 1
+                                           LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests/fake-verbs")
+
+epccl_add_test(verbs_test LABEL host SOURCES verbs_test.cc LINK epccl_two_sided epccl_protocol fake_mlx5
                ENVIRONMENT EPCCL_SOCKET_IFNAME=lo EPCCL_TRANSPORT=verbs)
 
 # The stand-in at its worst, for a program to link or to preload.

@@ -39,6 +39,7 @@ struct Sysfs {
     std::filesystem::remove_all(own);
     std::filesystem::create_directories(own / "ports/1");
     std::ofstream(own / "ports/1/rate") << nic.gigabits << " Gb/sec\n";
+    if (!nic.dataDirectPath.empty()) std::filesystem::create_directories(own / nic.dataDirectPath);
     if (nic.pciPath.empty()) return own;
     std::filesystem::create_directories(folder + "/" + nic.pciPath);
     std::filesystem::create_symlink(folder + "/" + nic.pciPath, own / "device");
@@ -287,6 +288,20 @@ ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* pd, uint64_t /*offset*/, size_t bytes, uint64_
   const Lock lock(mutex);
   const int error = fabric.nics[nicOf(pd->context)].dmaBufError;
   return registerMemory(pd, address, bytes, access, 'D', fd < 0 && error != EOPNOTSUPP ? EBADF : error);
+}
+// libmlx5's. A path is relative to /sys.
+extern "C" int mlx5dv_get_data_direct_sysfs_path(ibv_context* context, char* path, size_t room) {
+  const Lock lock(mutex);
+  const std::string& own = fabric.nics[nicOf(context)].dataDirectPath;
+  std::snprintf(path, room, "/..%s/%s", context->device->ibdev_path, own.c_str());
+  return own.empty() ? ENODEV : 0;
+}
+extern "C" ibv_mr* mlx5dv_reg_dmabuf_mr(ibv_pd* pd, uint64_t /*offset*/, size_t bytes, uint64_t address,
+                                        int fd, int access, int vendorAccess) {
+  const Lock lock(mutex);
+  const Nic& nic = fabric.nics[nicOf(pd->context)];
+  const bool isValid = fd >= 0 && vendorAccess == 1 && !nic.dataDirectPath.empty();
+  return registerMemory(pd, address, bytes, access, 'X', isValid ? nic.dmaBufError : EINVAL);
 }
 int ibv_dereg_mr(ibv_mr* region) {
   const Lock lock(mutex);

@@ -26,6 +26,7 @@ struct Nic {
   bool infiniBand = false;  // or else RoCE v2
   int gigabits = 400;
   std::string pciPath = "ffff:00:00.0";  // empty for a virtual device
+  std::string dataDirectPath;            // like that; it shows only to a program that links fake_mlx5
   uint64_t systemGuid = 0;
   int rail = 0;  // packets reach only NICs of the same
   ibv_ece ece{};
@@ -71,7 +72,8 @@ void installOnFirstUse(Fabric (*make)());
 // At any time. A change of a NIC's addresses is announced.
 void change(const std::function<void(Fabric&)>& edit);
 
-// The attempts to register memory since the last call: 'D' for each by DMA-BUF, and 'A' by address.
+// The attempts to register memory since the last call: 'D' for each by DMA-BUF, 'X' by one over Data Direct,
+// and 'A' by address.
 std::string takeRegistrations();
 
 // Delivers a write or a send of `payload` to a queue pair, whatever its peer does. False if it is refused.

@@ -3,6 +3,7 @@
 
 #include "net/ends.h"
 #include "net/fake_verbs.h"
+#include "net/interface/sysfs.h"
 #include "net/rails.h"
 #include "net/verbs/device.h"
 #include "plugin/devices.h"
@@ -156,6 +157,29 @@ TEST(VerbsEndpoint, NcclsSettingForcesAFlushOfGpuMemoryOnly) {
                   ->config()
                   .flushes,
               onGpu);
+}
+
+TEST(DataDirect, IsTakenForGpuMemoryWhereANicHasItAndIsAlwaysFlushed) {
+  Fabric fabric = Fabric::of(2);
+  for (fake_verbs::Nic& nic : fabric.nics) nic.dmaBufError = 0;
+  fabric.nics[0].pciPath = "0000:03:00.0";
+  fabric.nics[0].dataDirectPath = "0009:03:00.0";
+  fabric.nics[1].pciPath = "0002:03:00.0";
+  fake_verbs::install(fabric);
+  std::vector<char> memory(8192);
+  const auto describe = [&](size_t nic, bool onGpu) {
+    const std::shared_ptr<Device> device = openDevices()[nic];
+    fake_verbs::takeRegistrations();
+    const auto endpoint =
+        device->makeRmaEndpoint({0, 1, {}, {memory.data(), memory.size(), onGpu, STDIN_FILENO}});
+    return fmt::format("{} {}{}", busIdOf(device->info().pciPath), fake_verbs::takeRegistrations().front(),
+                       endpoint->config().flushes ? " flushed" : "");
+  };
+  EXPECT_EQ(describe(0, true), "0009:03:00.0 X flushed");
+  EXPECT_EQ(describe(0, false), "0009:03:00.0 D");
+  EXPECT_EQ(describe(1, true), "0002:03:00.0 D");
+  const ScopedVariable off("NCCL_IB_DATA_DIRECT", "0");
+  EXPECT_EQ(describe(0, true), "0000:03:00.0 D");
 }
 
 // A message through the plugin's own connection.

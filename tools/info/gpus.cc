@@ -14,6 +14,13 @@
 namespace epccl::info {
 namespace {
 
+// As the engine, which takes the driver's word only on x86-64.
+#ifdef __x86_64__
+constexpr bool kAlwaysFlushes = false;
+#else
+constexpr bool kAlwaysFlushes = true;
+#endif
+
 template <typename Function, typename... Args>
 CUresult call(const SharedLibrary& driver, const char* name, Args... args) {
   Function* function = nullptr;
@@ -54,8 +61,8 @@ std::vector<Gpu> findGpus() {
     gpus.push_back({name.data(), lowerCase(busId.data()),
                     attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED) != 0,
                     attribute(CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) != 0,
-                    attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) <
-                        CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER});
+                    kAlwaysFlushes || attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) <
+                                          CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER});
     for (int other = 0; other < count; ++other) {
       CUdevice peer = 0;
       int reaches = 1;

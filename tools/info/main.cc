@@ -84,10 +84,11 @@ class Report {
 
   void printPort(const net::verbs::Port& port) {
     const net::DeviceInfo nic = net::verbs::infoOf(port);
-    fmt::print("  {}  {}  {:g} Gb/s  MTU {}  peer memory {}, DMA-BUF {}\n", nic.name,
+    fmt::print("  {}  {}  {:g} Gb/s  MTU {}  peer memory {}, DMA-BUF {}{}\n", nic.name,
                nic.pciPath.empty() ? "virtual" : net::busIdOf(nic.pciPath), nic.megabitsPerSecond / 1000.0,
                net::verbs::mtuBytes(port.adapter->queryPort(port.number).active_mtu),
-               yesOrNo(nic.gpuByPeerMemory), yesOrNo(nic.gpuByDmaBuf));
+               yesOrNo(nic.gpuByPeerMemory), yesOrNo(nic.gpuByDmaBuf),
+               nic.isDataDirect ? ", Data Direct" : "");
     using net::verbs::Gid;
     const std::vector<Gid> table = port.adapter->gidTable(port.number);
     const Gid chosen = chooseGid(table, nic.name);

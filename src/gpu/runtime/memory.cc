@@ -140,10 +140,11 @@ class SharedBlock final : public Block {
   }
 
   // Once mapped. Empty if the driver has none to give.
-  Descriptor exportDmaBuf() const {
+  Descriptor exportDmaBuf(bool overPcie) const {
     int exported = -1;
-    const CUresult result = driver().cuMemGetHandleForAddressRange(&exported, address_, bytes_,
-                                                                   CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0);
+    const CUresult result = driver().cuMemGetHandleForAddressRange(
+        &exported, address_, bytes_, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD,
+        overPcie ? CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE : 0);
     return result == CUDA_SUCCESS ? adoptExported(exported) : Descriptor();
   }
 
@@ -298,9 +299,9 @@ void DeviceAllocator::vacate(Memory& block, size_t stubBytes) {
 }
 void DeviceAllocator::refill(Memory& block) { static_cast<Block&>(block).refill(sharing_); }
 
-Descriptor DeviceAllocator::dmaBufOf(const Memory& forNic) {
+Descriptor DeviceAllocator::dmaBufOf(const Memory& forNic, bool overPcie) {
   const SetupScope scope(device_->context());
-  return static_cast<const SharedBlock&>(forNic).exportDmaBuf();
+  return static_cast<const SharedBlock&>(forNic).exportDmaBuf(overPcie);
 }
 
 ShareableMemory DeviceAllocator::allocateShareable(size_t bytes) {
@@ -339,7 +340,7 @@ NicMemory DeviceAllocator::allocateForNic(size_t bytes) {
   auto block = std::make_unique<SharedBlock>(device_, bytes, Sharing::kMachine);
   block->create(true);
   block->map();
-  Descriptor dmaBuf = block->exportDmaBuf();
+  Descriptor dmaBuf = block->exportDmaBuf(false);
 #ifdef __x86_64__
   const bool ordered = attributeOf(*device_, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING) >=
                        CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER;  // no other GPU reads link rings

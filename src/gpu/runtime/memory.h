@@ -27,7 +27,7 @@ class DeviceAllocator final : public Allocator {
   ShareableHandle shareAgain(const Memory& shareable) override;
   void vacate(Memory& block, size_t stubBytes = 0) override;
   void refill(Memory& block) override;
-  Descriptor dmaBufOf(const Memory& forNic) override;
+  Descriptor dmaBufOf(const Memory& forNic, bool overPcie) override;
   void copy(void* to, const void* from, size_t bytes) override { device_->copy(to, from, bytes); }
   void clear(void* memory, size_t bytes) override { device_->clear(memory, bytes); }
   void copyWords(std::span<const WordCopy> copies) override;

@@ -24,6 +24,9 @@ struct DeviceInfo {
   int megabitsPerSecond = 0;
   bool gpuByPeerMemory = false;
   bool gpuByDmaBuf = false;
+  // It reaches a GPU through a second PCIe function, as ConnectX-8 does beside a Grace CPU. `pciPath` is then
+  // that function's, a DMA-BUF must be mapped over PCIe, and writes always need a flush.
+  bool isDataDirect = false;
 };
 
 struct Memory {

@@ -44,7 +44,8 @@ struct RmaEndpoint::Hello {
 
 RmaEndpoint::RmaEndpoint(std::shared_ptr<Device> device, RmaConfig config)
     : device_(std::move(device)), config_(std::move(config)), listener_(device_->listenAddress()) {
-  config_.flushes |= config_.memory.onGpu && settings::flag("EPCCL_FORCE_FLUSH");
+  config_.flushes |=
+      config_.memory.onGpu && (deviceInfo().isDataDirect || settings::flag("EPCCL_FORCE_FLUSH"));
 }
 
 RmaEndpoint::Hello RmaEndpoint::helloFor(int peer) {

@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "base/settings.h"
 #include "net/interface/sysfs.h"
+#include "net/verbs/data_direct.h"
 #include "net/verbs/watcher.h"
 
 namespace epccl::net::verbs {
@@ -61,6 +62,7 @@ Adapter::Adapter(ibv_device* device)
   domain_.reset(ibv().allocPd(context()));
   if (!domain_) failTo("allocate a protection domain");
   takesDmaBuf_ = probeDmaBuf(domain());
+  if (takesDmaBuf_) dataDirectPath_ = dataDirectPathOf(domain());
 }
 
 void Adapter::failTo(std::string_view what) const {
@@ -121,7 +123,9 @@ Owned<ibv_mr> Adapter::pin(const Memory& memory, unsigned access) const {
         name_);
   }
   Owned<ibv_mr> pinned;
-  if (byDmaBuf) {
+  if (byDmaBuf && memory.onGpu && !dataDirectPath_.empty()) {
+    pinned = pinDataDirect(domain(), memory, access);
+  } else if (byDmaBuf) {
     pinned.reset(ibv().regDmaBufMr(domain(), memory.dmaBufOffset, memory.bytes, address, memory.dmaBuf,
                                    static_cast<int>(access)));
   }

@@ -20,6 +20,7 @@ class Adapter : public std::enable_shared_from_this<Adapter> {
 
   [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] const std::string& pciPath() const { return pciPath_; }
+  [[nodiscard]] const std::string& dataDirectPath() const { return dataDirectPath_; }
   [[nodiscard]] const std::string& sysfsPath() const { return sysfsPath_; }
   [[nodiscard]] ibv_context* context() const { return context_.get(); }
   [[nodiscard]] ibv_pd* domain() const { return domain_.get(); }
@@ -51,6 +52,7 @@ class Adapter : public std::enable_shared_from_this<Adapter> {
   std::string name_;
   std::string sysfsPath_;
   std::string pciPath_;
+  std::string dataDirectPath_;
   Owned<ibv_context> context_;
   Owned<ibv_pd> domain_;
   ibv_device_attr limits_{};

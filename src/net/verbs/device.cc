@@ -95,16 +95,18 @@ Survey surveyPorts() {
 DeviceInfo infoOf(const Port& port) {
   const Adapter& adapter = *port.adapter;
   const ibv_port_attr state = adapter.queryPort(port.number);
+  const bool isDataDirect = !adapter.dataDirectPath().empty();
   return {.transport = Transport::kVerbs,
           .name = port.name(),
-          .pciPath = adapter.pciPath(),
+          .pciPath = isDataDirect ? adapter.dataDirectPath() : adapter.pciPath(),
           .guid = be64toh(adapter.limits().sys_image_guid),
           .port = port.number,
           .isInfiniBand = state.link_layer == IBV_LINK_LAYER_INFINIBAND,
           .megabitsPerSecond = megabitsOf(port, state),
           // A software device copies with the CPU, whatever module is loaded.
           .gpuByPeerMemory = !adapter.pciPath().empty() && peerMemoryLoaded(),
-          .gpuByDmaBuf = adapter.takesDmaBuf()};
+          .gpuByDmaBuf = adapter.takesDmaBuf(),
+          .isDataDirect = isDataDirect};
 }
 
 VerbsDevice::VerbsDevice(const Port& port, DeviceInfo info, const SocketAddress& listenAddress)
