@@ -18,4 +18,5 @@ if(COMMAND epccl_add_emulated)
   add_test(NAME host.emulated.Litmus COMMAND litmus_test_emulated)
   set_tests_properties(host.emulated.Litmus PROPERTIES LABELS host TIMEOUT 200 ENVIRONMENT
     "EPCCL_TEST_REQUIRE_GPU=1;EPCCL_TEST_SMALL=1;EPCCL_TEST_EMULATED_GPUS=2;EPCCL_TEST_GPUS=2;EPCCL_TRANSPORT=verbs")
+  set_property(TEST host.emulated.Litmus APPEND PROPERTY ENVIRONMENT EPCCL_TEST_HIDE_WRITES=1)
 endif()

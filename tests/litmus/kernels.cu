@@ -39,14 +39,32 @@ __device__ void finish(const Side& side) {
   if (threadIdx.x == 0) atomicAdd(&side.tally->blocksDone, 1U);
 }
 
+// All threads. A system fence then covers the cell.
+__device__ void fill(const Side& side, uint32_t round) {
+  const uint4 words = make_uint4(round, round, round, round);
+  if (side.write == Write::kStores) {
+    for (uint32_t index = threadIdx.x; index < kVectors; index += kThreads)
+      storeVector(cellOf(side) + index, words, ringPolicy());
+  } else {
+    auto* stage = reinterpret_cast<uint4*>(sharedMemory());
+    for (uint32_t index = threadIdx.x; index < kVectors; index += kThreads) stage[index] = words;
+    fenceSharedForTma();
+    __syncthreads();
+    if (threadIdx.x == 0) {
+      tmaStore(cellOf(side), stage, kCellBytes, rowPolicy());
+      awaitTmaWrites();
+      fenceGlobalForTma();
+    }
+  }
+  __syncthreads();
+}
+
 __global__ void writeCells(const Side side) {
   for (uint32_t round = 1; round <= side.rounds; ++round) {
     const bool isEarly = side.flaw == Flaw::kSignalsFirst;
     if (isEarly) post(side.ready, round, false);
     if (!awaitRound(side, side.credit, isEarly ? round : round - 1)) return;
-    for (uint32_t index = threadIdx.x; index < kVectors; index += kThreads)
-      storeVector(cellOf(side) + index, make_uint4(round, round, round, round), ringPolicy());
-    __syncthreads();
+    fill(side, round);
     if (!isEarly) post(side.ready, round, true);
   }
   finish(side);

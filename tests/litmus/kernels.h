@@ -14,6 +14,7 @@ constexpr int kCellBytes = 8192;
 constexpr int kSignalStride = 16;  // In words: a cache line each.
 constexpr double kPatienceSeconds = 20;
 
+enum class Write { kStores, kTma };
 enum class Read { kLoads, kCpAsync, kTma };
 
 // Each breaks what its test checks, to show that the test would notice.
@@ -36,6 +37,7 @@ struct Side {
   uint32_t rounds;
   Read read;
   Flaw flaw;
+  Write write = Write::kStores;
 };
 
 enum class Role { kWritesCells, kReadsCells, kWritesPackets, kReadsPackets };

@@ -28,7 +28,10 @@ struct Party {
         counts(allocator.allocate(sizeof(Tally))) {
     const gpu::ContextScope scope(device->context());
     reads = {Read::kLoads, Read::kCpAsync};
-    if (gpu::loadedCodeHasTma()) reads.push_back(Read::kTma);
+    writes = {Write::kStores};
+    if (!gpu::loadedCodeHasTma()) return;
+    reads.push_back(Read::kTma);
+    writes.push_back(Write::kTma);
   }
 
   void prepare() { allocator.clear(counts->data(), sizeof(Tally)); }
@@ -50,6 +53,7 @@ struct Party {
   gpu::DeviceAllocator allocator;
   std::unique_ptr<Memory> counts;
   std::vector<Read> reads;
+  std::vector<Write> writes;
 };
 
 // Memory of one party, shared as a workspace is: cells, and then signals.
@@ -70,7 +74,8 @@ struct Link {
 
   Link(Party& from, Party& to) : writer(from), reader(to), atWriter(from, to), atReader(to, from) {}
 
-  Tally run(bool packets, Cells cells, Read read, uint32_t rounds, Flaw flaw = Flaw::kNone) {
+  Tally run(bool packets, Cells cells, Read read, uint32_t rounds, Flaw flaw = Flaw::kNone,
+            Write write = Write::kStores) {
     for (const auto& [party, memory] : {std::pair{&writer, &atWriter}, {&reader, &atReader}}) {
       party->prepare();
       party->allocator.clear(memory->own.block->data(), kCellsBytes + kSignalsBytes);
@@ -78,7 +83,7 @@ struct Link {
     const bool isPushed = cells == Cells::kPushed;
     writer.start(packets ? Role::kWritesPackets : Role::kWritesCells,
                  {(isPushed ? atReader.view : atWriter.own.block)->data(), signalsIn(*atReader.view),
-                  signalsIn(*atWriter.own.block), nullptr, rounds, read, flaw});
+                  signalsIn(*atWriter.own.block), nullptr, rounds, read, flaw, write});
     reader.start(packets ? Role::kReadsPackets : Role::kReadsCells,
                  {(isPushed ? atReader.own.block : atWriter.view)->data(), signalsIn(*atReader.own.block),
                   signalsIn(*atWriter.view), nullptr, rounds, read, flaw});
@@ -143,10 +148,13 @@ TEST_P(Litmus, PulledRowsPrecedeTheirSignalAndLoadsTheirCredit) {
   });
 }
 
+// A zero-copy dispatch pushes by TMA.
 TEST_P(Litmus, PushedRowsPrecedeTheirSignalAndLoadsTheirCredit) {
   onEveryLink([](Link& link) {
-    for (const Read read : link.reader.reads)
-      expectClean(link.run(false, Link::Cells::kPushed, read, rounds()));
+    for (const Write write : link.writer.writes) {
+      for (const Read read : link.reader.reads)
+        expectClean(link.run(false, Link::Cells::kPushed, read, rounds(), Flaw::kNone, write));
+    }
   });
 }
 
@@ -235,9 +243,11 @@ TEST_P(Litmus, RowsInHostMemoryPrecedeTheirSignalBothWays) {
   }
 }
 
-// The same with the cells on the GPU, and a NIC between there and the host. It flushes as the proxy would.
-Tally throughNic(Party& gpu, net::Device& nic, uint32_t rounds) {
+// The same with the cells on the GPU, and a NIC between there and the host. It flushes as the proxy would,
+// unless that is `forbidden`.
+Tally throughNic(Party& gpu, net::Device& nic, uint32_t rounds, bool forbidden = false) {
   const NicMemory cells = gpu.allocator.allocateForNic(kCellsBytes);
+  gpu.allocator.clear(cells.block->data(), kCellsBytes);
   std::array<net::End, 2> ends;
   ends[0].memory.resize(kCellsBytes);
   ends[0].endpoint = nic.makeRmaEndpoint({0, 2, {1}, {ends[0].memory.data(), kCellsBytes}});
@@ -247,7 +257,7 @@ Tally throughNic(Party& gpu, net::Device& nic, uint32_t rounds) {
        {0},
        {cells.block->data(), kCellsBytes, true, cells.dmaBuf.get(), 0, gpu.device->traits().ordinal},
        0,
-       cells.needsFlush});
+       cells.needsFlush && !forbidden});
   const std::array listenHandles{ends[0].endpoint->listenHandle(), ends[1].endpoint->listenHandle()};
   net::onThreads(2, [&](int end) {
     ends[end].endpoint->connect(listenHandles, [late = Deadline::after(kPatienceSeconds)](
@@ -292,6 +302,9 @@ TEST_P(Litmus, RowsThatANicMovesPrecedeTheirSignalBothWays) {
     if (!(nic.info().gpuByDmaBuf || nic.info().gpuByPeerMemory) || !gpu.allocator.allocateForNic(1).block)
       GTEST_SKIP() << "no NIC reaches the GPU";
     expectClean(throughNic(gpu, nic, rounds() / 40 + 4));
+    if (std::getenv("EPCCL_TEST_HIDE_WRITES") == nullptr) continue;
+    const ScopedVariable unforced("EPCCL_FORCE_FLUSH", "0");
+    EXPECT_GT(throughNic(gpu, nic, 4, true).stale, 0U) << "a missing flush went unnoticed";
   }
 }
 
