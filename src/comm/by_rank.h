@@ -20,6 +20,7 @@ class ByRank final : public net::Rma {
   void sendControl(int peer, std::string_view message) override {
     byPlace_->sendControl(roster_.placeOf(peer), message);
   }
+  void expectPut(int peer) override { byPlace_->expectPut(roster_.placeOf(peer)); }
   bool progress(Handler& handler) override {
     Renumbering renumbering(roster_, handler);
     return byPlace_->progress(renumbering);
@@ -28,6 +29,8 @@ class ByRank final : public net::Rma {
   [[nodiscard]] bool drainedFor(int peer) const override {
     return byPlace_->drainedFor(roster_.placeOf(peer));
   }
+  [[nodiscard]] uint64_t mark() override { return byPlace_->mark(); }
+  [[nodiscard]] bool drainedUpTo(uint64_t mark) const override { return byPlace_->drainedUpTo(mark); }
   int prepareToSleep() override { return byPlace_->prepareToSleep(); }
   void close(int peer, std::string_view closeMessage) override {
     byPlace_->close(roster_.placeOf(peer), closeMessage);

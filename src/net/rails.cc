@@ -155,6 +155,18 @@ bool Rails::drainedFor(int peer) const {
                              [&](const RmaEndpoint* lane) { return lane->drainedFor(peer); });
 }
 
+// All rails are of one transport, and so count alike.
+uint64_t Rails::mark() {
+  uint64_t made = 0;
+  for (const Rail& rail : rails_) made = rail.endpoint->mark();
+  return made;
+}
+
+bool Rails::drainedUpTo(uint64_t mark) const {
+  return partings_.empty() &&
+         std::ranges::all_of(rails_, [&](const Rail& rail) { return rail.endpoint->drainedUpTo(mark); });
+}
+
 int Rails::prepareToSleep() {
   int descriptor = -1;
   for (const Rail& rail : rails_) descriptor = rail.endpoint->prepareToSleep();

@@ -37,6 +37,8 @@ class Rails final : public Rma {
   bool progress(Handler& handler) override;
   [[nodiscard]] bool drained() const override;
   [[nodiscard]] bool drainedFor(int peer) const override;
+  [[nodiscard]] uint64_t mark() override;
+  [[nodiscard]] bool drainedUpTo(uint64_t mark) const override;
   int prepareToSleep() override;
   void close(int peer, std::string_view closeMessage) override;
   [[nodiscard]] bool closing() const override;

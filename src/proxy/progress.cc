@@ -124,6 +124,7 @@ bool ProxyProgress::beginStep() {
   step.unstarted = parties.addressed;
   step.unheard = parties.awaited;
   step.sending.clear();
+  step.mark.reset();
   for (const int peer : parties.addressed) {
     if (isDropped(peer)) signals_.post(layout_.credited(step.number, peer), step.number, INT32_MAX);
   }
@@ -236,11 +237,12 @@ bool ProxyProgress::finishSteps() {
   bool moved = false;
   for (Step& step : steps_) {
     if (!step.running || !step.unstarted.empty() || !step.sending.empty()) continue;
+    if (!step.mark) step.mark = endpoint_.mark();
     while (!step.unheard.empty() &&
            (isDropped(step.unheard.back()) || exchange(step.unheard.back(), step.number).in.started)) {
       step.unheard.pop_back();
     }
-    if (!step.unheard.empty() || !endpoint_.drained()) continue;
+    if (!step.unheard.empty() || !endpoint_.drainedUpTo(*step.mark)) continue;
     step.running = false;
     signals_.post(layout_.flushed(step.number), step.number, 1);
     moved = true;

@@ -87,9 +87,10 @@ class ProxyProgress {
     RingShape shape{};
     uint32_t run = 0;  // runItems()
     uint32_t counts = 0;
-    std::vector<int> unstarted;  // peers that have yet to be sent their step start
-    std::vector<int> sending;    // peers with items yet to be sent
-    std::vector<int> unheard;    // peers whose step start has yet to come
+    std::optional<uint64_t> mark;  // behind its last put, so that it does not wait for another step's
+    std::vector<int> unstarted;    // peers that have yet to be sent their step start
+    std::vector<int> sending;      // peers with items yet to be sent
+    std::vector<int> unheard;      // peers whose step start has yet to come
   };
   struct PendingCredit {  // a link whose sender needs more credits
     int peer;

@@ -26,7 +26,7 @@ struct Nic {
   bool infiniBand = false;  // or else RoCE v2
   int gigabits = 400;
   std::string pciPath = "ffff:00:00.0";  // empty for a virtual device
-  std::string dataDirectPath;            // like that; it shows only to a program that links fake_mlx5
+  std::string dataDirectPath;            // like that; fake_mlx5 shows it
   uint64_t systemGuid = 0;
   int rail = 0;  // packets reach only NICs of the same
   ibv_ece ece{};

@@ -28,6 +28,7 @@ TEST(RmaEndpoint, EachPutAndControlMessageArrivesWholeAndOnce) {
     Ends ends(Topology({0, 1, 2}), 6 * kPlace);
     std::deque<Unruly> layers;
     std::vector<Rma*> rmas;
+    std::vector<uint64_t> marks;
     std::set<std::tuple<int, int, bool, size_t>> arrived;
     for (int rank = 0; rank < 3; ++rank) {
       End& end = ends[rank];
@@ -56,10 +57,12 @@ TEST(RmaEndpoint, EachPutAndControlMessageArrivesWholeAndOnce) {
           rma.sendControl(peer, {ends[rank].memory.data(), messages[index]});
         }
       }
-      EXPECT_FALSE(rma.drained() || rma.drainedFor(rma.peers().back()));
+      marks.push_back(rma.mark());
+      EXPECT_FALSE(rma.drained() || rma.drainedFor(rma.peers().back()) || rma.drainedUpTo(marks.back()));
     }
     until([&] {
       for (int rank = 0; rank < 3; ++rank) rmas[rank]->progress(ends[rank]);
+      EXPECT_EQ(rmas[0]->drainedUpTo(marks[0]), rmas[0]->drained());
       return arrived.size() == 12 * puts.size() && rmas[0]->drained();
     });
     EXPECT_TRUE(rmas[0]->drainedFor(1));
@@ -69,6 +72,20 @@ TEST(RmaEndpoint, EachPutAndControlMessageArrivesWholeAndOnce) {
     errorFrom(ncclInternalError, [&] { ends[0].endpoint->put(1, {0, 6 * kPlace - 1, 2}); });
     errorFrom(ncclInternalError, [&] { ends[0].endpoint->put(1, {0, 3 * kPlace, kLargestPut + 1}); });
   }
+}
+
+TEST(RmaEndpoint, NoMarkWaitsForAConnectionThatWasClosed) {
+  Ends ends(Topology({0, 1}), 16384);
+  Rma& rma = *ends[0].endpoint;
+  for (const bool isPosted : {true, false}) {
+    ASSERT_TRUE(rma.put(1, {0, 8192, 100}));
+    rma.sendControl(1, std::string(kLargestControlMessage, 'x'));
+    if (isPosted) rma.progress(ends[0]);
+  }
+  const uint64_t mark = rma.mark();
+  EXPECT_FALSE(rma.drainedUpTo(mark));
+  rma.close(1, "");
+  until([&] { return rma.progress(ends[0]), rma.drainedUpTo(mark); });
 }
 
 TEST(RmaEndpoint, AnEndedConnectionSaysWhyAndSparesTheOthers) {

@@ -107,6 +107,24 @@ TEST(VerbsEndpoint, ASilentPeerThatHoldsAllBytesInFlightHoldsUpNoOther) {
   }
 }
 
+TEST(VerbsEndpoint, AMarkWaitsForWhatCameBeforeItAndNoMore) {
+  Fabric fabric = Fabric::of(2);
+  fabric.writeDelay = 0ms;
+  TwoEnds ends(fabric);
+  Rma& rma = *ends[0].endpoint;
+  ASSERT_TRUE(ends.put(0, 0, 1000));
+  const uint64_t first = rma.mark();
+  rma.progress(ends[0]);
+  fake_verbs::change([](Fabric& now) { now.writeDelay = 1h; });
+  ASSERT_TRUE(ends.put(0, 1000, 1000));
+  const uint64_t second = rma.mark();
+  const uint64_t third = rma.mark();
+  ends.runUntil([&] { return rma.drainedUpTo(first); });
+  EXPECT_FALSE(rma.drainedUpTo(second) || rma.drainedUpTo(third));
+  fake_verbs::change([](Fabric& now) { now.writeDelay = 0ms; });
+  ends.runUntil([&] { return rma.drainedUpTo(third); });
+}
+
 TEST(VerbsEndpoint, OnlyAFlushShowsWhatWasWrittenToAGpuAndOtherWorkGoesOnMeanwhile) {
   Fabric fabric = Fabric::of(2);
   fabric.readDelay = 0ms;

@@ -73,7 +73,7 @@ struct Cluster {
            sendsItems(rank, peer, shape) ? itemsFor(rank, peer, step) : 0);
       post(layout.map.header(step, peer, kLinkLastBytes), kLastBytes);
     }
-    proxies[rank]->wake();
+    if (!proxies.empty()) proxies[rank]->wake();
   }
 
   void checkHeaders(int rank, int source, uint32_t step, NetPath path) {
@@ -265,6 +265,39 @@ TEST(Proxy, TellsTheEngineOnlyOfItemsBeforeWhichNoneIsMissing) {
   EXPECT_EQ(receiver.arrived(), 5U);
   receiver.put(5, 1);
   EXPECT_EQ(receiver.arrived(), 8U);
+}
+
+TEST(Proxy, AStepWaitsForItsOwnAcknowledgementsAndNoOthers) {
+  struct NeverIdle final : net::Rma {
+    std::span<const int> peers() const override { return {&peer, 1}; }
+    bool put(int /*peer*/, const net::Put& /*put*/) override { return true; }
+    void sendControl(int /*peer*/, std::string_view /*message*/) override {}
+    bool progress(Handler& /*handler*/) override { return false; }
+    bool drained() const override { return false; }
+    bool drainedFor(int /*peer*/) const override { return false; }
+    uint64_t mark() override { return marks++; }
+    bool drainedUpTo(uint64_t mark) const override { return mark < acknowledged; }
+    int prepareToSleep() override { return -1; }
+    void close(int /*peer*/, std::string_view /*closeMessage*/) override {}
+    bool closing() const override { return false; }
+
+    int peer = 1;
+    uint64_t marks = 0;
+    uint64_t acknowledged = 0;
+  } nic;
+  constexpr uint32_t kWithoutItems = 9;
+  Cluster cluster({0, 1}, kWithoutItems, false);
+  ProxyProgress progress(0, cluster.topology, cluster.layout.map, cluster.memories[0].get(), kWithoutItems,
+                         nic);
+  cluster.begin(0, kWithoutItems, kDirect);
+  progress.collect();
+  const std::string box(4 * kHeaderFields, '\0');
+  progress.deliver(
+      1, {.kind = ControlMessage::kStart, .step = kWithoutItems, .start = {kDirect, 0, 1, 0}, .boxes = box});
+  for (int round = 0; round < 3; ++round) EXPECT_FALSE(progress.finishSteps());
+  nic.acknowledged = 1;
+  EXPECT_TRUE(progress.finishSteps());
+  EXPECT_TRUE(cluster.boxes[0].valueAt(cluster.layout.flushed(kWithoutItems), kWithoutItems));
 }
 
 TEST(Proxy, RefusesRunsThatDoNotFit) {

@@ -63,6 +63,10 @@ class Rma {
   // Whether everything queued has left, or never will.
   [[nodiscard]] virtual bool drained() const = 0;
   [[nodiscard]] virtual bool drainedFor(int peer) const = 0;
+  // The same for what was queued before a mark, whatever has been since. Marks count from 0. A transport that
+  // waits for no acknowledgement need not tell the two apart.
+  [[nodiscard]] virtual uint64_t mark() { return 0; }
+  [[nodiscard]] virtual bool drainedUpTo(uint64_t /*mark*/) const { return drained(); }
   // What to poll() for input in order to sleep, after one more progress() that finds nothing. It is always
   // the same descriptor. Some failures do not wake it, so sleep a fraction of a second at most.
   virtual int prepareToSleep() = 0;

@@ -56,6 +56,8 @@ class OfiEndpoint final : public RmaEndpoint {
   // What was dropped with a connection does not count as gone until the handler knows.
   bool drained() const override { return sender_.drained() && broken_ == 0; }
   bool drainedFor(int peer) const override { return sender_.drainedFor(peer); }
+  uint64_t mark() override { return sender_.mark(); }
+  bool drainedUpTo(uint64_t mark) const override { return sender_.drainedUpTo(mark) && broken_ == 0; }
   bool closing() const override { return false; }
   int prepareToSleep() override { return port_.prepareToSleep(); }
 

@@ -38,6 +38,11 @@ void Sender::connect(int peer, fi_addr_t address, const Description& theirs) {
 }
 
 void Sender::disconnect(int peer) {
+  for (const Write& write : lines_[peer].puts) --*write.ofMark;
+  for (const Message& message : lines_[peer].messages) --*message.ofMark;
+  for (Operation& operation : operations_) {
+    if (operation.peer == peer && operation.ofMark != nullptr) --*std::exchange(operation.ofMark, nullptr);
+  }
   unfinished_ -= lines_[peer].unfinished;
   lines_[peer] = {.isListed = lines_[peer].isListed};
 }
@@ -53,13 +58,13 @@ bool Sender::put(int peer, const Put& put) {
   Line& line = lines_[peer];
   if (line.writes == kMostWrites) return false;
   ++line.writes;
-  line.puts.push_back(put);
+  line.puts.push_back({put, marks_.addRequest()});
   add(peer, 1);
   return true;
 }
 
 void Sender::sendControl(int peer, std::string_view message) {
-  lines_[peer].messages.push_back({FragmentHeader::kControl, std::string(message)});
+  lines_[peer].messages.push_back({FragmentHeader::kControl, marks_.addRequest(), std::string(message)});
   add(peer, 1);
 }
 
@@ -97,10 +102,12 @@ bool Sender::issueFragment(int peer) {
   port_->check(result, "send");
   spareOperations_.pop_back();
   spareBuffers_.pop_back();
+  operation.ofMark = message.ofMark;
   ++line.sends;
   line.sentOfFirst += bytes;
   if (line.sentOfFirst < message.bytes.size()) {
     add(peer, 1);  // The last fragment takes over the message's own count.
+    ++*message.ofMark;
     return true;
   }
   line.messages.pop_front();
@@ -112,7 +119,7 @@ bool Sender::issueFragment(int peer) {
 bool Sender::issueWrite(int peer) {
   Line& line = lines_[peer];
   if (line.puts.empty()) return false;
-  const Put& put = line.puts.front();
+  const Put& put = line.puts.front().put;
   Operation& operation = spareOperation() = {.peer = peer, .tag = put.tag};
   const iovec from{memory_ + put.from, put.bytes};
   const fi_rma_iov to{line.memoryAddress + put.to, put.bytes, line.key};
@@ -124,6 +131,7 @@ bool Sender::issueWrite(int peer) {
   if (result == -FI_EAGAIN) return false;
   port_->check(result, "write");
   spareOperations_.pop_back();
+  operation.ofMark = line.puts.front().ofMark;
   line.puts.pop_front();
   return true;
 }
@@ -152,13 +160,16 @@ void Sender::complete(Operation& operation) {
   if (!line.isConnected) return;
   --(isWrite ? line.writes : line.sends);
   add(operation.peer, -1);
+  uint32_t* ofMark = std::exchange(operation.ofMark, nullptr);
+  --*ofMark;
   if (!isWrite || notice_ != Notice::kMessage) return;
 
   // The puts that complete together share a message. One of a single fragment has not begun while it is
   // queued.
   if (line.messages.empty() || line.messages.back().kind != FragmentHeader::kTags ||
-      line.messages.back().bytes.size() == Fragment::kMostBytes) {
-    line.messages.push_back({FragmentHeader::kTags});
+      line.messages.back().ofMark != ofMark || line.messages.back().bytes.size() == Fragment::kMostBytes) {
+    line.messages.push_back({FragmentHeader::kTags, ofMark});
+    ++*ofMark;
     add(operation.peer, 1);
   }
   line.messages.back().bytes.append(reinterpret_cast<const char*>(&operation.tag), sizeof operation.tag);

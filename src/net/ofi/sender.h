@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "net/interface/marks.h"
 #include "net/interface/rma.h"
 #include "net/ofi/messages.h"
 #include "net/ofi/port.h"
@@ -40,8 +41,9 @@ class Sender {
   struct Operation {
     fi_context2 context;  // First, and the provider's.
     int peer;
-    uint32_t tag;   // Of a write.
-    Buffer buffer;  // Of a send.
+    uint32_t tag;      // Of a write.
+    Buffer buffer;     // Of a send.
+    uint32_t* ofMark;  // Its count among the marks, while it is in flight to a connected peer.
   };
 
   // It must outlive its port, which may use its buffers and contexts. `memory` is the source of puts.
@@ -63,10 +65,17 @@ class Sender {
 
   [[nodiscard]] bool drained() const { return unfinished_ == 0; }
   [[nodiscard]] bool drainedFor(int peer) const { return lines_[peer].unfinished == 0; }
+  uint64_t mark() { return marks_.mark(); }
+  [[nodiscard]] bool drainedUpTo(uint64_t mark) const { return marks_.isPassed(mark); }
 
  private:
+  struct Write {
+    Put put;
+    uint32_t* ofMark;
+  };
   struct Message {
     FragmentHeader::Kind kind;
+    uint32_t* ofMark;
     std::string bytes;
   };
   struct Line {
@@ -76,7 +85,7 @@ class Sender {
     uint64_t secret = 0;
     uint64_t memoryAddress = 0;
     uint64_t key = 0;
-    std::deque<Put> puts;
+    std::deque<Write> puts;
     std::deque<Message> messages;
     uint32_t messagesSent = 0;
     uint32_t sentOfFirst = 0;
@@ -99,6 +108,7 @@ class Sender {
   std::vector<Line> lines_;  // By rank.
   std::vector<int> listed_;  // Peers with something queued.
   size_t unfinished_ = 0;
+  Marks marks_;
 
   std::deque<Operation> operations_;
   std::vector<Operation*> spareOperations_;

@@ -33,7 +33,12 @@ PeerConnection::PeerConnection(Shared& shared, int peer, Watched& watched)
   local_.ece = control_.ece();
 }
 
-PeerConnection::~PeerConnection() { shared_.inFlight -= inFlight_; }
+PeerConnection::~PeerConnection() {
+  shared_.inFlight -= inFlight_;
+  for (const Message& message : messages_) --*message.unfinished;
+  control_.abandon();
+  for (DataPair& data : data_) data.pair.abandon();
+}
 
 // The pair holds so many at most, so a fragment's place is free when its turn comes again.
 ibv_sge PeerConnection::fragment(bool receives, uint64_t number) const {
@@ -91,7 +96,10 @@ bool PeerConnection::put(const Put& put) {
   const bool splits = shared_.routesAdaptively && put.bytes > kLargestFixedRouteBytes;
   if (!pair.hasRoom(splits ? 2 : 1)) return false;
   if (splits) add(pair, writeOf(put, IBV_WR_RDMA_WRITE));
-  add(pair, writeOf({put.from, put.to, splits ? 0 : put.bytes, put.tag}, IBV_WR_RDMA_WRITE_WITH_IMM));
+  QueuePair::Request last =
+      writeOf({put.from, put.to, splits ? 0 : put.bytes, put.tag}, IBV_WR_RDMA_WRITE_WITH_IMM);
+  last.unfinished = shared_.marks.addRequest();
+  add(pair, last);
   if (++nextPair_ == data_.size()) nextPair_ = 0;
   return true;
 }
@@ -99,12 +107,15 @@ bool PeerConnection::put(const Put& put) {
 // Immediate data marks a fragment that is not its message's last.
 void PeerConnection::addFragments() {
   while (hasBacklog() && control_.hasRoom()) {
-    const std::string& message = messages_.front();
+    const auto& [message, unfinished] = messages_.front();
     ibv_sge source = fragment(false, fragmentsSent_++);
     source.length = message.copy(reinterpret_cast<char*>(source.addr), kFragmentBytes, sentOfFirst_);
     sentOfFirst_ += source.length;
     const bool ends = sentOfFirst_ == message.size();
-    add(control_, {.opcode = ends ? IBV_WR_SEND : IBV_WR_SEND_WITH_IMM, .local = source, .mayInline = true});
+    add(control_, {.opcode = ends ? IBV_WR_SEND : IBV_WR_SEND_WITH_IMM,
+                   .local = source,
+                   .mayInline = true,
+                   .unfinished = ends ? unfinished : nullptr});
     if (!ends) continue;
     messages_.pop_front();
     sentOfFirst_ = 0;

@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "net/interface/marks.h"
 #include "net/interface/rma.h"
 #include "net/verbs/queue_pair.h"
 #include "net/verbs/watcher.h"
@@ -30,6 +31,7 @@ class PeerConnection {
     ibv_cq* completions;
     bool routesAdaptively = false;
     QueuePair::Load inFlight{};  // Over all connections.
+    Marks marks{};
   };
 
   static constexpr int peerOf(const ibv_wc& completion) {
@@ -50,7 +52,9 @@ class PeerConnection {
 
   // False if the next pair has no room.
   bool put(const Put& put);
-  void sendControl(std::string_view message) { messages_.emplace_back(message); }
+  void sendControl(std::string_view message) {
+    messages_.push_back({std::string(message), shared_.marks.addRequest()});
+  }
   // Hands the device what it has room for, with one doorbell a pair, and says whether that was anything.
   bool issue();
   [[nodiscard]] bool hasBacklog() const { return !messages_.empty(); }
@@ -66,6 +70,10 @@ class PeerConnection {
   struct DataPair {
     QueuePair pair;
     uint32_t usedReceives = 0;
+  };
+  struct Message {
+    std::string bytes;
+    uint32_t* unfinished;
   };
   struct alignas(4096) Page {  // Fork protection works on pages.
     std::array<char, 4096> bytes;
@@ -84,7 +92,7 @@ class PeerConnection {
   uint32_t remoteKey_ = 0;
   QueuePair::Load inFlight_{};
 
-  std::deque<std::string> messages_;
+  std::deque<Message> messages_;
   size_t sentOfFirst_ = 0;
   uint64_t fragmentsSent_ = 0;
   uint64_t fragmentsTaken_ = 0;

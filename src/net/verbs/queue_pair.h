@@ -78,6 +78,8 @@ class QueuePair {
   }
   // Takes a send completion, which also covers all earlier requests, and gives their sum.
   Load retire(uint64_t workId);
+  // Counts all requests as done, before the pair is destroyed.
+  void abandon() { retire(posted_); }
 
   // Provides for `count` more immediates.
   void postReceives(uint32_t count);

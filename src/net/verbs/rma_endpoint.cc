@@ -94,6 +94,8 @@ class VerbsEndpoint final : public RmaEndpoint {
   bool drainedFor(int peer) const override {
     return !peers_[peer].connection || peers_[peer].connection->isIdle();
   }
+  uint64_t mark() override { return shared_.marks.mark(); }
+  bool drainedUpTo(uint64_t mark) const override { return shared_.marks.isPassed(mark); }
   bool closing() const override { return false; }
 
   int prepareToSleep() override {
