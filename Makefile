@@ -27,6 +27,7 @@ COMMA := ,
 .NOTPARALLEL:
 .PHONY: all setup configure run test test-host test-gpu test-rdma test-asan test-tsan lint format measure clean help
 .PHONY: test-aarch64 test-frameworks test-nodes asan tsan soak fuzz report install pkg test-pkg abi needs-python needs-mpi
+.PHONY: needs-libfabric
 
 all: configure ## build the library, the plugin, the tools and the tests (or only TARGETS)
 	@cmake --build '$(BUILD)' --parallel $(JOBS) --target $(TARGETS)
@@ -46,7 +47,7 @@ configure:
 	fi
 
 # Fails if CMake has left the part out (cmake/parts.cmake). It looks again first, for what was installed by hand.
-needs-python needs-mpi: needs-%: configure
+needs-python needs-mpi needs-libfabric: needs-%: configure
 	@if [ -e '$(BUILD)/left-out/$*' ]; then rm '$(BUILD)/configuration' && $(MAKE) configure; fi
 	@if [ -e '$(BUILD)/left-out/$*' ]; then cat '$(BUILD)/left-out/$*' >&2; exit 1; fi
 
@@ -54,13 +55,13 @@ run: ## run a checked sweep on four ranks: on the GPU if there is one, else on t
 	@$(MAKE) all TARGETS=epccl-perf
 	'$(BUILD)/bin/epccl-perf' -t 4 --tokens 1,32,512 --hidden 2048 --experts 64 --layout rank,expert,masked
 
-test: needs-python needs-mpi all ## run all tests; those that need a GPU or the Soft-RoCE guest are skipped aloud without one
+test: needs-python needs-mpi needs-libfabric all ## run all tests; those that need a GPU or the Soft-RoCE guest are skipped aloud without one
 	$(HOST_TESTS)
 	$(CTEST) -L gpu
 	@$(RDMA_TESTS) || { [ $$? = 125 ] && tests/runner/allowed-skips rdma 'no Soft-RoCE guest' && \
 	  echo "SKIPPED: the RDMA tests, because the Soft-RoCE guest does not run here"; }
 
-test-host: needs-python needs-mpi all ## run the tests that need neither a GPU nor RDMA
+test-host: needs-python needs-mpi needs-libfabric all ## run the tests that need neither a GPU nor RDMA
 	$(HOST_TESTS)
 
 test-gpu: needs-python all ## run the GPU tests, and fail without a GPU
@@ -74,7 +75,7 @@ test-frameworks: needs-python ## run the MoE code of pinned frameworks on epccl;
 test-rdma: all ## run the verbs tests on Soft-RoCE, in an emulated guest
 	$(RDMA_TESTS)
 
-test-nodes: all ## run every API case on Soft-RoCE with every pair of topology and wire
+test-nodes: needs-libfabric all ## run every API case on Soft-RoCE with every pair of topology and wire
 	SOFT_ROCE_TIMEOUT=3000 tools/with-soft-roce $(CTEST) -L wires
 
 # QEMU cannot start a program from within another, so these are the tests that do not.
@@ -117,7 +118,7 @@ fuzz: ## fuzz the parsers with libFuzzer, each of FUZZ_TARGETS for FUZZ_SECONDS
 LINT_BUILD := $(if $(filter ON,$(WERROR)),$(BUILD),$(BUILD)-lint)
 
 lint: ## build with warnings as errors, then check format, clang-tidy, scripts and folder layering
-	@$(MAKE) needs-python needs-mpi all BUILD='$(LINT_BUILD)' WERROR=ON
+	@$(MAKE) needs-python needs-mpi needs-libfabric all BUILD='$(LINT_BUILD)' WERROR=ON
 	@tests/scripts/scripts_test lint
 	@tools/lint '$(LINT_BUILD)'
 
@@ -140,7 +141,7 @@ install: ## install the header, the libraries, the tools, and pkg-config and CMa
 	@$(MAKE) all TARGETS=epccl-installed
 	cmake --install '$(BUILD)' --prefix '$(PREFIX)'
 
-pkg: ## build a tarball, a Debian package and the wheels (or only PACKAGES) into BUILD/pkg
+pkg: needs-libfabric ## build a tarball, a Debian package and the wheels (or only PACKAGES) into BUILD/pkg
 	@$(MAKE) all TARGETS=epccl-installed
 	pkg/build '$(BUILD)' $(PACKAGES)
 

@@ -4,7 +4,7 @@
 #   epccl_headers       include/, src/, and the headers of CUDA, NCCL and fmt; every target has these
 #   epccl::cudart       the static CUDA runtime
 #   epccl::verbs        <infiniband/verbs.h>
-#   epccl::fabric       <rdma/fabric.h>
+#   epccl::fabric       <rdma/fabric.h>; absent if there is none
 #   epccl::hwloc        hwloc, linked
 #   epccl::cli11, epccl::json   for tools
 #   epccl::nccl         libnccl, linked; for tests and examples only, and absent if there is no libnccl
@@ -37,7 +37,13 @@ else()
 endif()
 
 epccl_find_header(epccl::verbs infiniband/verbs.h libibverbs-dev)
-epccl_find_header(epccl::fabric rdma/fabric.h libfabric-dev)
+find_path(epccl__fabric_include rdma/fabric.h HINTS "${EPCCL_DEPS}/include")
+if(EPCCL_BUILD_LIBFABRIC AND epccl__fabric_include)
+  epccl_find_header(epccl::fabric rdma/fabric.h libfabric-dev)
+elseif(EPCCL_BUILD_LIBFABRIC)
+  epccl_leave_out(libfabric "The transport for EFA and Slingshot is left out: <rdma/fabric.h> is missing. Run `make setup`, or install libfabric-dev."
+                  -DEPCCL_BUILD_LIBFABRIC=OFF)
+endif()
 epccl_find_header(epccl::hwloc hwloc.h libhwloc-dev)
 find_library(EPCCL_HWLOC_LIBRARY hwloc REQUIRED)
 target_link_libraries(epccl::hwloc INTERFACE "${EPCCL_HWLOC_LIBRARY}")

@@ -1,5 +1,5 @@
-# A library can be built without Python or MPI, but the tests would then pass without having tried them. So the cause is
-# kept in left-out/<part> of the build folder, and the Makefile's targets that need the part fail with it.
+# A library can be built without Python, MPI or libfabric, but the tests would then pass without having tried them. So the
+# cause is kept in left-out/<part> of the build folder, and the Makefile's targets that need the part fail with it.
 
 set(EPCCL_LEFT_OUT "${PROJECT_BINARY_DIR}/left-out")
 file(REMOVE_RECURSE "${EPCCL_LEFT_OUT}")

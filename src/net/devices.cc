@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <filesystem>
 
 #include "base/error.h"
 #include "base/log.h"
@@ -21,10 +22,21 @@ struct Obstacles {
   bool leaveHardwareIdle = false;  // Although no setting asks for that.
 };
 
+// libfabric's "efa" or "cxi" if the kernel shows such a NIC, and otherwise empty.
+std::string vendorProvider(const std::string& sysfs) {
+  namespace fs = std::filesystem;
+  std::error_code absent;
+  if (fs::directory_iterator(sysfs + "/class/cxi", absent) != fs::directory_iterator()) return "cxi";
+  for (const fs::directory_entry& device : fs::directory_iterator(sysfs + "/class/infiniband", absent)) {
+    if (fs::read_symlink(device.path() / "device/driver", absent).filename() == "efa") return "efa";
+  }
+  return {};
+}
+
 // Empty if there is none.
 Devices openRdmaDevices(const std::string& sysfs, Obstacles& obstacles) {
   const bool isAutomatic = settings::choice("EPCCL_TRANSPORT") == "auto";
-  if (const std::string provider = isAutomatic ? ofi::vendorProvider(sysfs) : ""; !provider.empty()) {
+  if (const std::string provider = isAutomatic ? vendorProvider(sysfs) : ""; !provider.empty()) {
     try {
       return ofi::openDevices(provider);
     } catch (const Error& error) {
@@ -53,7 +65,7 @@ std::string warningFor(const Obstacles& obstacles) {
 
 bool wantsLibfabric(const std::string& sysfs) {
   const std::string wanted = settings::choice("EPCCL_TRANSPORT");
-  return wanted == "ofi" || (wanted == "auto" && !ofi::vendorProvider(sysfs).empty());
+  return wanted == "ofi" || (wanted == "auto" && !vendorProvider(sysfs).empty());
 }
 
 std::string unusedRdmaWarning(const std::string& sysfs) {
@@ -67,7 +79,7 @@ Devices openDevicesOf(const std::string& sysfs) {
   const std::string wanted = settings::choice("EPCCL_TRANSPORT");
   if (wanted == "tcp") return tcp::openDevices();
   if (wanted == "ofi")
-    return ofi::openDevices(std::getenv("FI_PROVIDER") != nullptr ? "" : ofi::vendorProvider(sysfs));
+    return ofi::openDevices(std::getenv("FI_PROVIDER") != nullptr ? "" : vendorProvider(sysfs));
 
   Obstacles obstacles;
   if (Devices devices = openRdmaDevices(sysfs, obstacles); !devices.empty()) return devices;

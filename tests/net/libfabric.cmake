@@ -1,6 +1,6 @@
 # The libfabric transport, on its tcp provider under a layer that makes that behave as EFA or Slingshot may.
 find_library(EPCCL_FABRIC_LIBRARY NAMES libfabric.so.1)
-if(CMAKE_CROSSCOMPILING OR EPCCL_SANITIZE) # libfabric is not instrumented
+if(NOT TARGET epccl::fabric OR CMAKE_CROSSCOMPILING OR EPCCL_SANITIZE) # libfabric is not instrumented
   return()
 endif()
 

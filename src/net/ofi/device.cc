@@ -74,16 +74,6 @@ DeviceInfo describeNic(const fi_info& nic) {
 
 }  // namespace
 
-std::string vendorProvider(const std::string& sysfs) {
-  namespace fs = std::filesystem;
-  std::error_code absent;
-  if (fs::directory_iterator(sysfs + "/class/cxi", absent) != fs::directory_iterator()) return "cxi";
-  for (const fs::directory_entry& device : fs::directory_iterator(sysfs + "/class/infiniband", absent)) {
-    if (fs::read_symlink(device.path() / "device/driver", absent).filename() == "efa") return "efa";
-  }
-  return {};
-}
-
 std::vector<std::shared_ptr<Device>> openDevices(const std::string& provider) {
   Owned<fi_info> list = query(provider, 0);
   if (!list) {
