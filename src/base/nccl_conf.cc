@@ -22,7 +22,7 @@ std::optional<std::string> valueIn(const std::string& path, std::string_view nam
   return std::nullopt;
 }
 
-std::array<char, PATH_MAX> userFile() {
+std::array<char, PATH_MAX> accountsFile() {
   passwd account{};
   passwd* found = nullptr;
   std::vector<char> texts(1 << 16);
@@ -36,8 +36,10 @@ std::array<char, PATH_MAX> userFile() {
 
 NcclFiles NcclFiles::usual() {
   // Not on the heap: threads may read settings while the process exits, and NCCL unloads the plugin.
-  static const auto kUserFile = userFile();
-  return {kUserFile.data(), "/etc/nccl.conf"};
+  static const auto kAccountsFile = accountsFile();
+  const char* home = std::getenv("HOME");
+  const std::string inHome = home != nullptr ? std::string(home) + "/.nccl.conf" : "";
+  return {access(inHome.c_str(), R_OK) == 0 ? inHome : kAccountsFile.data(), "/etc/nccl.conf"};
 }
 
 std::optional<std::string> configuredValue(std::string_view name, const NcclFiles& files) {

@@ -7,7 +7,8 @@
 namespace epccl {
 
 struct NcclFiles {
-  // ~/.nccl.conf and /etc/nccl.conf. As in NCCL, the home folder is the account's, whatever HOME says.
+  // ~/.nccl.conf and /etc/nccl.conf. From 2.30 NCCL takes the home folder from HOME, and before from the
+  // account, so the account's counts where HOME has no such file.
   static NcclFiles usual();
 
   std::string user;

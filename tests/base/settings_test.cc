@@ -144,8 +144,13 @@ TEST(Settings, ComeFromNcclsFilesInNcclsOrder) {
   std::filesystem::remove_all(home);
 }
 
-TEST(Settings, TheUsersFileIsInTheAccountsHomeWhateverHomeSays) {
-  const ScopedVariable home("HOME", "/elsewhere");
+TEST(Settings, TheUsersFileIsInHomeOrElseInTheAccountsHome) {
+  const std::string folder = fmt::format("{}home-{}", testing::TempDir(), getpid());
+  const ScopedVariable home("HOME", folder.c_str());
+  std::filesystem::create_directories(folder);
+  std::ofstream(folder + "/.nccl.conf") << "NCCL_IB_TC=106\n";
+  EXPECT_EQ(NcclFiles::usual().user, folder + "/.nccl.conf");
+  std::filesystem::remove_all(folder);
   const passwd* account = getpwuid(getuid());
   EXPECT_EQ(NcclFiles::usual().user, account != nullptr ? fmt::format("{}/.nccl.conf", account->pw_dir) : "");
 }
