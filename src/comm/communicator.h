@@ -136,6 +136,7 @@ class Communicator {
   SocketAddress interface_;
   Roster roster_;                         // with whom it has last set itself up
   std::optional<topology::Nodes> nodes_;  // of the places in that
+  std::optional<Sharing> firstSharing_;
   int nodeCount_ = 1;
   int node_ = 0;
   health::RankSet reportedOut_;  // to the caller

@@ -57,6 +57,20 @@ Topology Fixtures::topologyOf(const Roster& roster, const Topology& ofPlaces, bo
   return Topology(std::move(nodeOfRank));
 }
 
+void Fixtures::reserve() {
+  Allocator& allocator = engine_.allocator();
+  if (reserved_ == allocator.sharing()) return;
+  allocator.refill(*workspace_);
+  reserved_ = allocator.sharing();
+  markFailed();
+}
+
+// A graph that is launched nevertheless finds that its rank has failed, and touches no more than the signals.
+void Fixtures::markFailed() {
+  const RankState failed{.failed = 1};
+  engine_.allocator().copy(workspace_->data(), &failed, sizeof failed);
+}
+
 void Fixtures::connect(memory::HandleExchange& exchange, const topology::Nodes& nodes, uint32_t firstStep,
                        int ranksOnDevice) {
   bootstrap::Bootstrap& bootstrap = exchange.bootstrap();
@@ -105,7 +119,8 @@ ShareableHandle Fixtures::makeWorkspace(const Roster& roster, uint32_t firstStep
   Allocator& allocator = engine_.allocator();
   ShareableHandle handle;
   if (workspace_) {
-    allocator.refill(*workspace_);
+    reserve();
+    reserved_.reset();
     handle = allocator.shareAgain(*workspace_);
   } else {
     ShareableMemory made = allocator.allocateShareable(map_.bytes);
@@ -165,10 +180,9 @@ void Fixtures::disconnect() {
   Allocator& allocator = engine_.allocator();
   channel_.vacate(allocator);
   if (!workspace_) return;
-  // A graph that is launched nevertheless finds that its rank has failed, and touches no more than this.
+  reserved_.reset();
   allocator.vacate(*workspace_, map_.zerosOffset);
-  const RankState stub{.failed = 1};
-  allocator.copy(workspace_->data(), &stub, sizeof stub);
+  markFailed();
   isVacant_ = true;
 }
 
@@ -186,7 +200,7 @@ epcclLinkRings_t Fixtures::linkRings() const {
 }
 
 epcclCommStats_t Fixtures::stats() const {
-  const std::lock_guard lock(mutex_);
+  const std::shared_lock lock(mutex_);
   const RankState counted = state();
   const net::Rails* rails = watchdog_ && network_ ? &network_->rails() : nullptr;
   return {.peerRows = counted.peerRows,
@@ -197,7 +211,7 @@ epcclCommStats_t Fixtures::stats() const {
 }
 
 void Fixtures::abort(const Error& reason) {
-  const std::lock_guard lock(mutex_);
+  const std::shared_lock lock(mutex_);
   watchdog_ ? watchdog_->abort(reason) : status_.end(reason);
 }
 

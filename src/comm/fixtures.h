@@ -3,6 +3,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <shared_mutex>
 
 #include "comm/network.h"
 #include "health/watchdog.h"
@@ -23,6 +24,8 @@ class Fixtures {
   // The nodes of all ranks. Those not in the roster are nodes of their own if `spansNodes`.
   static Topology topologyOf(const Roster& roster, const Topology& ofPlaces, bool spansNodes);
 
+  // Local, after disconnect(): takes the workspace's memory ahead of connect(). If it fails, nothing changes.
+  void reserve();
   // Collective, while not connected. A barrier, and then Watchdog::start(), must lie before the first call.
   void connect(memory::HandleExchange& exchange, const topology::Nodes& nodes, uint32_t firstStep,
                int ranksOnDevice);
@@ -42,6 +45,7 @@ class Fixtures {
 
  private:
   ShareableHandle makeWorkspace(const Roster& roster, uint32_t firstStep, std::vector<std::byte>& image);
+  void markFailed();
   std::vector<std::byte*> withSinks(const Roster& roster, std::span<const std::byte> image);
 
   int rank_;
@@ -53,7 +57,8 @@ class Fixtures {
 
   std::unique_ptr<Memory> workspace_;
   ChannelMemory channel_;
-  bool isVacant_ = true;  // those two
+  bool isVacant_ = true;             // those two
+  std::optional<Sharing> reserved_;  // the workspace has new memory of this kind, which no peer has seen
   std::string nicNames_;
   RankState lastState_{};  // when last connected
   uint64_t earlierWireBytes_ = 0;
@@ -64,7 +69,8 @@ class Fixtures {
   std::vector<std::unique_ptr<Memory>> sinks_;
   std::vector<std::byte*> workspaces_;  // [R]; null for the absent, and on other nodes
   std::unique_ptr<Network> network_;    // null on one node
-  mutable std::mutex mutex_;            // for changing whether it is connected
+  // For changing whether it is connected. Shared, as stats() may be held up by the kernel that abort() ends.
+  mutable std::shared_mutex mutex_;
   std::unique_ptr<health::Watchdog> watchdog_;
 };
 

@@ -18,7 +18,9 @@ uint32_t HostCounts::await(Request request, int word, const status::Status& stat
   using namespace std::chrono_literals;
   constexpr auto kSpin = 2ms;  // a sleep overshoots by more than a decode step takes
   constexpr auto kGrace = 1s;  // the call's own time-out says more, so it gets to come first
-  std::optional<Deadline::Clock::time_point> start;
+  constexpr Deadline::Clock::duration kLongestTurn = 100ms;  // in a longer one the process was stopped
+  std::optional<Deadline::Clock::time_point> last;
+  Deadline::Clock::duration waited{};
   for (;;) {
     if (latest_ - request >= kAnswers) {
       fail(ncclInvalidUsage,
@@ -30,12 +32,13 @@ uint32_t HostCounts::await(Request request, int word, const status::Status& stat
     if (stepOf(answer) == ticket(request)) return valueOf(answer);
 
     const auto now = Deadline::Clock::now();
-    if (!start) start = now;
-    if (now - *start > std::chrono::duration<double>(status.timeoutSeconds()) + kGrace) {
+    waited += std::min(now - last.value_or(now), kLongestTurn);
+    last = now;
+    const double limit = status.timeoutSeconds() + status.overtimeSeconds();
+    if (waited > std::chrono::duration<double>(limit) + kGrace)
       fail(ncclRemoteError, "timed out after {} s waiting for counts; has the stream reached the call?",
-           status.timeoutSeconds());
-    }
-    if (now - *start < kSpin) {
+           limit);
+    if (waited < kSpin) {
       std::this_thread::yield();
     } else {
       std::this_thread::sleep_for(50us);

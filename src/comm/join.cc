@@ -69,6 +69,7 @@ struct Communicator::Terms {
   WorkspaceMap map;
   epcclDevice_t device;
   uint32_t linkDelayNs;
+  Sharing sharing;
   int32_t sms;  // but for this
 };
 
@@ -147,6 +148,8 @@ void Communicator::startEngine(Options& options, int cudaDevice) {
 
 void Communicator::startGossip(health::Postbox postbox, const Terms& terms) {
   map_ = terms.map;
+  firstSharing_ = terms.sharing;
+  status_.setMasking(map_.masking);
   hostCounts_.emplace(engine_->allocator(), map_.countsStride);
   gossip_ = std::make_unique<health::Gossip>(std::move(postbox), rank_, ranks_, map_.masking, status_);
   if (map_.masking) gossip_->setTerms(bootstrap::toBytes(terms));
@@ -155,7 +158,7 @@ void Communicator::startGossip(health::Postbox postbox, const Terms& terms) {
 
 void Communicator::findNodes(memory::HandleExchange& exchange) {
   nodes_ = topology::findNodes(exchange, engine_->allocator(), topology::hostIdOf(rank_, ranks_),
-                               engine_->pciBusId());
+                               engine_->pciBusId(), firstSharing_);
   nodeCount_ = nodes_->topology.nodes();
   node_ = nodes_->topology.nodeOf(exchange.bootstrap().rank());
 }
@@ -198,7 +201,7 @@ void Communicator::makeResources(memory::HandleExchange& exchange, std::span<con
   const Options& options = peers[rank_].options;
   postbox.setToken(peers.front().gossip.token);
   startGossip(std::move(postbox), {agreeOnMap(bootstrap, *engine_, peers, nodes_->topology), options.device,
-                                   kLinkDelayNs, options.sms});
+                                   kLinkDelayNs, engine_->allocator().sharing(), options.sms});
   std::vector<health::Gossip::Contact> contacts;
   for (const int peer : roster_.members) contacts.push_back({peer, peers[peer].gossip.address});
   gossip_->enter(peers.front().epoch, contacts);

@@ -22,10 +22,10 @@ void connectRails(bootstrap::Bootstrap& bootstrap, const net::Gather& gather, ne
 
 // As if the engine waited for the peer.
 void markStall(status::Status& status, int peer, double seconds) {
-  if (seconds < status.timeoutSeconds()) return;
+  if (seconds * 1e9 < Waits::kLeastNs) return;
   Waits::Marks& marks = status.block().waits.of(peer);
   std::atomic_ref(marks.awaited).store(1);
-  std::atomic_ref(marks.overdue).store(1);
+  if (seconds >= status.timeoutSeconds()) std::atomic_ref(marks.overdue).store(1);
 }
 
 }  // namespace

@@ -31,6 +31,11 @@ class SetUpTime {
   status::Status& status_;
 };
 
+Error asError(const std::exception& error) {
+  const auto* known = dynamic_cast<const Error*>(&error);
+  return {known != nullptr ? known->code() : ncclSystemError, error.what()};
+}
+
 struct Greeting {
   DeviceUuid gpu;
   SocketAddress gossip;
@@ -80,7 +85,6 @@ std::vector<Gossip::Contact> Communicator::setUpAnew(bootstrap::Bootstrap& boots
     memory::HandleExchange exchange(bootstrap, std::move(socket), std::move(addresses));
     Allocator& allocator = engine_->allocator();
     if (std::ranges::count(greetings, 0U, &Greeting::knowsNodes) != 0) {
-      allocator.setSharing(Sharing::kMachine);
       findNodes(exchange);
       registry_.shareAgain(exchange, nodes_->topology, allocator);
     }
@@ -140,6 +144,7 @@ Gossip::Invitation Communicator::convene(Occasion occasion, std::optional<double
 RankSet Communicator::regroup(Occasion occasion, std::optional<double> secondsToKnock) {
   const auto purpose =
       occasion == Occasion::kAdmit ? bootstrap::Purpose::kAdmit : bootstrap::Purpose::kResume;
+  std::optional<RankSet> failedWithout;
   for (bool isDue = !secondsToKnock;; isDue = true, secondsToKnock.reset()) {
     const Gossip::Invitation invitation = convene(occasion, secondsToKnock, isDue);
     const RankSet& joiners = invitation.proposal.joiners;
@@ -151,11 +156,11 @@ RankSet Communicator::regroup(Occasion occasion, std::optional<double> secondsTo
     if (fixtures_->isConnected()) fixtures_->watchdog().retire();
     gossip_->expect(invitation);
     std::vector<Gossip::Contact> contacts;
-    std::string complaint = "another rank could not set itself up";
+    Error complaint(ncclRemoteError, "another rank could not set itself up");
     try {
       contacts = meet(invitation, purpose);
     } catch (const std::exception& error) {
-      complaint = error.what();
+      complaint = asError(error);
     }
     const health::Vote outcome = gossip_->agree(occasion, contacts.empty());
     if (outcome.objects == 0) {
@@ -165,8 +170,12 @@ RankSet Communicator::regroup(Occasion occasion, std::optional<double> secondsTo
       return out;
     }
     gossip_->expect(std::nullopt);
-    if (joiners.none() && outcome.out == out) fail(ncclRemoteError, "{}", complaint);  // nothing would change
-    logWarn("rank {}: {}; the remaining ranks try again, admitting nobody", rank_, complaint);
+    // With nobody left to do without, a rank whose own fault it was goes, so that the others need not.
+    if (joiners.none() && outcome.out == out &&
+        (complaint.code() != ncclRemoteError || std::exchange(failedWithout, out) == out)) {
+      throw Error(complaint);
+    }
+    logWarn("rank {}: {}; the remaining ranks try again, admitting nobody", rank_, complaint.what());
   }
 }
 
@@ -181,9 +190,9 @@ void Communicator::endOnFailure(const std::function<void()>& work) {
   try {
     work();
   } catch (const std::exception& error) {
-    const auto* known = dynamic_cast<const Error*>(&error);
-    status_.end({known != nullptr ? known->code() : ncclSystemError, error.what()});
+    status_.end(asError(error));
     gossip_->tellAll();
+    if (isSettingUp_) fixtures_->disconnect();  // or a graph would run on what is half set up, unwatched
     throw;
   }
 }
@@ -256,8 +265,13 @@ void Communicator::suspend(cudaStream_t stream) {
 
 void Communicator::resume() {
   if (!status_.isSuspended()) return status_.check();
-  status_.setSuspended(false);
   const bool wasLaunched = fixtures_->wasLaunchedOnSince();
+  try {
+    if (!status_.failed()) fixtures_->reserve();
+  } catch (const Error& error) {
+    fail(error.code(), "{}; the communicator stays suspended, so free memory and call again", error.what());
+  }
+  status_.setSuspended(false);
   endOnFailure([&] {
     if (map_.masking) return void(regroup(Occasion::kResume, std::nullopt));
     const SetUpTime setUpTime(status_);

@@ -14,7 +14,6 @@ using namespace std::chrono_literals;
 using Kind = Postbox::Kind;
 
 constexpr auto kKnockPeriod = 20ms;
-constexpr auto kPresence = 300ms;  // for which a knock or an answer shows that its sender is there
 constexpr size_t kMostContacts = 8;
 
 Gossip::Charter parseCharter(std::string_view bytes) {

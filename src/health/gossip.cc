@@ -22,8 +22,6 @@ constexpr Judge::Seconds kShortestPeriod = 5ms;
 constexpr Judge::Seconds kLongestPeriod = 100ms;
 constexpr Judge::Seconds kTellingPeriod = 250ms;
 constexpr auto kRepeatAfter = 20ms;
-// Beyond the first, for a wait that no eviction ends: a chain of ranks may each use theirs.
-constexpr int kFurtherTimeOuts = 3;
 
 bool takeMark(uint32_t& mark) {
   const std::atomic_ref word(mark);
@@ -177,20 +175,25 @@ void Gossip::run() {
     poll(watched.data(), watched.size(), std::max(static_cast<int>(left.count()), 0));
     lock.lock();
     try {
-      const Time time = now();
-      const Seconds pause = time - lookedAt_ - kLongestPeriod;
-      if (pause > Seconds(status_.timeoutSeconds()) / 4) judge_.excuse(time);
+      notePause();
       // Before the look, which may judge their senders; but no flood may hold that up.
       for (int count = 0; count < 4 * ranks_; ++count) {
         const std::optional<Postbox::Letter> letter = postbox_.tryReceive();
         if (!letter) break;
         receive(*letter);
       }
-      if (time - lookedAt_ >= period()) look(time);
+      if (const Time time = notePause(); time - lookedAt_ >= period()) look(time);
     } catch (const std::exception& error) {
       logTrace("rank {} dropped a letter: {}", rank_, error.what());
     }
   }
+}
+
+// Gives the time.
+Gossip::Time Gossip::notePause() {
+  const Time time = now();
+  if (time - lookedAt_ - kLongestPeriod > Seconds(status_.timeoutSeconds()) / 4) judge_.excuse(time);
+  return time;
 }
 
 Judge::Look Gossip::readWaits(Time time) {
@@ -201,8 +204,9 @@ Judge::Look Gossip::readWaits(Time time) {
     const bool isAwaited = takeMark(marks.awaited);
     const bool isOverdue = takeMark(marks.overdue);
     if (isOverdue) overduePeer_ = peer;
-    found.isActive |= isAwaited && peer != -1;  // its own blocks are no excuse
+    // Its own blocks are no excuse, and nor is its proxy, which marks the peers that hold it up.
     if (peer < 0) continue;
+    found.isActive |= isAwaited;
     found.awaited[peer] = isAwaited;
     found.overdue[peer] = isOverdue;
   }
@@ -250,7 +254,7 @@ void Gossip::boundWait(Time time) {
   if (!overduePeer_) return;
   if (time - std::exchange(overdueAt_, time) > kTellingPeriod || judge_.isExcused()) overdueSince_ = time;
   const Seconds timeout(status_.timeoutSeconds());
-  if (time - overdueSince_ < std::max<Seconds>(kFurtherTimeOuts * timeout, 2s)) return;
+  if (time - overdueSince_ < Seconds(status_.overtimeSeconds())) return;
   const uint64_t call = std::atomic_ref(status_.block().waits.call);
   const auto waited = std::chrono::duration_cast<std::chrono::nanoseconds>(time - overdueSince_ + timeout);
   status_.end(describe({FaultKind::kTimeout, *overduePeer_, static_cast<Operation>(valueOf(call)),
@@ -342,7 +346,7 @@ void Gossip::hear(const Postbox::Letter& letter, const Report& theirs) {
   const bool counts = masking_ && theirs.standing.failed == 0 && !status_.failed();
   if (counts && theirs.out[rank_]) {
     if (withstands(peer, theirs))
-      evict(all_ & ~theirs.out, "went on without this rank while cut off from it");
+      evict(sideOf(peer, theirs), "went on without this rank while cut off from it");
   } else if (counts && !outNow()[peer]) {
     evict(theirs.evicted);
   }
@@ -368,6 +372,17 @@ void Gossip::hearOtherEpoch(const Postbox::Letter& letter, const Report& theirs)
   ours.rejects = theirs.epoch;
   ours.prevails = withstood;
   send(letter.from, ours);
+}
+
+// Those that have gone on with a peer that is without this rank. The peer also counts on ranks that are with
+// this one, if the two have evicted only each other or a cut has healed early.
+RankSet Gossip::sideOf(int peer, const Report& theirs) const {
+  RankSet side;
+  if ((theirs.out & fellows()).any()) {
+    for (const int rank : ranksIn(all_ & ~theirs.out))
+      side[rank] = now() - peers_[rank].answeredAt >= kPresence;
+  }
+  return side.set(peer);
 }
 
 // The peer goes on without this rank. If so must this one, it fails.

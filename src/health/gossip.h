@@ -100,12 +100,15 @@ class Gossip {
     SocketAddress knocker;
   };
 
+  static constexpr Seconds kPresence{0.3};  // for which a knock or an answer shows that its sender is there
+
   static Time now() { return std::chrono::steady_clock::now(); }
   [[nodiscard]] Seconds period() const;
   [[nodiscard]] RankSet outNow() const { return all_ & (~members_ | evicted_ | gone_); }
   [[nodiscard]] RankSet fellows() const { return (all_ & ~outNow()).reset(rank_); }
 
   void run();
+  Time notePause();
   void look(Time time);
   Judge::Look readWaits(Time time);
   void boundWait(Time time);
@@ -118,6 +121,7 @@ class Gossip {
   void receive(const Postbox::Letter& letter);
   void hear(const Postbox::Letter& letter, const Report& theirs);
   void hearOtherEpoch(const Postbox::Letter& letter, const Report& theirs);
+  [[nodiscard]] RankSet sideOf(int peer, const Report& theirs) const;
   bool withstands(int peer, const Report& theirs);
 
   void hearAtDoor(const Postbox::Letter& letter);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <future>
 #include <span>
 #include <vector>
@@ -17,7 +18,9 @@ class WorkspaceReader {
   // The arguments must outlive the reader.
   WorkspaceReader(Engine& engine, StatusBlock& statusBlock, int rank, const WorkspaceMap& map,
                   std::span<std::byte* const> workspaces)
-      : engine_(engine), statusBlock_(statusBlock), rank_(rank), map_(map), workspaces_(workspaces) {}
+      : engine_(engine), statusBlock_(statusBlock), rank_(rank), map_(map), workspaces_(workspaces) {
+    std::atomic_ref(statusBlock.answer) = 0;  // one to an earlier reader may bear this one's first ticket
+  }
 
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] const WorkspaceMap& map() const { return map_; }

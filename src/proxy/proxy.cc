@@ -105,7 +105,7 @@ bool Proxy::round() {
   bool moved = progress_.collect();
   moved |= endpoint_.progress(*this);
   moved |= progress_.finishSteps();
-  if (setup_.map.masking && !moved) reportStalls();
+  if (!moved) reportStalls();
   return moved;
 }
 

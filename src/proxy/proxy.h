@@ -22,7 +22,7 @@ struct Setup {
   // These run on the proxy's thread.
   std::function<void()> onStart;
   std::function<void(const Error&)> onFailure;  // this rank cannot go on
-  // With masking, again and again: the peer has taken nothing of what is queued for it for so many seconds.
+  // Again and again: the peer has taken nothing of what is queued for it for so many seconds.
   std::function<void(int peer, double seconds)> onStall;
 };
 

@@ -39,7 +39,7 @@ std::optional<Error> Status::finalError() const {
 
 Error Status::describeFinal() const {
   Fault fault = block_->final;
-  if (fault.kind == FaultKind::kTimeout && fault.peer >= 0 && !culprits_.empty() &&
+  if (fault.kind == FaultKind::kTimeout && fault.peer != -1 && !culprits_.empty() &&
       std::ranges::find(culprits_, fault.peer) == culprits_.end()) {
     fault.peer = culprits_.front();
   }

@@ -25,6 +25,10 @@ class Status {
   // For the host's waits while ranks set themselves up anew, which takes longer than a call.
   void setLeastTimeout(double seconds) { leastSeconds_ = seconds; }
   [[nodiscard]] double timeoutSeconds() const { return std::max<double>(timeoutSeconds_, leastSeconds_); }
+  // With masking a call outlasts the time-out. A wait that no eviction ends fails after this much longer: a
+  // chain of ranks may each use theirs.
+  void setMasking(bool masking) { masking_ = masking; }  // before other threads use this
+  [[nodiscard]] double overtimeSeconds() const { return masking_ ? std::max(3 * timeoutSeconds(), 2.0) : 0; }
   // These also expire at end().
   [[nodiscard]] Deadline deadline() const { return deadlineAfter(timeoutSeconds()); }
   [[nodiscard]] Deadline deadlineAfter(double seconds) const { return Deadline::after(seconds, &ended_); }
@@ -33,7 +37,7 @@ class Status {
   void end(const Error& reason);
   // Forgets that, once nothing runs that could fail the rank again.
   void revive();
-  // A time-out that names another rank will name the first of these, for which that one has been waiting.
+  // A time-out that names another rank or the proxy will name the first of these, which has held that up.
   void blame(std::vector<int> culprits);
 
   void setSuspended(bool suspended) { suspended_ = suspended; }
@@ -69,6 +73,7 @@ class Status {
   [[nodiscard]] Error describeFinal() const;
 
   int rank_;
+  bool masking_ = false;
   StatusBlock* block_ = nullptr;
   std::atomic<double> timeoutSeconds_;
   std::atomic<double> leastSeconds_ = 0;

@@ -37,9 +37,9 @@ class NodeFinder {
         hostIds_(bootstrap_.gatherBytes(hostId)),
         gpus_(bootstrap_.gatherBytes(gpu)) {}
 
-  Nodes find() {
+  Nodes find(int64_t fabricWanted) {
     Trial direct = attempt([&](int peer) { return isHostmate(peer); });
-    std::optional<Trial> chosen = overFabric(direct);
+    std::optional<Trial> chosen = overFabric(direct, fabricWanted);
     if (!chosen) warnOfNamespaces(direct);
     if (!chosen && !direct.anyObstacle.empty()) chosen = throughHost(direct);
     return {Topology(partition(bootstrap_.gatherLists(chosen.value_or(direct).proved))),
@@ -52,8 +52,7 @@ class NodeFinder {
   [[nodiscard]] bool isHostmate(int peer) const { return hostIds_[peer] == hostIds_[rank_]; }
   [[nodiscard]] bool onGpu() const { return !gpus_[rank_].empty(); }
 
-  std::optional<Trial> overFabric(const Trial& direct) {
-    const int64_t wanted = settings::integer("EPCCL_MNNVL_ENABLE");
+  std::optional<Trial> overFabric(const Trial& direct, int64_t wanted) {
     const bool asks =
         onGpu() && !rules_.forbidAll() && (wanted == 1 || (wanted == 2 && !direct.unreached.empty()));
     const std::vector<Clique> cliques = bootstrap_.gather(asks ? cliqueOf(gpus_[rank_]) : Clique{});
@@ -216,9 +215,12 @@ std::vector<int> partition(const std::vector<std::vector<uint16_t>>& mapped) {
 }
 
 Nodes findNodes(memory::HandleExchange& exchange, Allocator& allocator, const std::string& hostId,
-                const std::string& gpu) {
-  if (exchange.bootstrap().ranks() == 1) return {Topology({0}), {0}};
-  return NodeFinder(exchange, allocator, hostId, gpu).find();
+                const std::string& gpu, std::optional<Sharing> settled) {
+  const bool isAlone = exchange.bootstrap().ranks() == 1;
+  allocator.setSharing(isAlone ? settled.value_or(Sharing::kMachine) : Sharing::kMachine);
+  if (isAlone) return {Topology({0}), {0}};
+  return NodeFinder(exchange, allocator, hostId, gpu)
+      .find(settled ? int64_t{settled == Sharing::kFabric} : settings::integer("EPCCL_MNNVL_ENABLE"));
 }
 
 }  // namespace epccl::topology

@@ -1,6 +1,7 @@
 // Finds the nodes: sets of ranks that have proved that they can all read and write each other's memory.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -23,8 +24,9 @@ std::string hostIdOf(int rank, int ranks);
 std::vector<int> partition(const std::vector<std::vector<uint16_t>>& mapped);
 
 // Collective. It also sets what the allocator shares. Ranks with different host ids never share a node. `gpu`
-// is a PCI bus id, or "" for the CPU.
+// is a PCI bus id, or "" for the CPU. Memory from epcclMemAlloc keeps its kind of handle, so ranks that meet
+// again pass what was `settled` at creation: they use the fabric if and only if it did.
 Nodes findNodes(memory::HandleExchange& exchange, Allocator& allocator, const std::string& hostId,
-                const std::string& gpu);
+                const std::string& gpu, std::optional<Sharing> settled = std::nullopt);
 
 }  // namespace epccl::topology

@@ -1,6 +1,9 @@
 // A hung rank costs that rank alone, all agree on it, and ranks come back or join.
+#include <unistd.h>
+
 #include <algorithm>
 #include <climits>
+#include <csignal>
 #include <optional>
 
 #include "support/masking.h"
@@ -127,6 +130,23 @@ TEST_P(Membership, ATimeOutNamesTheRankThatStoppedAndNotOneThatWaitsForIt) {
       rank.barrier();
       REQUIRE_OK(epcclCommAbort(rank.comm));
     });
+  });
+}
+
+// Rank 1 would lose a cut from rank 0, so it evicts that only after one and a half time-outs.
+TEST_P(Membership, AWaitForHostCountsOutlastsAnEviction) {
+  run({.ranks = 2, .processes = true, .masking = true}, [](Rank& rank) {
+    Step step(rank, without(*randomRouting({2, 4, 2}, {5}), 0), {.flags = EPCCL_HOST_COUNTS});
+    const auto stopped = static_cast<pid_t>(rank.sumOverRanks(rank.id == 0 ? getpid() : 0));
+    if (rank.id == 0) return rank.barrier();
+    REQUIRE_OK(epcclCommSetTimeout(rank.comm, rank.onGpu ? 3 : 0.5));
+    kill(stopped, SIGSTOP);
+    {
+      const std::shared_ptr<void> wakes(nullptr, [&](void*) { kill(stopped, SIGCONT); });
+      step.dispatch.run(step.plan);
+      step.dispatch.checkHostCounts(step.plan);
+    }
+    rank.barrier();
   });
 }
 

@@ -1,4 +1,5 @@
 // A communicator gives its memory back: for a while, or to a process that has forked.
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -15,6 +16,7 @@ namespace {
 
 EPCCL_SUITE(Suspension);
 EPCCL_SUITE(Forking);
+EPCCL_CPU_SUITE(ShortOfMemory);
 
 int sharedMappings() {
   std::ifstream maps("/proc/self/maps");
@@ -73,9 +75,18 @@ TEST_P(Suspension, AGraphLaunchedMeanwhileIsFlaggedAndAnOpenSplitCallRefused) {
     split.complete();
     if (!rank.onGpu) return;
 
-    for (const int64_t tokens : {2, 3000}) {  // for the kernels that push, and the pipelined ones
+    constexpr size_t kBytes = 2 << 20;
+    void* memory = nullptr;
+    rank.quietly([&] { REQUIRE_OK(epcclMemAlloc(rank.comm, &memory, kBytes)); });
+    // For the kernels that push, the one-shot and the pipelined ones, and a zero-copy dispatch.
+    for (const auto& [tokens, registered] : {std::pair{2, size_t{0}}, {300, 0}, {3000, 0}, {3000, kBytes}}) {
       const RoutingPtr routing = randomRouting({2, 6, 2}, {tokens});
-      Step step(rank, routing, {.hidden = 8}, {.hidden = 8});
+      Step step(rank, routing, {.hidden = 8, .place = {static_cast<std::byte*>(memory), registered}},
+                {.hidden = 8});
+      step.dispatch.run(step.plan);
+      const std::string_view kernel = rank.stats().kernel;
+      REQUIRE_EQ(kernel == "zero_copy_dispatch", registered != 0 && rank.nodeCount() == 1);
+      step.load(routing, 0);
       std::optional<Graph> graph;
       rank.quietly([&] { graph.emplace(rank.stream, [&] { step.run(); }); });
       REQUIRE_OK(epcclCommSuspend(rank.comm, rank.stream));
@@ -99,6 +110,45 @@ TEST_P(Suspension, WithMaskingARankThatGoesMeanwhileIsLeftOut) {
     if (rank.id == 0) return REQUIRE_OK(epcclCommDestroy(std::exchange(rank.comm, nullptr)));
     REQUIRE_OK(epcclCommResume(rank.comm));
     REQUIRE(maskOf(rank) == (std::vector<int32_t>{1, 0, 0}));
+    Step(rank, without(*routingOf(rank), 0)).runAndCheck();
+  });
+}
+
+// The CPU engine's shared memory is a file.
+void limitSharedMemory(bool limits) {
+  rlimit limit{};
+  REQUIRE(getrlimit(RLIMIT_FSIZE, &limit) == 0);
+  limit.rlim_cur = limits ? 1 << 20 : limit.rlim_max;
+  REQUIRE(setrlimit(RLIMIT_FSIZE, &limit) == 0);
+}
+
+TEST_P(ShortOfMemory, AResumptionIsRefusedAndCanBeRepeated) {
+  run({.ranks = 2, .processes = true}, [](Rank& rank) {
+    REQUIRE_OK(epcclCommSuspend(rank.comm, rank.stream));
+    if (rank.id == 1) {
+      limitSharedMemory(true);
+      REQUIRE_ERROR(epcclCommResume(rank.comm), ncclSystemError, "cannot reserve", "stays suspended");
+      limitSharedMemory(false);
+    }
+    REQUIRE_OK(epcclCommResume(rank.comm));
+    Step(rank, routingOf(rank)).runAndCheck();
+  });
+}
+
+// Rank 2 asks in, and rank 0 gets no new workspace. It goes, and rank 2 gets in at its second try.
+TEST_P(ShortOfMemory, AnAdmissionCostsOnlyTheRankThatLacksIt) {
+  run({.ranks = 3, .processes = true, .masking = true}, [](Rank& rank) {
+    int changed = 0;
+    if (rank.id != 2) REQUIRE_OK(epcclCommSetMask(rank.comm, 2, 1, rank.stream));
+    REQUIRE_EQ(epcclCommAgree(rank.comm, nullptr, &changed, rank.stream),
+               rank.id == 2 ? ncclRemoteError : ncclSuccess);
+    limitSharedMemory(rank.id == 0);
+    const ncclResult_t first = epcclCommAdmit(rank.comm, 60, nullptr, rank.stream);
+    limitSharedMemory(false);
+    REQUIRE_EQ(first == ncclSuccess, rank.id == 1);
+    if (rank.id == 0) return REQUIRE_OK(epcclCommDestroy(std::exchange(rank.comm, nullptr)));
+    for (std::vector<int32_t> mask(3, 1); mask[2] != 0;)
+      REQUIRE_OK(epcclCommAdmit(rank.comm, rank.id == 2 ? 60 : 0, mask.data(), rank.stream));
     Step(rank, without(*routingOf(rank), 0)).runAndCheck();
   });
 }

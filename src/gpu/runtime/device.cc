@@ -131,6 +131,8 @@ void* Device::allocatePages(size_t bytes) {
 }
 
 void Device::pin(void* pages, size_t bytes) {
+  if (mprotect(pages, bytes, PROT_READ | PROT_WRITE) != 0)
+    failErrno("cannot map {} bytes of host memory", bytes);
   const SetupScope scope(context_);
   check(cudaHostRegister(pages, bytes, cudaHostRegisterMapped), "pinning host memory");
 }
@@ -139,6 +141,7 @@ void Device::unpin(void* pages, size_t bytes) {
   const SetupScope scope(context_);
   check(cudaHostUnregister(pages), "cudaHostUnregister");
   madvise(pages, bytes, MADV_DONTNEED);
+  mprotect(pages, bytes, PROT_NONE);  // as they now are to the GPU
 }
 
 void Device::recyclePages(void* pages, size_t bytes) noexcept {

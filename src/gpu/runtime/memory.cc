@@ -112,26 +112,33 @@ class SharedBlock final : public Block {
     if (address_ != 0) warnIfFailed(driver().cuMemAddressFree(address_, bytes_), "cuMemAddressFree");
   }
 
-  void create(bool forNic = false) {
+  // If it fails, the block keeps what it has.
+  void create(Sharing sharing, bool forNic = false) {
     isForNic_ = forNic;
-    const CUmemAllocationProp properties = describe();
+    const CUmemAllocationProp properties = describe(sharing);
     check(driver().cuMemGetAllocationGranularity(&granularity_, &properties,
                                                  CU_MEM_ALLOC_GRANULARITY_RECOMMENDED),
           "cuMemGetAllocationGranularity");
     const size_t rounded = roundUp(max<size_t>(bytes_, 1), granularity_);
+    CUmemGenericAllocationHandle made = 0;
     const CUresult result =
-        rounded < bytes_ ? CUDA_ERROR_OUT_OF_MEMORY : driver().cuMemCreate(&handle_, rounded, &properties, 0);
+        rounded < bytes_ ? CUDA_ERROR_OUT_OF_MEMORY : driver().cuMemCreate(&made, rounded, &properties, 0);
     if (result != CUDA_SUCCESS) {
       fail(ncclUnhandledCudaError, "cannot allocate {} bytes of shared {}memory on GPU {}: {}", bytes_,
-           sharing_ == Sharing::kHost ? "host " : "", device_->traits().ordinal, errorText(result));
+           sharing == Sharing::kHost ? "host " : "", device_->traits().ordinal, errorText(result));
     }
+    release();
+    sharing_ = sharing;
+    handle_ = made;
     hasHandle_ = true;
     bytes_ = rounded;
   }
 
+  [[nodiscard]] Sharing sharing() const { return sharing_; }
+
   ShareableHandle exportHandle() const {
     const auto exported = [&](auto key) {
-      check(driver().cuMemExportToShareableHandle(&key, handle_, handleType(), 0),
+      check(driver().cuMemExportToShareableHandle(&key, handle_, handleTypeOf(sharing_), 0),
             "cuMemExportToShareableHandle");
       return key;
     };
@@ -154,7 +161,7 @@ class SharedBlock final : public Block {
         sharing_ == Sharing::kFabric
             ? const_cast<FabricKey*>(&std::get<FabricKey>(theirs.key))
             : reinterpret_cast<void*>(static_cast<uintptr_t>(std::get<Descriptor>(theirs.key).get()));
-    checkAccess(driver().cuMemImportFromShareableHandle(&handle_, shareable, handleType()),
+    checkAccess(driver().cuMemImportFromShareableHandle(&handle_, shareable, handleTypeOf(sharing_)),
                 "cuMemImportFromShareableHandle");
     hasHandle_ = true;
   }
@@ -170,7 +177,7 @@ class SharedBlock final : public Block {
     const SetupScope scope(device_->context());
     release();
     if (stubBytes == 0) return;
-    const CUmemAllocationProp properties = describe();
+    const CUmemAllocationProp properties = describe(sharing_);
     check(driver().cuMemCreate(&handle_, granularity_, &properties, 0), "cuMemCreate");
     hasHandle_ = true;
     while (mappedBytes_ < stubBytes) mapOnceMore(granularity_);
@@ -178,18 +185,16 @@ class SharedBlock final : public Block {
 
   void refill(Sharing sharing) override {
     const SetupScope scope(device_->context());
-    release();
-    if (!isForNic_) sharing_ = sharing;
-    create(isForNic_);
+    create(isForNic_ ? sharing_ : sharing, isForNic_);
     map();
   }
 
  private:
-  CUmemAllocationProp describe() const {
+  CUmemAllocationProp describe(Sharing sharing) const {
     CUmemAllocationProp properties{};
     properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-    properties.requestedHandleTypes = handleType();
-    properties.location = sharing_ == Sharing::kHost ? nearestHost() : location();
+    properties.requestedHandleTypes = handleTypeOf(sharing);
+    properties.location = sharing == Sharing::kHost ? nearestHost() : location();
     properties.allocFlags.gpuDirectRDMACapable = isForNic_ ? 1 : 0;
     return properties;
   }
@@ -212,9 +217,8 @@ class SharedBlock final : public Block {
     checkAccess(driver().cuMemSetAccess(address_, mappedBytes_, &access, 1), "cuMemSetAccess");
   }
 
-  CUmemAllocationHandleType handleType() const {
-    return sharing_ == Sharing::kFabric ? CU_MEM_HANDLE_TYPE_FABRIC
-                                        : CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  static CUmemAllocationHandleType handleTypeOf(Sharing sharing) {
+    return sharing == Sharing::kFabric ? CU_MEM_HANDLE_TYPE_FABRIC : CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
   }
 
   CUmemLocation nearestHost() const {
@@ -284,14 +288,21 @@ std::unique_ptr<Memory> DeviceAllocator::allocateHostPages(size_t bytes) {
 std::unique_ptr<Memory> DeviceAllocator::allocatePages(size_t bytes) {
   const SetupScope scope(device_->context());
   auto block = std::make_unique<SharedBlock>(device_, bytes, Sharing::kMachine);
-  block->create();
+  block->create(Sharing::kMachine);
   block->map();
   return block;
 }
 
 ShareableHandle DeviceAllocator::shareAgain(const Memory& shareable) {
   const SetupScope scope(device_->context());
-  return static_cast<const SharedBlock&>(shareable).exportHandle();
+  const auto& block = static_cast<const SharedBlock&>(shareable);
+  if (block.sharing() != sharing_) {
+    fail(ncclInvalidUsage,
+         "memory from epcclMemAlloc cannot be shared with the new ranks, whose GPUs lack the peer access or "
+         "the "
+         "NVLink for which it was made");
+  }
+  return block.exportHandle();
 }
 
 void DeviceAllocator::vacate(Memory& block, size_t stubBytes) {
@@ -307,7 +318,7 @@ Descriptor DeviceAllocator::dmaBufOf(const Memory& forNic, bool overPcie) {
 ShareableMemory DeviceAllocator::allocateShareable(size_t bytes) {
   const SetupScope scope(device_->context());
   auto block = std::make_unique<SharedBlock>(device_, bytes, sharing_);
-  block->create();
+  block->create(sharing_);
   ShareableHandle handle = block->exportHandle();
   block->map();
   return {std::move(block), std::move(handle)};
@@ -338,7 +349,7 @@ NicMemory DeviceAllocator::allocateForNic(size_t bytes) {
   const SetupScope scope(device_->context());
   if (attributeOf(*device_, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED) == 0) return {};
   auto block = std::make_unique<SharedBlock>(device_, bytes, Sharing::kMachine);
-  block->create(true);
+  block->create(Sharing::kMachine, true);
   block->map();
   Descriptor dmaBuf = block->exportDmaBuf(false);
 #ifdef __x86_64__
