@@ -1,5 +1,5 @@
 add_executable(soak_test episode.cc main.cc worker.cc)
-add_executable(churn_test churn_main.cc churn_worker.cc)
+add_executable(churn_test churn_main.cc churn_worker.cc echo.cc)
 foreach(program soak_test churn_test)
   epccl_add_include_roots(${program} PRIVATE)
   epccl_use_precompiled_headers(${program})

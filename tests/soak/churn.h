@@ -23,11 +23,13 @@ struct Churn {
     double timeoutSeconds;
   };
   struct Worker {
-    std::atomic<int64_t> rounds;  // that it has finished as a member
-    std::atomic<RankBits> mask;   // of the latest
-    std::atomic<int64_t> toldAt;  // that it was evicted
-    std::atomic<int64_t> suspensions;
-    epcclUniqueId token;  // once it has served
+    std::atomic<int64_t> rounds;       // that it has finished as a member
+    std::atomic<RankBits> mask;        // of the latest
+    std::atomic<int64_t> toldAt;       // that it was evicted
+    std::atomic<int64_t> suspensions;  // that it has begun
+    std::atomic<int64_t> requests;     // for admission, likewise
+    std::atomic<int64_t> lives;        // processes that have been started for it
+    epcclUniqueId token;               // once it has served
   };
 
   Job job;
@@ -35,12 +37,14 @@ struct Churn {
   std::atomic<int> sponsor;       // whose token a new process takes; kNobody: it helps to create
   std::atomic<RankBits> victims;  // the only ranks that may be out, or fail
   std::atomic<bool> mayReturn;
+  std::atomic<bool> upsetsSetUp;  // a victim goes while ranks set themselves up, which may fail an admission
   std::atomic<Order> order;
   std::array<std::atomic<uint64_t>, 16>
       orders;                  // round << 8 | Order, as the first rank to get there found it
   std::atomic<int64_t> round;  // for those who come in
   std::atomic<int64_t> checkedSteps;
   std::atomic<int64_t> repeatedSteps;
+  std::atomic<int64_t> flaggedCalls;  // of Echo
   test::Board board;
   std::array<Worker, kWorkers> workers;
 };

@@ -15,8 +15,10 @@ namespace {
 using test::Failure;
 
 constexpr const char* kUsage = R"(usage: churn_test [FLAG VALUE]...
-  --device host|cuda  the engine (host); on a GPU, only without MPS
+  --device host|cuda  the engine (host)
   --events N          stops, kills, cuts, readmissions, replacements, growths, suspensions and pauses (1000)
+  --seconds N         after which no further event begins (0: no limit)
+  --kills 0|1         whether ranks are killed, which MPS does not survive (1)
   --job-events N      of those, in the life of one communicator (40)
   --seed N            of the first communicator (1)
   --timeout-ms N      the communicators' (500)
@@ -29,6 +31,8 @@ constexpr int64_t kHangNanoseconds = 90'000 * kMillisecond;
 struct ChurnOptions {
   epcclDevice_t device = epcclDeviceHost;
   int64_t events = 1000;
+  int64_t seconds = 0;
+  int64_t kills = 1;
   int64_t jobEvents = 40;
   int64_t seed = 1;
   int64_t timeoutMs = 500;
@@ -42,10 +46,11 @@ class Director {
   Director(const Director&) = delete;
   ~Director() {
     for (pid_t& process : processes_) endWorker(process);
+    endWorker(replaced_);
   }
 
   void run() {
-    for (int64_t seed = options_.seed; events_ < options_.events; ++seed) {
+    for (int64_t seed = options_.seed; goesOnTo(options_.events); ++seed) {
       try {
         runJob(seed);
       } catch (const Failure& failure) {
@@ -55,15 +60,20 @@ class Director {
     std::string counts;
     for (const auto& [name, count] : counts_) counts += fmt::format(", {} {}", count, name);
     fmt::print(
-        "ok: {} events{}; {} steps of single ranks checked and {} repeated; the slowest masking of a stopped "
-        "rank "
-        "took {} ms, with a time-out of {}, and the slowest side of a cut was told {} ms after it healed\n",
-        events_, counts, checkedSteps_, repeatedSteps_, slowestMask_ / kMillisecond, options_.timeoutMs,
-        slowestTelling_ / kMillisecond);
+        "ok: {} events{}; {} steps of single ranks checked and {} repeated, with {} flagged echoes; the "
+        "slowest masking of a stopped rank took {} ms, with a time-out of {}, and the slowest side of a cut "
+        "was told {} ms after it healed\n",
+        events_, counts, checkedSteps_, repeatedSteps_, flaggedCalls_, slowestMask_ / kMillisecond,
+        options_.timeoutMs, slowestTelling_ / kMillisecond);
   }
 
  private:
   using Event = void (Director::*)();
+
+  [[nodiscard]] bool goesOnTo(int64_t events) const {
+    return events_ < events &&
+           (options_.seconds == 0 || nanoseconds() - began_ < options_.seconds * 1000 * kMillisecond);
+  }
 
   // One node, two namespaces and several nodes take turns. Each kind of event comes once before any repeats.
   void runJob(int64_t seed) {
@@ -86,16 +96,21 @@ class Director {
     settle();
 
     std::vector<Event> deck;
-    for (const int64_t end = std::min(events_ + options_.jobEvents, options_.events); events_ < end;) {
+    for (const int64_t end = std::min(events_ + options_.jobEvents, options_.events); goesOnTo(end);) {
       if (deck.empty()) {
-        deck = {&Director::stopAndReadmit, &Director::stopAndReplace, &Director::killAndReplace,
-                &Director::suspend,        &Director::pauseAll,       &Director::grow};
+        deck = {&Director::stopAndReadmit, &Director::stopAndReplace, &Director::suspend, &Director::pauseAll,
+                &Director::grow};
+        if (options_.kills != 0) deck.push_back(&Director::killAndReplace);
         if (job.spansNamespaces) deck.insert(deck.end(), {&Director::cutAll, &Director::cutRows});
       }
       const auto drawn = deck.begin() + random_.between(0, std::ssize(deck) - 1);
       (this->**drawn)();
       deck.erase(drawn);
     }
+
+    // Last, and once, as they may each take the 5 s that a set-up is given.
+    if (goesOnTo(options_.events)) stopInSuspension();
+    if (goesOnTo(options_.events) && options_.kills != 0) killInAdmission();
 
     doing_ = "the end";
     churn_.order = Churn::Order::kEnd;
@@ -105,6 +120,7 @@ class Director {
     }
     checkedSteps_ += churn_.checkedSteps;
     repeatedSteps_ += churn_.repeatedSteps;
+    flaggedCalls_ += churn_.flaggedCalls;
   }
 
   // ---- Events
@@ -118,14 +134,18 @@ class Director {
 
   void stopAndReplace() {
     const int victim = stop();
-    pid_t stopped = std::exchange(processes_[victim], 0);  // it keeps its memory and its sockets meanwhile
-    try {
-      bringIn(victim, "replacements");
-    } catch (const Failure&) {
-      endWorker(stopped);
-      throw;
-    }
-    endWorker(stopped);
+    replaced_ = std::exchange(processes_[victim], 0);  // it keeps its memory and its sockets meanwhile
+    bringIn(victim, "replacements");
+    if (options_.kills != 0 && random_.chance(0.3)) return endWorker(replaced_);
+
+    // It goes on from where it stopped, writing to what was its peers', until it learns that it is out.
+    count("awakenings of a replaced process");
+    kill(replaced_, SIGCONT);
+    int status = 0;
+    await([&] { return waitpid(replaced_, &status, WNOHANG) != 0; });
+    replaced_ = 0;
+    REQUIRE_EQ(status, 0);
+    settle();
   }
 
   void killAndReplace() {
@@ -143,12 +163,33 @@ class Director {
   }
 
   void suspend() {
-    count("suspensions");
-    const Churn::Worker& witness = churn_.workers[0];
-    const int64_t before = witness.suspensions;
-    churn_.order = Churn::Order::kSuspend;
-    await([&] { return witness.suspensions > before; });
+    beginSuspension(0);
     settle();
+  }
+
+  void stopInSuspension() {
+    const int victim = pickOf(present());
+    beginSuspension(victim);
+    upsetSetUp(victim, "stops in a suspension");
+    kill(processes_[victim], SIGSTOP);
+    awaitMask(present() & ~(1U << victim), absent_ | 1U << victim);
+    count("readmissions");
+    kill(processes_[victim], SIGCONT);
+    settle();
+  }
+
+  void killInAdmission() {
+    const int joiner = stop();
+    const int victim = pickOf(present() & ~(1U << joiner));
+    const int64_t before = churn_.workers[joiner].requests;
+    count("readmissions");
+    kill(processes_[joiner], SIGCONT);
+    churn_.upsetsSetUp = true;
+    await([&] { return churn_.workers[joiner].requests > before; });
+    upsetSetUp(victim, "kills in an admission");
+    endWorker(processes_[victim]);
+    awaitMask(present() & ~(1U << victim), absent_ | 1U << victim);
+    bringIn(victim, "replacements");
   }
 
   void pauseAll() {
@@ -197,6 +238,7 @@ class Director {
 
   void spawn(int rank) {
     churn_.workers[rank].mask = kAllRanks;
+    ++churn_.workers[rank].lives;
     processes_[rank] = startWorker(file_, rank, options_.device == epcclDeviceCuda ? "cuda" : "host");
   }
 
@@ -224,6 +266,20 @@ class Director {
     if (took > (2 * options_.timeoutMs + options_.slackMs) * kMillisecond)
       throw Failure(fmt::format("rank {} was masked only after {} ms", victim, took / kMillisecond));
     return victim;
+  }
+
+  void beginSuspension(int witness) {
+    count("suspensions");
+    const int64_t before = churn_.workers[witness].suspensions;
+    churn_.order = Churn::Order::kSuspend;
+    await([&] { return churn_.workers[witness].suspensions > before; });
+  }
+
+  void upsetSetUp(int victim, const char* event) {
+    count(event);
+    churn_.upsetsSetUp = true;
+    churn_.victims |= 1U << victim;
+    usleep(random_.between(0, 100'000));
   }
 
   void bringIn(int rank, const char* event) {
@@ -281,6 +337,7 @@ class Director {
     awaitMask(present(), absent_);
     awaitRounds();
     churn_.victims = absent_;
+    churn_.upsetsSetUp = false;
     awaitRounds();
   }
 
@@ -300,6 +357,8 @@ class Director {
   Descriptor file_ = makeControlFile(sizeof(Churn));
   Churn& churn_ = mapControl<Churn>(file_.get());
   std::array<pid_t, kWorkers> processes_{};
+  pid_t replaced_ = 0;
+  const int64_t began_ = nanoseconds();
   reference::Random random_{0};
   RankBits absent_ = 0;
   std::string doing_;
@@ -307,6 +366,7 @@ class Director {
   int64_t events_ = 0;
   int64_t checkedSteps_ = 0;
   int64_t repeatedSteps_ = 0;
+  int64_t flaggedCalls_ = 0;
   int64_t slowestMask_ = 0;
   int64_t slowestTelling_ = 0;
 };
@@ -320,6 +380,8 @@ int main(int argc, char** argv) try {
   ChurnOptions options;
   parseFlags(argc, argv, kUsage,
              {{"--events", &options.events},
+              {"--seconds", &options.seconds},
+              {"--kills", &options.kills},
               {"--job-events", &options.jobEvents},
               {"--seed", &options.seed},
               {"--timeout-ms", &options.timeoutMs},

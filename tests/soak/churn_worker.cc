@@ -8,6 +8,7 @@
 
 #include "base/descriptor.h"
 #include "soak/churn.h"
+#include "soak/echo.h"
 #include "soak/exchange.h"
 #include "support/all_to_all.h"
 #include "support/masking.h"
@@ -24,7 +25,7 @@ constexpr double kPatienceSeconds = 60;
 class Server {
  public:
   Server(Churn& churn, int rank, Engine& engine, const epcclConfig_t& config)
-      : churn_(churn), own_(churn.workers[rank]), rank_(rank, kWorkers, churn.board, engine, config) {
+      : churn_(churn), life_(churn.workers[rank].lives), rank_(rank, kWorkers, churn.board, engine, config) {
     rank_.nodes = {{churn.job.nodeOfRank.begin(), churn.job.nodeOfRank.end()}, true};
   }
 
@@ -35,21 +36,25 @@ class Server {
       try {
         if (!playRound()) break;
       } catch (const Failure& failure) {
-        if (!isVictim() || std::strstr(failure.what(), "evicted") == nullptr) throw;
-        own_.toldAt = nanoseconds();
+        if (!isVictim() || (std::strstr(failure.what(), "evicted") == nullptr && !churn_.upsetsSetUp)) throw;
+        own().toldAt = nanoseconds();
         rank_.engine.synchronize();
+        if (isReplaced()) break;
         comeIn();
       }
     }
     graph_.reset();
     fixed_.reset();
+    echo_.reset();
     REQUIRE_OK(epcclCommDestroy(rank_.comm));
   } catch (const std::exception& failure) {
     throw Failure(rank_.status() + ":\n" + failure.what());
   }
 
  private:
-  [[nodiscard]] bool isVictim() const { return (churn_.victims >> rank_.id & 1) != 0; }
+  [[nodiscard]] bool isReplaced() const { return churn_.workers[rank_.id].lives != life_; }
+  [[nodiscard]] bool isVictim() const { return (churn_.victims >> rank_.id & 1) != 0 || isReplaced(); }
+  Churn::Worker& own() { return isReplaced() ? unheeded_ : churn_.workers[rank_.id]; }
 
   bool start() {
     const int sponsor = churn_.sponsor;
@@ -62,11 +67,12 @@ class Server {
       REQUIRE_OK(epcclCommInitRank(&rank_.comm, churn_.job.firstRanks, churn_.board.id, rank_.id, nullptr,
                                    &rank_.config));
     }
-    REQUIRE_OK(epcclCommGetToken(rank_.comm, &own_.token));
+    REQUIRE_OK(epcclCommGetToken(rank_.comm, &own().token));
     // On a GPU this one graph serves for the whole life of the process.
     fixed_.emplace(rank_, fixedRouting_, DispatchOptions{.flags = EPCCL_WEIGHTED},
                    CombineOptions{.flags = EPCCL_WEIGHTED});
-    if (rank_.onGpu) graph_.emplace(rank_.stream, [&] { fixed_->run(); });
+    echo_.emplace(rank_);
+    if (rank_.onGpu) graph_.emplace(rank_.stream, [&] { runFixed(); });
     void* registered = nullptr;
     REQUIRE_OK(epcclMemAlloc(rank_.comm, &registered, kRegisteredBytes));
     registered_ = {static_cast<std::byte*>(registered), kRegisteredBytes};
@@ -77,9 +83,19 @@ class Server {
     return sponsor != kNobody;
   }
 
+  void runFixed() {
+    fixed_->run();
+    echo_->run();
+  }
+
   void comeIn() {
     while (!churn_.mayReturn) usleep(1000);
-    REQUIRE_OK(epcclCommAdmit(rank_.comm, kPatienceSeconds, mask_.data(), rank_.stream));
+    ++own().requests;
+    ncclResult_t admitted = ncclSuccess;
+    do {
+      admitted = epcclCommAdmit(rank_.comm, kPatienceSeconds, mask_.data(), rank_.stream);
+    } while (admitted != ncclSuccess && churn_.upsetsSetUp);
+    REQUIRE_OK(admitted);
     round_ = churn_.round;
   }
 
@@ -87,9 +103,13 @@ class Server {
   Churn::Order takeOrder() {
     if (isVictim()) return Churn::Order::kNone;
     std::atomic<uint64_t>& slot = churn_.orders[round_ % churn_.orders.size()];
-    const uint64_t ours = static_cast<uint64_t>(round_) << 8 | static_cast<uint8_t>(churn_.order.load());
+    Churn::Order order = churn_.order;
+    const uint64_t ours = static_cast<uint64_t>(round_) << 8 | static_cast<uint8_t>(order);
     uint64_t found = slot;
-    if (found >> 8 != ours >> 8 && slot.compare_exchange_strong(found, ours)) found = ours;
+    if (found >> 8 < ours >> 8 && slot.compare_exchange_strong(found, ours)) {
+      found = ours;
+      if (order == Churn::Order::kSuspend) churn_.order.compare_exchange_strong(order, Churn::Order::kNone);
+    }
     return static_cast<Churn::Order>(found & 0xff);
   }
 
@@ -103,17 +123,16 @@ class Server {
     if (!isVictim()) churn_.round = round_;
     REQUIRE_OK(epcclCommAdmit(rank_.comm, 0, mask_.data(), rank_.stream));
     noteMask();
-    ++own_.rounds;
+    ++own().rounds;
     usleep(2000);
     return true;
   }
 
   void sleepAndWake() {
+    ++own().suspensions;
     REQUIRE_OK(epcclCommSuspend(rank_.comm, rank_.stream));
-    churn_.order = Churn::Order::kNone;
     REQUIRE_ERROR(epcclCommSetMask(rank_.comm, 0, 0, rank_.stream), ncclInvalidUsage, "suspended");
     REQUIRE_OK(epcclCommResume(rank_.comm));
-    ++own_.suspensions;
   }
 
   void noteMask() {
@@ -121,7 +140,7 @@ class Server {
     for (int rank = 0; rank < kWorkers; ++rank) bits |= mask_[rank] << rank;
     if (!isVictim() && (bits & ~churn_.victims) != 0)
       throw Failure(fmt::format("a healthy rank was lost: the mask is {:05b}", bits));
-    own_.mask = bits;
+    own().mask = bits;
   }
 
   [[nodiscard]] RoutingPtr withoutMasked(RoutingPtr routing, bool fitExactly = false) const {
@@ -140,13 +159,14 @@ class Server {
     rank_.note(join({"round ", round_, describe(*drawn.routing, rank_.id, drawn.dispatch, drawn.combine)}));
     Exchange exchange(rank_, drawn, seed);
     fixed_->load(withoutMasked(fixedRouting_), seed);
+    echo_->load(seed);
     const auto mask = mask_;
     AllToAll bytes(rank_, [=](int from, int to) {
       return mask[from] + mask[to] != 0 ? 0 : (seed >> (from + to)) % 40'000;
     });
 
     for (int phase = 0; phase < Exchange::kPhases; ++phase) exchange.run(phase);
-    graph_ ? graph_->launch(rank_.stream) : fixed_->run();
+    graph_ ? graph_->launch(rank_.stream) : runFixed();
     bool lostBytes = false;
     try {
       bytes.run();
@@ -162,6 +182,7 @@ class Server {
     REQUIRE_OK(epcclCommAgree(rank_.comm, mask_.data(), &changed, rank_.stream));
     REQUIRE_EQ(changed, mask != mask_);
     noteMask();
+    churn_.flaggedCalls += echo_->check(mask, mask_);
     if (changed != 0) {
       exchange.checkGuards();
       return false;
@@ -175,10 +196,12 @@ class Server {
   }
 
   Churn& churn_;
-  Churn::Worker& own_;
+  const int64_t life_;
+  Churn::Worker unheeded_{};
   Rank rank_;
   const RoutingPtr fixedRouting_ = randomRouting({kWorkers, 2 * kWorkers, 3, epcclMasked}, {5, 2, 9});
   std::optional<Step> fixed_;
+  std::optional<Echo> echo_;
   std::optional<Graph> graph_;
   std::span<std::byte> registered_;
   std::array<int32_t, kWorkers> mask_{};
