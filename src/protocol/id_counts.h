@@ -16,10 +16,15 @@ struct IdCountsCall {
   int32_t* rankTokens;   // [R]
   uint8_t* tokenInRank;  // [T, R]
 
+  EPCCL_HD uint8_t* rowOf(uint32_t token) const { return tokenInRank + static_cast<size_t>(token) * ranks; }
+  EPCCL_HD int firstExpertOf(int rank) const {
+    return rank * (placement.experts / ranks) + min(rank, placement.largerRanks);
+  }
+
   // Writes a token's row of `tokenInRank`, and tells of each of its experts, and once of each of its ranks.
   template <class CountExpert, class CountRank>
-  EPCCL_HD void count(uint32_t token, CountExpert countExpert, CountRank countRank) const {
-    uint8_t* inRank = tokenInRank + static_cast<size_t>(token) * ranks;
+  void count(uint32_t token, CountExpert countExpert, CountRank countRank) const {
+    uint8_t* inRank = rowOf(token);
     for (int rank = 0; rank < ranks; ++rank) inRank[rank] = 0;
     FoundFault unreported{};
     for (uint32_t slot = token * topk; slot < (token + 1) * topk; ++slot) {

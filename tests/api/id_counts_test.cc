@@ -9,6 +9,7 @@ namespace epccl::test {
 namespace {
 
 EPCCL_SUITE(CountIds);
+using ManyRanks = EngineTest;  // many_ranks_test.cc instantiates it
 
 std::vector<int> ownersOf(int experts, int ranks) {
   std::vector<int> owners;
@@ -63,6 +64,14 @@ TEST_P(CountIds, CountsAnyBatchWithoutThePeers) {
     countAndCheck(rank, ncclInt32, 128, 3, 2);
     countAndCheck(rank, ncclInt64, 129, EPCCL_MAX_TOPK, EPCCL_MAX_EXPERTS);
     countAndCheck(rank, ncclInt32, 5000, 2, 8);
+  });
+}
+
+TEST_P(ManyRanks, IdsAreCountedForMoreRanksThanTheKernelHasBlocks) {
+  run({.ranks = 35, .arenaBytes = 4 << 20}, [](Rank& rank) {
+    if (rank.id != 0) return;
+    countAndCheck(rank, ncclInt64, 70, 8, 100);
+    countAndCheck(rank, ncclInt32, 70, 2, 9);
   });
 }
 
