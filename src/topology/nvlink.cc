@@ -17,6 +17,8 @@ struct FabricInfo {
 };
 constexpr unsigned char kFabricCompleted = 3;
 constexpr int kNvlinkCapability = 2;
+constexpr int kInvalidArgument = 2;
+constexpr int kNotSupported = 3;
 
 // Null if NVML or that function is missing.
 template <class Function>
@@ -72,11 +74,15 @@ std::optional<int> nvlinkRateOf(const std::string& gpu) {
   int minor = 0;
   if (device == nullptr || !askNvml("nvmlDeviceGetCudaComputeCapability", device, &major, &minor))
     return std::nullopt;
+  auto* const stateOf = nvml<int(NvmlDevice, unsigned, int*)>("nvmlDeviceGetNvLinkState");
+  if (stateOf == nullptr) return std::nullopt;
   int rate = 0;
   for (unsigned link = 0; link < kMostLinks; ++link) {
     int isActive = 0;
-    if (askNvml("nvmlDeviceGetNvLinkState", device, link, &isActive) && isActive != 0)
-      rate += major >= kBlackwell ? 50 : 25;
+    const int result = stateOf(device, link, &isActive);
+    if (result == kInvalidArgument || result == kNotSupported) continue;  // it has no such link
+    if (result != 0) return std::nullopt;
+    if (isActive != 0) rate += major >= kBlackwell ? 50 : 25;
   }
   return rate;
 }

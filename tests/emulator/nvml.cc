@@ -46,6 +46,7 @@ int nvmlDeviceGetCudaComputeCapability(uintptr_t /*device*/, int* major, int* mi
 
 // Eight links, as an H800 has.
 int nvmlDeviceGetNvLinkState(uintptr_t /*device*/, unsigned link, int* isActive) {
+  if (const char* const error = std::getenv("EPCCL_TEST_EMULATED_LINK_ERROR")) return std::atoi(error);
   *isActive = link < 8 ? 1 : 0;
   return link < 18 ? 0 : kNotSupported;
 }
