@@ -19,7 +19,8 @@ constexpr int64_t kRegisteredBytes = 8 << 20;
 // Bounds the slots of all ranks times the hidden size.
 int64_t elementBudget() { return repeats(1 << 20, 1 << 17); }
 
-void runRandomStep(Rank& rank, uint64_t seed, std::byte* registered, StepKind kind) {
+// Tells whether its dispatch was seen to be zero-copy.
+bool runRandomStep(Rank& rank, uint64_t seed, std::byte* registered, StepKind kind) {
   const RandomStep drawn = drawStep(rank, seed, elementBudget(), {registered, kRegisteredBytes}, kind);
   const auto& [shape, unbounded, routing, routeFirst, routeOptions, dispatch, combine] = drawn;
   const reference::Arrivals& arrivals = routing->arrivals(rank.id);
@@ -29,8 +30,14 @@ void runRandomStep(Rank& rank, uint64_t seed, std::byte* registered, StepKind ki
   Step step(rank, shape, routing, dispatch, combine, seed);
   std::optional<Dispatch> route;
   if (routeFirst) route.emplace(rank, unbounded, routeOptions).run(step.plan);
+  bool wasZeroCopy = false;
   if (arrivals.demand > arrivals.capacity && (dispatch.flags & EPCCL_DROP_OVERFLOW) == 0) {
     rank.expectReport(ncclInvalidArgument, {std::to_string(arrivals.demand)}, [&] { step.run(); });
+  } else if (kind == StepKind::kZeroCopy) {
+    step.dispatch.run(step.plan);
+    wasZeroCopy = std::string_view(rank.stats().kernel) == "zero_copy_dispatch";
+    step.combine.run(step.plan);
+    if ((combine.flags & EPCCL_SPLIT) != 0) step.complete();
   } else {
     step.run();
   }
@@ -39,6 +46,7 @@ void runRandomStep(Rank& rank, uint64_t seed, std::byte* registered, StepKind ki
   if (routeFirst) route->check();
   step.check();
   step.plan.checkGuards();
+  return wasZeroCopy;
 }
 
 std::function<void(Rank&)> randomCases(int64_t firstSeed, int cases, StepKind kind = StepKind::kAny) {
@@ -48,11 +56,14 @@ std::function<void(Rank&)> randomCases(int64_t firstSeed, int cases, StepKind ki
     const int64_t first = environmentNumber("EPCCL_TEST_SEED", firstSeed);
     const int64_t count = environmentNumber("EPCCL_TEST_CASES", repeats(cases, cases / 8));
     const bool direct = rank.nodes.direct;
+    int64_t zeroCopies = 0;
     for (int64_t seed = first; seed < first + count; ++seed) {
       rank.nodes.direct = direct || seed % 3 == 2;  // the two routings share the rings
-      runRandomStep(rank, seed, static_cast<std::byte*>(registered), kind);
+      zeroCopies += runRandomStep(rank, seed, static_cast<std::byte*>(registered), kind) ? 1 : 0;
       if (seed % 4 == 0) runRandomAllToAll(rank, seed, elementBudget());
     }
+    if (kind == StepKind::kZeroCopy && rank.onGpu && rank.nodeCount() == 1)
+      REQUIRE(rank.sumOverRanks(zeroCopies) >= count / 4);
   };
 }
 
@@ -103,7 +114,7 @@ TEST_P(ZeroCopySteps, OfAnySize) {
 }
 
 TEST_P(ZeroCopySteps, BesideRanksThatPushOrStage) {
-  run({.ranks = ranksOr(3), .environment = {{"EPCCL_RING_BYTES", "64K"}}},
+  run({.ranks = ranksOr(3), .environment = {{"EPCCL_RING_BYTES", "8K"}}},
       randomCases(16000, 160, StepKind::kZeroCopy));
 }
 

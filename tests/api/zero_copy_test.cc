@@ -1,4 +1,6 @@
 // Dispatch into epcclMemAlloc memory. property_test.cc varies the rest.
+#include <optional>
+
 #include "support/step.h"
 #include "support/world.h"
 
@@ -6,6 +8,7 @@ namespace epccl::test {
 namespace {
 
 EPCCL_SUITE(ZeroCopy);
+using Crowd = EngineTest;  // many_ranks_test.cc instantiates it
 
 constexpr size_t kBytes = 4 << 20;
 const World kWorld{.ranks = 3, .environment = {{"EPCCL_RING_BYTES", "16K"}}};  // so that no batch is small
@@ -70,6 +73,66 @@ TEST_P(ZeroCopy, AnOutputThatIsTooSmallIsNotOverrun) {
            {.flags = EPCCL_DROP_OVERFLOW, .sms = 2, .place = memory})
           .runAndCheck();
     }
+  });
+}
+
+// The peers' addresses of the output change with a suspension, and with a new allocation.
+TEST_P(ZeroCopy, AGraphReplaysWithNewIdsAlsoAfterASuspension) {
+  World world = kWorld;
+  world.slowHost = true;
+  run(world, [](Rank& rank) {
+    for (const epcclLayout_t layout : {epcclRankMajor, epcclExpertMajor}) {
+      const std::span memory = allocate(rank);
+      {
+        const RoutingPtr routing = routingOf(rank, layout, 0, {1400});
+        Step step(rank, planShape(routing->shape(), 150), routing, {.sms = 2, .place = memory});
+        std::optional<Graph> graph;
+        rank.quietly([&] {
+          if (rank.onGpu) graph.emplace(rank.stream, [&] { step.dispatch.run(step.plan); });
+        });
+        REQUIRE_EQ(wasZeroCopy(rank), rank.onGpu);
+        for (uint64_t replay = 1; replay <= 3; ++replay) {
+          if (replay == 3) {
+            REQUIRE_OK(epcclCommSuspend(rank.comm, rank.stream));
+            REQUIRE_OK(epcclCommResume(rank.comm));
+          }
+          step.load(routingOf(rank, layout, replay, {1400}), replay);
+          graph ? graph->launch(rank.stream) : step.dispatch.run(step.plan);
+          step.combine.run(step.plan);
+          step.check();
+        }
+      }
+      rank.quietly([&] { REQUIRE_OK(epcclMemFree(rank.comm, memory.data())); });
+    }
+  });
+}
+
+TEST_P(ZeroCopy, MayComeBetweenTheHalvesOfASplitCall) {
+  run(kWorld, [](Rank& rank) {
+    Step whole(rank, routingOf(rank, epcclRankMajor, 1), {.sms = 2, .place = allocate(rank)});
+    Step split(rank, routingOf(rank, epcclExpertMajor, 2), {.flags = EPCCL_SPLIT, .sms = 2});
+    split.dispatch.run(split.plan);
+    whole.dispatch.run(whole.plan);
+    REQUIRE_EQ(wasZeroCopy(rank), rank.onGpu);
+    split.complete();
+    rank.wait();
+    whole.dispatch.check();
+    split.dispatch.check();
+  });
+}
+
+TEST_P(Crowd, RowsGoStraightIntoTheRegisteredOutputsOfMoreRanksThanAWarpHasLanes) {
+  const World world{.ranks = 34,
+                    .slowHost = true,
+                    .environment = {{"EPCCL_PHASED_KERNELS", "0"}},
+                    .arenaBytes = 2 << 20,
+                    .nodes = "1"};
+  run(world, [](Rank& rank) {
+    Step step(rank, randomRouting({rank.ranks, 2 * rank.ranks, 4, epcclExpertMajor}, {5, 2}),
+              {.sms = 1, .place = allocate(rank, 1 << 20)});
+    step.dispatch.run(step.plan);
+    REQUIRE(wasZeroCopy(rank));
+    step.dispatch.check();
   });
 }
 

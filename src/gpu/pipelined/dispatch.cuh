@@ -29,9 +29,11 @@ struct DispatchParams {
     const uint32_t whileRouting = router.place(comm.map, call, blocks, arena);
     channel.place(comm.map, arena);
     layout.place(comm.map, call.plan, arena);
-    // A tile has a signal for each of its slots, or at a relay for each member of the group.
-    pipeline.placeStages(tiling.tileBytes, max(tiling.tileBytes, tiling.recordBytes),
-                         max(call.plan.topk, step.comm.groupRanks), arena);
+    // A row's tiles may be pinned to one consumer, which takes a single queue. A tile has a signal for each
+    // of its slots, or at a relay for each member of the group.
+    pipeline.placeStages(tiling.tiles > 1 ? kMaxTileBytes : tiling.tileBytes,
+                         max(tiling.tileBytes, tiling.recordBytes), max(call.plan.topk, step.comm.groupRanks),
+                         arena);
     return max(arena.used(), whileRouting);
   }
 };

@@ -42,7 +42,7 @@ enum JobFlag : uint8_t {
   kJobLast = 8,     // of a sum
   kJobDirect = 16,  // at an odd address, so it is not loaded: the consumers read it where it is
   kJobStop = 32,
-  kJobPinned = 64,  // `consumer` was chosen by the producer; such tiles are too long for several queues
+  kJobPinned = 64,  // `consumer` was chosen by the producer; only with a single queue
   kJobShared = 128  // other ranks read the same bytes
 };
 
