@@ -30,7 +30,7 @@ TEST_P(ZeroCopy, AnySubsetOfRanksMayBeRegisteredAndARowCrossesALinkOnce) {
   run(kWorld, [](Rank& rank) {
     const std::span memory = allocate(rank);
     uint64_t peerRows = 0;
-    for (int round = 0; round < 24; round += repeats(1, 2)) {
+    for (int round = 23; round >= 0; round -= repeats(1, 2)) {
       rank.note(join({"round ", round}));
       const bool isRegistered = ((round / 3) >> rank.id & 1) != 0;
       const RoutingPtr routing = routingOf(rank, kLayouts[round % 3], round);

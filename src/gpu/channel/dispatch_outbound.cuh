@@ -11,7 +11,7 @@ namespace epccl::gpu {
 
 // One tile of one of our tokens, with a lane for each of its slots.
 struct TokenTile {
-  SlotRoute slots[kSlotRounds];  // isLast only for ranks that read our ring
+  SlotRoute slots[kSlotRounds];  // isLast only for ranks of this node
   uint32_t token;
   uint32_t tile;
   bool isWantedHere;  // by any of those
@@ -21,13 +21,8 @@ struct TokenTile {
 class DispatchOutbound {
  public:
   __device__ DispatchOutbound(const StepContext& step, int topk, const SlotRoute* routes,
-                              const int32_t* linkIndices, BypassedPeers bypassed)
-      : step_(step),
-        ring_(step),
-        topk_(topk),
-        routes_(routes),
-        linkIndices_(linkIndices),
-        bypassed_(bypassed) {}
+                              const int32_t* linkIndices)
+      : step_(step), ring_(step), topk_(topk), routes_(routes), linkIndices_(linkIndices) {}
 
   // The items that this half of a call may have to stage. Each link numbers its own, so across nodes either
   // half looks at all of them.
@@ -45,7 +40,6 @@ class DispatchOutbound {
       SlotRoute& route = tile.slots[round];
       if (slot < topk_) route = routes_[tile.token * topk_ + slot];
       if (spansNodes(step_) && route.isLast != 0 && isRemote(step_, rankOf(route.target))) route.isLast = 0;
-      if (route.isLast != 0 && bypassed_.hasReader(rankOf(route.target))) route.isLast = 0;
     });
     tile.isWantedHere = ballot((tile.slots[0].isLast | tile.slots[1].isLast) != 0) != 0;
     return tile;
@@ -139,7 +133,6 @@ class DispatchOutbound {
   int topk_;
   const SlotRoute* routes_;
   const int32_t* linkIndices_;
-  BypassedPeers bypassed_;
 };
 
 }  // namespace epccl::gpu

@@ -22,16 +22,6 @@ struct Arrival {
   uint32_t cell = 0;   // where that does not follow from the item
 };
 
-// The peers of a zero-copy dispatch whose rows need no ring. Any other dispatch has none.
-struct BypassedPeers {
-  const bool* readers = nullptr;  // [R]
-  const bool* sources = nullptr;
-  bool exist = false;
-
-  __device__ bool hasReader(int peer) const { return exist && readers[peer]; }
-  __device__ bool hasSource(int peer) const { return exist && sources[peer]; }
-};
-
 __device__ __forceinline__ bool spansNodes(const StepContext& step) {
   return step.has(kNetwork) && step.map().spansNodes();
 }

@@ -13,12 +13,12 @@ class ZeroCopyChannel {
   struct Params {
     ManifestMap manifest;
     SharedArray<bool> takePart;  // [R] whose header says so
-    SharedArray<bool> written;   // [R] those that have accepted our rows
-    SharedArray<bool> writers;   // [R] those whose rows we have accepted
+    SharedArray<bool> accept;    // [R] those of them that have room for all their rows
 
     void place(const WorkspaceMap& map, const PlanView& plan, SharedArena& arena) {
       manifest = ManifestMap::make(map, plan.topk, plan.localExperts);
-      for (SharedArray<bool>* table : {&takePart, &written, &writers}) arena.place(*table, map.ranks);
+      arena.place(takePart, map.ranks);
+      arena.place(accept, map.ranks);
     }
   };
 
@@ -31,8 +31,6 @@ class ZeroCopyChannel {
   __device__ ZeroCopyChannel(const DispatchChannel& channel, const Params& params)
       : step_(channel.step()), channel_(channel), params_(params) {}
 
-  __device__ BypassedPeers bypassed() const { return {params_.written.get(), params_.writers.get(), true}; }
-
   // All threads, once the block has all headers. A __syncthreads() must follow.
   __device__ __forceinline__ void learnWhoTakesPart(bool accepts) {
     accepts_ = accepts;
@@ -40,7 +38,6 @@ class ZeroCopyChannel {
     for (int peer = threadIdx.x; peer < step_.ranks(); peer += kBlockThreads) {
       const uint64_t word = channel_.peek(step_.map().header(step_.number(), peer, kFieldLow));
       params_.takePart[peer] = valueOf(word) == kZeroCopy;
-      params_.writers[peer] = accepts && valueOf(word) == kZeroCopy;
     }
   }
 
@@ -65,15 +62,14 @@ class ZeroCopyChannel {
         return isCurrent(step_, word) && valueOf(word) >= reached;
       };
       if (!await(step_, takesPart(peer), peer, hasReached)) break;
-      if (phase == Phase::kOpen && peer < step_.ranks()) params_.written[peer] = valueOf(word) % 2 != 0;
+      if (phase == Phase::kOpen && peer < step_.ranks()) params_.accept[peer] = valueOf(word) % 2 != 0;
     }
     return !blockGaveUp(step_);
   }
 
-  // The whole warp, after Phase::kOpen: whether any rows to or from this rank must still be staged.
-  __device__ __forceinline__ bool leavesRows() const {
-    return mostOfPeers(step_, [&](int peer) { return !params_.written[peer] || !params_.writers[peer]; }) !=
-           0;
+  // The whole warp, after Phase::kOpen. All ranks that take part get the same answer.
+  __device__ __forceinline__ bool allAccept() const {
+    return mostOfPeers(step_, [&](int peer) { return !params_.accept[peer]; }) == 0;
   }
 
   // The parts of a rank's manifest. Only its owner writes there.

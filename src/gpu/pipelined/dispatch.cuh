@@ -43,20 +43,18 @@ struct DispatchParams {
 class Dispatcher {
  public:
   __device__ Dispatcher(const DispatchChannel& channel, const Pipeline& pipeline,
-                        const DispatchParams& params, const OutputLayout& layout, const Delivery& delivery,
-                        BypassedPeers bypassed = {})
+                        const DispatchParams& params, const OutputLayout& layout, const Delivery& delivery)
       : step_(channel.step()),
         channel_(channel),
         pipeline_(pipeline),
         params_(params),
         call_(params.call),
         layout_(layout),
-        delivery_(delivery),
-        bypassed_(bypassed) {}
+        delivery_(delivery) {}
 
   __device__ __forceinline__ void send(Worker worker, const Router& router) const {
     if (!movesRows()) return;
-    const DispatchOutbound outbound(step_, topk(), router.routes(), router.linkIndices(), bypassed_);
+    const DispatchOutbound outbound(step_, topk(), router.routes(), router.linkIndices());
     const uint32_t end = outbound.endItem(router.tokens() * step_.tiling().tiles);
     for (uint32_t item = outbound.firstItem() + worker.index; item < end; item += worker.count) {
       const TokenTile tile = outbound.tileAt(item);
@@ -75,11 +73,9 @@ class Dispatcher {
     }
   }
 
-  __device__ __forceinline__ void read(Readers readers) const {
-    if (!bypassed_.exist) {  // a zero-copy dispatch has done this
-      if (!layout_.receive(readers)) return;
-      if (blockIdx.x == 0 && readers.isLast()) layout_.publish();
-    }
+  __device__ __forceinline__ void read(Readers readers, bool hasCounts = false) const {
+    if (!hasCounts && !layout_.receive(readers)) return;
+    if (blockIdx.x == 0 && readers.isLast()) layout_.publish();
     if (!movesRows()) return;
     const Worker worker = pipeline_.workerOf(readers);
     pipeline_.isRelay(readers) ? DispatchRelay(channel_, pipeline_, delivery_).run(worker) : pull(worker);
@@ -136,9 +132,7 @@ class Dispatcher {
     pipeline_.cursors(worker, keepsRowsTogether)
         .drain(
             step_, true, FromTheStart{},
-            [&](int source) {
-              return bypassed_.hasSource(source) ? 0 : channel_.itemsFrom(source, layout_.pairsFrom(source));
-            },
+            [&](int source) { return channel_.itemsFrom(source, layout_.pairsFrom(source)); },
             [&](int source, uint32_t item) { return (arrival = channel_.poll(source, item)).hasCome; },
             [&](uint32_t lanes, int source, uint32_t item) {
               lanes = channel_.keepOurs(lanes, source, item, arrival);
@@ -167,7 +161,6 @@ class Dispatcher {
   const DispatchCall& call_;
   const OutputLayout& layout_;
   const Delivery& delivery_;
-  const BypassedPeers bypassed_;
 };
 
 // All threads enter the step and route, and block 0 sends the headers. False if the call must stop.

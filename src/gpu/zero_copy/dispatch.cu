@@ -1,9 +1,11 @@
 // Dispatch into registered memory: senders write rows straight to their place.
 //
 //   1  route and exchange counts, as the pipeline does; each rank lays out its manifest
-//   2  writers store each token to every rank that has accepted; listers note the slots of the rows that come
+//   2  writers store each token to all its ranks; listers note the slots of the rows that come
 //   3  in the expert layouts, writers copy a row to the token's other experts here
-//   4  whatever goes to or comes from a rank that takes no part, or has declined, takes the pipeline
+//
+// If any rank takes no part, or declines, all rows take the pipeline after step 1. That rank's rows would
+// take as long as a whole staged call in any case, and could only start once the others had been written.
 //
 // A peer writes into our output only between our Phase::kOpen and its Phase::kWritten, which we wait for.
 #include "gpu/channel/zero_copy.cuh"
@@ -21,7 +23,7 @@ struct ZeroCopyParams {
   DispatchParams staged;
   ZeroCopyChannel::Params channel;
   SharedArray<Mbarrier> full;            // [writers]
-  SharedArray<OutputAddresses> outputs;  // [R] of the ranks that we write to
+  SharedArray<OutputAddresses> outputs;  // [R]
   SharedArray<int32_t> firstRows;        // [R, L] our rows in those
   int32_t writers;
 };
@@ -74,7 +76,6 @@ class ZeroCopyDispatcher {
     for (int place = threadIdx.x; place < step_.ranks() * experts(); place += kBlockThreads) {
       const int peer = place / byExperts();
       const int expert = place % byExperts();
-      if (!channel_.bypassed().hasReader(peer)) continue;
       params_.firstRows[place] = channel_.firstRowsIn(peer)[step_.rank() * experts() + expert];
       if (expert == 0) params_.outputs[peer] = channel_.outputsIn(peer)[step_.rank()];
     }
@@ -96,7 +97,7 @@ class ZeroCopyDispatcher {
       const int peer = rankOf(route.target);
       OutputAddresses output{};
       int32_t row = kDropped;
-      if (route.isLast != 0 && channel_.bypassed().hasReader(peer)) {
+      if (route.isLast != 0) {
         output = params_.outputs[peer];
         row = params_.firstRows[peer * experts() + localExpertOf(route.target)] +
               (layout_.isRankMajor() ? route.pairIndex : route.expertIndex);
@@ -113,7 +114,6 @@ class ZeroCopyDispatcher {
 #pragma unroll 1
     for (int turn = 1; turn <= step_.ranks(); ++turn) {
       const int source = (step_.rank() + turn) % step_.byRanks();
-      if (!channel_.bypassed().hasSource(source)) continue;
       noteSlotsOf(source, worker);
       if (worker.index == 0 && laneId() == 0 && source != step_.rank())
         rows.peer += layout_.pairsFrom(source);
@@ -125,7 +125,6 @@ class ZeroCopyDispatcher {
   __device__ __forceinline__ void copyToOtherExperts(Worker worker, FanOut& fanOut) const {
 #pragma unroll 1
     for (int source = 0; source < step_.ranks(); ++source) {
-      if (!channel_.bypassed().hasSource(source)) continue;
       const uint32_t end = layout_.firstPairOf(source + 1);
       const auto rowAt = [&](uint32_t pair) {
         return pair < end && laneId() < topk() ? call_.plan.recvRows[pair * topk() + laneId()] : kDropped;
@@ -205,8 +204,16 @@ __device__ __forceinline__ void dispatch(StepContext& step, const ZeroCopyParams
   channel.learnWhoTakesPart(layout.holds(layout.findDemand()));
   zeroCopy.offerOutput();
   if (!channel.reach(Phase::kOpen)) return;
-  zeroCopy.learnOutputs();
 
+  const Delivery delivery(staged, call, layout);
+  const Dispatcher dispatcher(staged, pipeline, params.staged, layout, delivery);
+  if (!channel.allAccept()) {
+    pipeline.run([&](Worker worker) { dispatcher.send(worker, router); },
+                 [&](Readers readers) { dispatcher.read(readers, true); }, [&] { dispatcher.consume(); });
+    return dispatcher.finish();
+  }
+
+  zeroCopy.learnOutputs();
   if (warpId() >= params.writers) {
     if (blockIdx.x == 0 && warpId() == kBlockWarps - 1) layout.publish();
     if (warpId() == params.writers) scrub(step);
@@ -218,14 +225,6 @@ __device__ __forceinline__ void dispatch(StepContext& step, const ZeroCopyParams
   if (writes) zeroCopy.write(writer, fanOut);
   if (!channel.reach(Phase::kWritten)) return;
   if (writes && !layout.isRankMajor()) zeroCopy.copyToOtherExperts(writer, fanOut);
-
-  const Delivery delivery(staged, call, layout);
-  const Dispatcher dispatcher(staged, pipeline, params.staged, layout, delivery, channel.bypassed());
-  if (channel.leavesRows()) {
-    __syncthreads();  // the writers have finished with their stages
-    pipeline.run([&](Worker worker) { dispatcher.send(worker, router); },
-                 [&](Readers readers) { dispatcher.read(readers); }, [&] { dispatcher.consume(); });
-  }
   dispatcher.finish();
 }
 
