@@ -91,6 +91,50 @@ def test_rerouting_is_loud_where_the_combine_is_outside_the_checkpoint(
 
 
 @both_kinds
+@pytest.mark.parametrize("learnt", [False, True], ids=["only the experts learn", "x learns"])
+def test_rerouting_is_loud_where_a_plan_has_combines_inside_and_outside(
+    doomed: epccl.Communicator, reentrant: bool, learnt: bool
+) -> None:
+    batch = Batch(tokens=(8,) * RANKS)
+
+    def step(routings: list[Tensor]) -> Tensor:
+        def block(x: Tensor, gain: Tensor) -> tuple[Tensor, Tensor, epccl.Plan]:
+            got = epccl.dispatch(doomed, x, routings.pop(0), experts=12)
+            rows = got.rows.square() * gain
+            return epccl.combine(rows, got.plan, weighted=False) * gain, rows, got.plan
+
+        x, gain = batch.x.float().requires_grad_(learnt), torch.ones((), device=DEVICE, requires_grad=True)
+        inside, rows, plan = checkpoint(block, x, gain, use_reentrant=reentrant)
+        (inside + epccl.combine(rows, plan, weighted=False)).sum().backward()
+        return x.grad
+
+    grad = step([batch.ids] * 2)
+    if learnt:
+        assert_same(grad, 4 * batch.times_slots().float())
+    other = batch.ids.roll(int(RANK == 0), 0)
+    fails_everywhere(doomed, "recomputed a dispatch with other ids", partial(step, [batch.ids, other]))
+
+
+@both_kinds
+def test_rerouting_is_loud_where_rows_leave_a_checkpoint_for_no_combine(
+    doomed: epccl.Communicator, reentrant: bool
+) -> None:
+    batch = Batch(tokens=(8,) * RANKS)
+
+    def step(routings: list[Tensor]) -> Tensor:
+        def block(x: Tensor) -> Tensor:
+            return epccl.dispatch(doomed, x, routings.pop(0), experts=12).rows.square()
+
+        x = batch.x.float().requires_grad_()
+        checkpoint(block, x, use_reentrant=reentrant).sum().backward()
+        return x.grad
+
+    assert_same(step([batch.ids] * 2), 2 * batch.times_slots().float())
+    other = batch.ids.roll(int(RANK == 0), 0)
+    fails_everywhere(doomed, "recomputed a dispatch with other ids", partial(step, [batch.ids, other]))
+
+
+@both_kinds
 def test_other_layers_do_not_make_a_recomputed_layer_look_rerouted(reentrant: bool) -> None:
     comm, batches = epccl.communicator(), [Batch(seed, (8,) * RANKS) for seed in range(3)]
     gain = torch.ones((), device=DEVICE, requires_grad=True)

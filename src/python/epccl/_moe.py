@@ -19,7 +19,7 @@ from ._communicator import Communicator, tell_peers
 from ._native import ArgumentError
 from ._ops import note_recomputed_combine
 from ._requests import Combination, Payload, Routes
-from ._rerouting import backward_task, note_recomputed
+from ._rerouting import backward_task, in_function, note_in_function, note_recomputed
 from ._results import FIELDS, Counters, Dispatched, Plan
 from ._tokens import native_of, new_token
 from ._weights import stable
@@ -101,7 +101,7 @@ def dispatch(
         outputs: the fields of the result to make, besides its rows and scales.
         counters: tensors that the call updates.
         out: with `max_tokens`, a tensor for the rows, or an earlier result whose tensors are written again.
-        split: with `max_tokens`, only sends, and waits for no peer. `plan.complete()` receives.
+        split: with `max_tokens`, does only what needs no wait for a peer. `plan.complete()` does the rest.
         stream: runs there, after what the current stream holds. Wait for it before you use the result.
         sms: the SM budget; 0 is the communicator's.
     """
@@ -155,6 +155,8 @@ def _dispatch_now(
         got.plan._counted_on_device = True
     elif grad and backward_task() >= 0:
         note_recomputed(got.plan._token, (got.plan.tokens, got.plan.topk), payload[_WEIGHTS])
+    elif not grad and in_function():
+        note_in_function(got.plan._token, (got.plan.tokens, got.plan.topk))
     if payload[_OUT] is not None:
         _note_writes(payload[_OUT])
     return got
@@ -255,7 +257,7 @@ def combine(
         slot_values_out: float32 [..., K]; 0 for a slot that was unrouted or dropped.
         counters: tensors that the call updates.
         out: where to write the result.
-        split: only sends, and waits for no peer. The result is there after `plan.complete()`.
+        split: does only what needs no wait for a peer. The result is there after `plan.complete()`.
         stream: runs there, after what the current stream holds. Wait for it before you use the result.
         sms: the SM budget; the default is the dispatch's.
     """

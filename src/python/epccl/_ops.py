@@ -340,6 +340,7 @@ def _differentiate_combine(ctx: Context, grads: Tensor) -> tuple[Tensor | None, 
     if for_rows or for_slots or for_tokens:
         saved = ctx.saved_tensors
         (token_weights, rows), token = saved[:2], _token_for_backward(ctx, saved)
+        _rerouting.check_combine(ctx.token, token, (grads.shape[0], ctx.shapes[2]))
         if token_weights is not None and not ctx.sends_weights:
             _weights.check_same_weights(ctx.token, token)
         spread = _combine_backward_op(

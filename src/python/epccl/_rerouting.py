@@ -4,11 +4,13 @@ That does no harm if the combine is recomputed too. Otherwise the gradients come
 routing, and meet the rows of the second.
 """
 
+import inspect
 import weakref
 from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 from . import _native
 from ._results import targets_of
@@ -27,6 +29,25 @@ _WEIGHTS_CUT_OFF = (
 )
 
 Slots = tuple[int, int]  # T and K
+Routings = dict[History, Slots]
+
+
+def in_function() -> bool:
+    """Whether this is the `forward` of an autograd function, such as a reentrant checkpoint."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def _context_of_function() -> FunctionCtx | None:
+    """That of the innermost such `forward`. It becomes the function's node, and only the stack has it."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name == "forward" and code.co_argcount > 0 and code.co_varnames[0] != "self":
+            context = frame.f_locals.get(code.co_varnames[0])
+            if isinstance(context, FunctionCtx):
+                return context
+        frame = frame.f_back
+    return None
 
 
 class _Recomputed(NamedTuple):
@@ -35,13 +56,29 @@ class _Recomputed(NamedTuple):
 
 
 class _Pass:
-    """The dispatches that a backward pass has recomputed, and that no combine has followed."""
+    """The dispatches that a backward pass has recomputed."""
 
     def __init__(self) -> None:
-        self.lone: dict[History, _Recomputed] = {}
+        self.lone: dict[History, _Recomputed] = {}  # no combine has followed these
+        # For each reentrant checkpoint, the routings of its first pass and those of its second.
+        self.reentrant: dict[object, tuple[Routings, Routings]] = {}
 
     def finish(self) -> None:
-        """Nothing links these to their first passes, so each must equal a routing that was spread."""
+        self._check_reentrant()
+        self._check_lone()
+
+    def _check_reentrant(self) -> None:
+        """A routing whose rows have left the checkpoint must be the same in both passes."""
+        for firsts, seconds in self.reentrant.values():
+            for history, slots in firsts.items():
+                if history.spread:
+                    _require_among(history, slots, seconds)
+            for history, slots in seconds.items():
+                if history in self.lone:
+                    _require_among(history, slots, firsts)
+
+    def _check_lone(self) -> None:
+        """Nothing may link these to their first passes, so each must equal a routing that was spread."""
         firsts = _first_passes({slots for slots, _ in self.lone.values() if slots is not None})
         for history, (slots, learns_weights) in self.lone.items():
             if slots in firsts:
@@ -83,17 +120,44 @@ def _require(condition: Tensor, history: History, message: str) -> None:
         fail(history, message)
 
 
-def note_recomputed(token: Tensor, slots: Slots | None, weights: Tensor | None) -> None:
-    """Of a dispatch, or without `slots` a redispatch, during a backward pass."""
-    if not is_original(token):
-        return
+def _require_among(history: History, slots: Slots, routings: Routings) -> None:
+    others = [targets_of(other.routing, *slots) for other, its in routings.items() if its == slots]
+    if others:
+        same = (torch.stack(others) == targets_of(history.routing, *slots)).flatten(1).all(1)
+        _require(same.any(), history, _REROUTED)
+
+
+def _running_pass() -> _Pass:
     current = _passes.get(backward_task())
     if current is None:
         current = _passes[backward_task()] = _Pass()
         at_end_of_backward(current.finish)
-    history = history_of(token)
+    return current
+
+
+def _note_second_pass(history: History, slots: Slots) -> None:
+    node = torch._C._current_autograd_node()
+    if firsts := getattr(node, "epccl_routings", None):
+        _running_pass().reentrant.setdefault(node, (firsts, {}))[1][history] = slots
+
+
+def note_in_function(token: Tensor, slots: Slots) -> None:
+    """Of a dispatch in what may be the first pass of a reentrant checkpoint."""
+    if not is_original(token):
+        return
+    if (context := _context_of_function()) is not None:
+        vars(context).setdefault("epccl_routings", {})[history_of(token)] = slots
+    _note_second_pass(history_of(token), slots)
+
+
+def note_recomputed(token: Tensor, slots: Slots | None, weights: Tensor | None) -> None:
+    """Of a dispatch, or without `slots` a redispatch, during a backward pass."""
+    if not is_original(token):
+        return
+    current, history = _running_pass(), history_of(token)
     if slots is not None:
         history.recomputed = True
+        _note_second_pass(history, slots)
     elif history in current.lone:
         slots = current.lone[history].slots
     current.lone[history] = _Recomputed(slots, weights is not None and weights.requires_grad)
@@ -110,6 +174,12 @@ def note_spread(token: Tensor, slots: Slots) -> None:
     history = history_of(token)
     history.spread, _spread[history] = True, slots
     note_combined(token)  # a compiled backward pass recomputes only what it needs
+
+
+def check_combine(first: Tensor, second: Tensor, slots: Slots) -> None:
+    """In the backward pass of a recomputed combine: one outside the checkpoint may have had the same plan."""
+    if is_original(second) and history_of(first) is not history_of(second) and history_of(first).spread:
+        _require_among(history_of(second), slots, {history_of(first): slots})
 
 
 def check_dispatch(first: Tensor, second: Tensor, slots: Slots, routed: bool) -> None:

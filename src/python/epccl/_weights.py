@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ._checks import accepted
 from ._requests import Payload
-from ._rerouting import at_end_of_backward, backward_task, fail
+from ._rerouting import at_end_of_backward, backward_task, fail, in_function
 from ._results import Plan
 from ._tokens import History, Weights, another_token, history_of, is_original, weights_of
 
@@ -27,11 +27,6 @@ def stable(weights: Tensor | None, grad: bool) -> Tensor | None:
     return weights.detach().clone() if weights is not None and (grad or weights.requires_grad) else weights
 
 
-def _in_function() -> bool:
-    """Whether this is the `forward` of an autograd function, such as a reentrant checkpoint."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-
-
 def _running_node() -> int:
     node = torch._C._current_autograd_node()
     return -1 if node is None else node._sequence_nr()
@@ -43,7 +38,7 @@ def replace(plan: Plan, weights: Tensor, slot_weights: Tensor | None) -> None:
         plan._token_weights, plan._slot_weights = weights, slot_weights
         return
     history = history_of(plan._token)
-    history.weighted_in_function |= _in_function()
+    history.weighted_in_function |= in_function()
     kept = stable(weights, torch.is_grad_enabled() or history.weighted or history.weighted_in_function)
     assert kept is not None
     history.weights = Weights(kept, backward_task(), _running_node(), torch._C._autograd._get_sequence_nr())
@@ -54,7 +49,7 @@ def replace(plan: Plan, weights: Tensor, slot_weights: Tensor | None) -> None:
 def lose(plan: Plan) -> None:
     """After a combine with weights of its own."""
     plan._token_weights = plan._slot_weights = None
-    if _in_function():
+    if in_function():
         history_of(plan._token).weighted_in_function = True
 
 
@@ -75,7 +70,7 @@ def restore_after_backward(plan: Plan) -> None:
     if not is_original(plan._token):
         return
     history, task = history_of(plan._token), backward_task()
-    if (torch.is_grad_enabled() or _in_function()) and not history.recomputed and task not in history.undoing:
+    if (torch.is_grad_enabled() or in_function()) and not history.recomputed and task not in history.undoing:
         history.undoing += (task,)
         at_end_of_backward(partial(_undo, plan, task, plan._token, plan._token_weights, plan._slot_weights))
 
