@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
 from batches import DEVICE, RANKS, Batch, assert_same, layout_of, make_buffer
-from epccl.deep_ep import Buffer, ElasticBuffer
+from epccl.deep_ep import Buffer, ElasticBuffer, EPBuffer, HybridEPBuffer, indices_to_map
 from torch import Tensor
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -126,10 +126,44 @@ def calls_with_every_tensor() -> list[tuple[Callable[..., Tensor], dict[str, Any
     ]
 
 
+def rarer_calls_with_every_tensor() -> list[tuple[Callable[..., Tensor], dict[str, Any], Tensor]]:
+    comm, batch = epccl.communicator(), Batch(tokens=(5,) * RANKS)
+    x, ids, weights = batch.x, batch.ids, batch.weights
+    later, hybrid = EPBuffer(dist.group.WORLD, None, 5), HybridEPBuffer(dist.group.WORLD, 40, 5, 3)
+    got = epccl.dispatch(comm, x, ids, experts=12, max_tokens=5)
+    rows, _, _, handle, _ = later.dispatch(x, ids, num_experts=12, do_expand=True)
+
+    def again(x: Tensor, weights: Tensor, bias: Tensor) -> Tensor:
+        rows = epccl.redispatch(x, got.plan).rows
+        return epccl.combine(rows, got.plan, weighted=True, weights=weights, bias=bias)
+
+    def deferred(rows: Tensor, bias: Tensor) -> Tensor:
+        options = dict(async_with_compute_stream=True, defer_epilogue=True)
+        return later.combine(rows, handle, bias=bias, **options).wait()[0]
+
+    def permuted(**tensors: Tensor) -> Tensor:
+        rows, weights, _, _, handle = hybrid.dispatch_with_permute(**tensors)
+        return hybrid.combine_with_unpermute(hidden=(rows * weights[:, None]).bfloat16(), handle=handle)[0]
+
+    def to_itself(x: Tensor, counts: Tensor) -> Tensor:
+        return epccl.all_to_all(comm, x, counts, capacity=5)[0]
+
+    routing_map, probs = indices_to_map(ids, weights, 5, 12)
+    return [
+        (again, dict(x=x, weights=weights, bias=x), batch.times_weights() + x),
+        (deferred, dict(rows=rows, bias=x), batch.times_slots() + x),
+        (permuted, dict(hidden=x, topk_idx=ids, topk_weights=weights), batch.times_weights()),
+        (partial(permuted, hidden=x, routing_map=routing_map), dict(probs=probs), batch.times_weights()),
+        (to_itself, dict(x=x, counts=5 * (torch.arange(RANKS, device=DEVICE) == comm.rank)), x),
+        (lambda ids: epccl.count_ids(comm, ids, experts=12)[2], dict(ids=ids), batch.in_rank),
+    ]
+
+
 @torch.no_grad()
-def test_a_tensor_that_is_not_plain_memory_is_resolved_or_refused() -> None:
+@pytest.mark.parametrize("calls", [calls_with_every_tensor, rarer_calls_with_every_tensor])
+def test_a_tensor_that_is_not_plain_memory_is_resolved_or_refused(calls: Callable[[], Any]) -> None:
     torch.use_deterministic_algorithms(False)  # in which a storage cannot be resized to nothing everywhere
-    for call, tensors, expected in calls_with_every_tensor():
+    for call, tensors, expected in calls():
         for name, tensor in tensors.items():
             for change in REFUSED:
                 changed = change(tensor)

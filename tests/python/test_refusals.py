@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from batches import DEVICE, RANK, RANKS, Batch, assert_same, make_buffer
-from epccl.deep_ep import Buffer
+from epccl.deep_ep import Buffer, ElasticBuffer, EPBuffer
 from test_groups import LikeMpi, assert_works
 
 
@@ -105,6 +105,20 @@ def test_all_ranks_hear_why_one_cannot_start_and_can_try_again(
     batch, buffer = Batch(), Buffer(group)
     rows, _, handle, _, _ = buffer.low_latency_dispatch(batch.x, batch.ids, 33, 12, use_fp8=False)
     assert_same(buffer.low_latency_combine(rows, batch.ids, batch.weights, handle)[0], batch.times_weights())
+
+
+@pytest.mark.cpu
+def test_all_ranks_hear_why_one_cannot_make_its_buffer(group: object) -> None:
+    for failing, kind, name, value in [
+        (0, Buffer, "num_nvl_bytes", -1),
+        (1, Buffer, "num_rdma_bytes", 1e9),
+        (2, ElasticBuffer, "num_cpu_bytes", 1),
+        (3, EPBuffer, "lb_allocation_plan_or_num_bytes", -1),
+    ]:
+        with pytest.raises(RuntimeError, match=name):
+            kind(group, **({name: value} if failing == RANK else {}))
+        dist.barrier()
+    assert_works(EPBuffer(group).runtime)
 
 
 @pytest.mark.cpu

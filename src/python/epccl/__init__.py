@@ -13,7 +13,7 @@ from . import checks as checks
 from . import nn as nn  # not in __all__, where it would hide torch.nn
 from ._all_to_all import all_to_all
 from ._checks import MAX_ALIGNMENT
-from ._communicator import Communicator, Stats, communicator
+from ._communicator import Communicator, Stats, Verdict, communicator
 from ._groups import Group
 from ._moe import combine, dispatch, redispatch
 from ._native import MAX_EXPERTS, MAX_TOPK, ArgumentError, DataError, Error, RemoteError
@@ -38,6 +38,7 @@ __all__ = [
     "Plan",
     "RemoteError",
     "Stats",
+    "Verdict",
     "all_to_all",
     "combine",
     "communicator",

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Iterator
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -75,7 +76,7 @@ class Communicator:
         device: None is the mesh's; or follows `EPCCL_DEVICE`, and is otherwise the current GPU, or else the
             CPU.
         sms: the SM budget of calls that name none; 0 follows `EPCCL_SMS`.
-        timeout: seconds that any wait for another rank may last; None follows `EPCCL_TIMEOUT`.
+        timeout: seconds that a call may wait for another rank; None follows `EPCCL_TIMEOUT`.
         split_bytes: room for the first halves of split calls, as `split_bytes_for` reckons it.
         masking: goes on without ranks that are masked or gone.
         max_ranks: with `masking`, the `size`, if that is to be more than the group's. The further ranks are
@@ -121,7 +122,7 @@ class Communicator:
             seconds = _native.seconds_of_setting("EPCCL_TIMEOUT") if timeout is None else timeout
             unique_id = _native.unique_id() if self.rank == 0 else b""
         except Exception as error:
-            meeting.withdraw(f"rank {self.rank} could not create its communicator: {error}")
+            meeting.withdraw(_could_not_create(self.rank, error))
             raise
         with torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext():
             unique_id = meeting.meet(unique_id, seconds)
@@ -277,6 +278,22 @@ def tell_peers(comm: Communicator, error: Exception) -> None:
     """Of an error that a collective call is about to raise."""
     if not isinstance(error, _native.DataError):  # which a call raises after it has run
         comm.refuse(f"{type(error).__name__}: {error}")
+
+
+def _could_not_create(rank: int, error: Exception) -> str:
+    return f"rank {rank} could not create its communicator: {error}"
+
+
+@contextlib.contextmanager
+def before_creation(group: Group | None) -> Iterator[None]:
+    """A context for checks that precede `Communicator(group)`. If one raises, the other ranks learn why."""
+    try:
+        yield
+    except Exception as error:
+        with contextlib.suppress(ArgumentError):  # a bad group has no ranks to tell
+            ranks = _groups.resolve(group)
+            rendezvous(ranks).withdraw(_could_not_create(_groups.rank_and_size(ranks)[0], error))
+        raise
 
 
 def _check_seconds(name: str, seconds: object) -> float:

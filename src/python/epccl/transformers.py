@@ -14,18 +14,19 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from . import ArgumentError, Communicator, Dispatched, communicator
 from ._checks import ceil_div
+from ._communicator import tell_peers
 from ._layer import GEMM_ALIGNMENT, grouped_matmul, run_layer
 
 __all__ = ["from_pretrained"]
 
 Experts = Any  # a module of transformers with `use_experts_implementation`
 _PARAMETERS = {f"{name}_proj{suffix}" for name in ("gate_up", "up", "down") for suffix in ("", "_bias")}
+_OWN_OPTIONS = "device_map", "quantization_config", "tp_plan", "distributed_config", "experts_implementation"
 
 
 @dataclass
 class _Sharding:
     comm: Communicator
-    experts: int
     max_tokens: int | None
     average_gradients: bool
 
@@ -74,16 +75,25 @@ def from_pretrained(
         average_gradients: as in `epccl.nn.ExpertParallel`.
         options: for `model_class.from_pretrained`.
     """
-    for option in (
-        "device_map",
-        "quantization_config",
-        "tp_plan",
-        "distributed_config",
-        "experts_implementation",
-    ):
+    comm = communicator(group)
+    try:
+        return _load(name, group, model_class, _Sharding(comm, max_tokens, average_gradients), options)
+    except Exception as error:
+        tell_peers(comm, error)
+        raise
+
+
+def _load(
+    name: str,
+    group: dist.ProcessGroup | DeviceMesh | None,
+    model_class: Any,  # noqa: ANN401
+    sharding: _Sharding,
+    options: dict[str, Any],
+) -> Any:  # noqa: ANN401
+    for option in _OWN_OPTIONS:
         if options.get(option) is not None:
             raise ArgumentError(f"{option} cannot be given, since epccl places and runs the experts")
-    comm = communicator(group)
+    comm = sharding.comm
     ranks = group.get_group() if isinstance(group, DeviceMesh) else group or dist.group.WORLD
     if not isinstance(ranks, dist.ProcessGroup):
         raise ArgumentError(f"group must be a process group or a mesh, not {type(group).__name__}")
@@ -102,7 +112,7 @@ def from_pretrained(
             # A copy, or it would keep the whole checkpoint mapped.
             local = sharded.detach().to_local().to(comm.device, copy=True)
             setattr(layer, key, nn.Parameter(local, sharded.requires_grad))
-        layer.epccl_sharding = _Sharding(comm, experts, max_tokens, average_gradients)
+        layer.epccl_sharding, layer.epccl_experts = sharding, experts
         # torch.chunk's split, which is not epccl's own where the experts do not divide.
         placement = torch.arange(experts, dtype=torch.int32) if experts % comm.size else None
         layer.register_buffer("epccl_placement", placement, persistent=False)
@@ -137,7 +147,7 @@ def _forward(layer: Experts, hidden_states: Tensor, top_k_index: Tensor, top_k_w
         partial(_run_experts, layer),
         layer.training,
         sharding.average_gradients,
-        experts=sharding.experts,
+        experts=layer.epccl_experts,
         alignment=GEMM_ALIGNMENT,
         max_tokens=sharding.max_tokens,
         zero_unused=False,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import ArgumentError, Communicator, Group
-from ..checks import check_count
+from ..checks import before_creation, check_count
 from ._base import LeftOut
 from ._config import Config
 from ._events import EventHandle, EventOverlap
@@ -37,8 +37,9 @@ class Buffer(NormalMode, LowLatencyMode):
         if group is None and comm is None:
             raise ArgumentError("group or comm must be given")
         group = comm if group is None else group
-        self.num_nvl_bytes = check_count("num_nvl_bytes", num_nvl_bytes, 0, 2**63)
-        self.num_rdma_bytes = check_count("num_rdma_bytes", num_rdma_bytes, 0, 2**63)
+        with before_creation(group):
+            self.num_nvl_bytes = check_count("num_nvl_bytes", num_nvl_bytes, 0, 2**63)
+            self.num_rdma_bytes = check_count("num_rdma_bytes", num_rdma_bytes, 0, 2**63)
         self.low_latency_mode = low_latency_mode
         self.enable_shrink = enable_shrink
         room = self.num_rdma_bytes if low_latency_mode else 0

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .. import ArgumentError, Communicator, Group, combine, dispatch, redispatch
-from ..checks import check_count, check_output, check_tensor
+from ..checks import before_creation, check_count, check_output, check_tensor
 from ._arguments import INT32, check_multiple, check_num_experts
 from ._base import (
     Bias,
@@ -55,9 +55,11 @@ class ElasticBuffer(BufferBase):
         num_gpu_timeout_secs: int = 100,
         explicitly_destroy: bool = False,
     ) -> None:
-        if num_cpu_bytes:
-            raise NotImplementedError("epccl.deep_ep has no CPU memory (num_cpu_bytes), which Engram uses")
-        comm = Communicator(group, timeout=max(num_cpu_timeout_secs, num_gpu_timeout_secs))
+        with before_creation(group):
+            if num_cpu_bytes:
+                raise NotImplementedError("epccl.deep_ep has no CPU memory (num_cpu_bytes) for Engram")
+            timeout = max(num_cpu_timeout_secs, num_gpu_timeout_secs)
+        comm = Communicator(group, timeout=timeout)
         super().__init__(group, comm, explicitly_destroy)
         self.rank_idx = comm.rank
         self.num_ranks = comm.size

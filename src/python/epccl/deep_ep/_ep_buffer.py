@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import ArgumentError, Error, Group
-from ..checks import check_count, check_tensor
+from ..checks import before_creation, check_count, check_tensor
 from ._arguments import round_up
 from ._base import Bias, LeftOut, Rows, bias_pair, check_handle, collective
 from ._elastic import ElasticBuffer
@@ -78,6 +78,13 @@ class EPBuffer(ElasticBuffer):
         num_gpu_timeout_secs: int = 100,
         explicitly_destroy: bool = False,
     ) -> None:
+        plan = lb_allocation_plan_or_num_bytes
+        with before_creation(group):
+            if isinstance(plan, BufferAllocator):
+                plan._check_open()
+                self.num_lb_bytes = plan.num_bytes
+            else:
+                self.num_lb_bytes = check_count("lb_allocation_plan_or_num_bytes", plan, 0, 2**63)
         super().__init__(
             *(
                 group,
@@ -92,12 +99,8 @@ class EPBuffer(ElasticBuffer):
             *(allow_hybrid_mode, allow_multiple_reduction, prefer_overlap_with_compute, 0, num_allocated_qps),
             *(num_cpu_timeout_secs, num_gpu_timeout_secs, explicitly_destroy),
         )
-        plan = lb_allocation_plan_or_num_bytes
         if isinstance(plan, BufferAllocator):
-            self.num_lb_bytes = plan.num_bytes
             plan.materialize(torch.zeros(plan.num_bytes, dtype=torch.uint8, device=self._device))
-        else:
-            self.num_lb_bytes = check_count("lb_allocation_plan_or_num_bytes", plan, 0, 2**63)
 
     def print_memory_usage(self) -> None:
         print(f"rank {self.rank_idx}: {self._comm().workspace_bytes} bytes of workspace")
@@ -187,18 +190,15 @@ class EPBuffer(ElasticBuffer):
         """Gives the biases."""
         if not asynchronous:
             raise ArgumentError("defer_epilogue needs async_with_compute_stream")
-        biases = [one for one in bias_pair(bias) if one is not None]
-        for one in biases:
-            rows = check_tensor("x", x, self._device, (None, None))
-            shape = check_handle(handle, EPHandle, "a dispatch")._plan.tokens, rows.shape[1]
-            if not isinstance(one, Tensor) or (one.shape, one.dtype, one.device) != (
-                shape,
-                rows.dtype,
-                rows.device,
-            ):
-                check_tensor(
-                    "bias", one, self._device, shape, (rows.dtype,)
-                )  # which would wait for a pending one
+        biases = []
+        for one in bias_pair(bias):
+            if one is not None:
+                rows = check_tensor("x", x, self._device, (None, None))
+                shape = check_handle(handle, EPHandle, "a dispatch")._plan.tokens, rows.shape[1]
+                # The check would wait for a pending collective, which the epilogue is there to put off.
+                pending = hasattr(one, "trigger_wait")
+                fits = pending and (one.shape, one.dtype, one.device) == (shape, rows.dtype, rows.device)
+                biases.append(one if fits else check_tensor("bias", one, self._device, shape, (rows.dtype,)))
         return biases
 
     lb_prefetch_weights = lb_reduce_grads = lb_get_theoretical_num_sms = LeftOut("replicas of experts")
