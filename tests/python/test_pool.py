@@ -33,6 +33,25 @@ def test_rows_come_from_the_pool_while_it_has_room(comm: Communicator, layout: s
     assert_same(plain, batch.times_ranks() if layout == "rank" else batch.times_slots())
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_compiled_layer_takes_its_rows_from_the_pool(mode: type) -> None:
+    comm, batch = Communicator(), Batch()
+    pool = MemoryPool(comm, MIB)
+
+    def layer(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        got = epccl.dispatch(comm, x, batch.ids, batch.weights, experts=12, max_tokens=33)
+        return got.rows, epccl.combine(got.rows * 2, got.plan, weighted=True)
+
+    x = batch.x.float().requires_grad_()
+    with mode():
+        rows, out = torch.compile(layer, fullgraph=True, backend="aot_eager")(x)
+    assert rows in pool
+    assert_same(out, 2 * batch.times_weights().float())
+    if out.requires_grad:
+        out.sum().backward()
+        assert_same(x.grad, 2 * batch.routed_weights().sum(1, True).expand_as(x))
+
+
 def test_the_drop_in_takes_its_buffers_pool(buffer: Buffer) -> None:
     pool, batch = MemoryPool(buffer.runtime, MIB), Batch(hidden=64)
     rows, _, _, _, handle, _ = buffer.dispatch(batch.x, topk_idx=batch.ids, **layout_of(buffer, batch))
@@ -57,12 +76,23 @@ def test_blocks_never_overlap_and_freed_ones_merge() -> None:
     assert pool.empty((32 * MIB + 1,), torch.uint8) not in pool
 
 
-def test_a_failed_communicator_gives_out_none_of_its_pool() -> None:
-    comm = Communicator()
+@pytest.mark.parametrize("cause", ["abort", "late peer"])
+def test_a_failed_communicator_gives_out_none_of_its_pool(cause: str) -> None:
+    comm, batch = Communicator(), Batch()
     pool = MemoryPool(comm, MIB)
     assert pool.empty((MIB,), torch.float32) in pool
     dist.barrier()
-    comm.abort()
+    if cause == "abort":
+        comm.abort()
+    else:
+        comm.set_timeout(0.2)
+        for late in False, True:
+            if late == (RANK == 1):
+                with pytest.raises(epccl.RemoteError):
+                    for _ in range(2):  # the late rank may find all that its first call needs
+                        epccl.dispatch(comm, batch.x, batch.ids, experts=12, max_tokens=33).rows.cpu()
+                    comm.check()
+            dist.barrier()
     with pool.use():
         tensors = torch.empty(MIB, device=DEVICE), pool.empty((MIB,), torch.float32)
     assert not any(tensor in pool for tensor in tensors)
@@ -131,6 +161,30 @@ def test_pytorchs_operations_allocate_in_the_pool_but_graphs_and_other_streams_d
     with pool.use():
         beyond = torch.ones(128 * MIB, dtype=torch.uint8, device=DEVICE)
     assert beyond not in pool and beyond.all()
+
+
+@pytest.mark.gpu
+def test_a_large_batch_takes_no_ring_unless_a_pool_is_full() -> None:
+    comm, batch = Communicator(), Batch(tokens=(4096,) * RANKS, hidden=1024)
+    pool, has_tma = MemoryPool(comm, 64 * MIB), torch.cuda.get_device_capability()[0] >= 9
+    for full in False, RANK == 2:
+        filler = pool.empty((pool.nbytes if full else 0,), torch.uint8)
+        got = epccl.dispatch(comm, batch.x, batch.ids, experts=12, layout="rank")
+        assert (comm.stats().kernel == "zero_copy_dispatch") == (has_tma and not full)
+        assert_same(got.rows, batch.rank_major()[0])
+        out = epccl.combine(got.rows, got.plan, weighted=False)
+        assert comm.stats().kernel == ("pipelined_combine" if full else "one_shot_combine")
+        assert_same(out, batch.times_ranks())
+        del got, filler
+
+
+@pytest.mark.gpu
+def test_tensors_of_another_stream_take_none_of_a_pools_room() -> None:
+    pool = MemoryPool(Communicator(), 16 * MIB)
+    assert pool.empty((8 * MIB,), torch.uint8) in pool
+    with torch.cuda.stream(torch.cuda.Stream()):
+        outside = pool.empty((16 * MIB,), torch.uint8)
+    assert outside not in pool and pool.empty((8 * MIB,), torch.uint8) in pool
 
 
 @pytest.mark.gpu

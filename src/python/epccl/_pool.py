@@ -72,12 +72,17 @@ class _CudaBlocks:
             self._pool = torch.cuda.MemPool(_segment_allocator())
         self._stream: int | None = None  # a segment belongs to one
         self._entered = threading.Lock()  # PyTorch admits one user of a pool at a time
-        self._given: dict[int, int] = {}  # the sizes of the live tensors of `empty`
+        self._given: dict[int, int] = {}  # the sizes of the live tensors that `empty` has put in the arena
+
+    def _served_stream(self) -> int | None:
+        """The current stream, if it may allocate here."""
+        stream, capturing, _ = _streams.current(self._device)  # a graph must own what it allocates
+        return None if capturing or self._stream not in (None, stream) else stream
 
     @contextlib.contextmanager
     def use(self) -> Iterator[None]:
-        stream, capturing, _ = _streams.current(self._device)  # a graph must own what it allocates
-        if capturing or self._stream not in (None, stream) or not self._entered.acquire(blocking=False):
+        stream = self._served_stream()
+        if stream is None or not self._entered.acquire(blocking=False):
             yield
             return
         try:
@@ -102,22 +107,23 @@ class _CudaBlocks:
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor | None:
         # What a pool allocates beyond its arena stays in that pool, so this avoids it where it can.
         nbytes = math.prod(shape) * dtype.itemsize
-        if not 0 < nbytes <= self._nbytes - sum(self._given.copy().values()):
+        if not 0 < nbytes <= self._nbytes - sum(self._given.copy().values()) or self._served_stream() is None:
             return None
         with self.use():
             storage = torch.UntypedStorage(max(nbytes, _LARGE_BYTES), device=self._device)
-        self._given[id(storage)] = storage.nbytes()
-        weakref.finalize(storage, self._given.pop, id(storage)).atexit = False
+        if 0 <= storage.data_ptr() - self._arena.address < self._nbytes:
+            self._given[id(storage)] = storage.nbytes()
+            weakref.finalize(storage, self._given.pop, id(storage)).atexit = False
         return _tensor_in(storage, shape, dtype)
 
 
 class MemoryPool:
     """Registered memory for a communicator, from which tensors are then allocated locally. Collective.
 
-    The rows and row-major scales that its dispatches and backward passes deliver come from the pool, so that
-    peers can write them in place. A combine reads rank-major rows from the pool in place. When the pool is
-    full, or the communicator has failed or is destroyed, tensors come from ordinary memory, with the same
-    results.
+    The rows and row-major scales that its dispatches and backward passes deliver come from the pool. That
+    saves a copy of a large batch in the rank layout: peers write a dispatch's rows in place, and an
+    unweighted combine reads its rows in place. When the pool is full, or the communicator has failed or is
+    destroyed, tensors come from ordinary memory, with the same results.
 
     On a GPU the pool serves the first stream that allocates from it, and no stream that is being captured.
 
