@@ -5,12 +5,13 @@ from collections.abc import Iterator
 
 import epccl
 import pytest
+import tokenizers
 import torch
 import torch.distributed as dist
 import transformers
 from batches import DEVICE, RANK, RANKS
 from epccl.transformers import from_pretrained
-from examples import run_for_framework
+from examples import ROOT, run, run_for_framework
 from transformers import core_model_loading
 
 SIZES = dict(vocab_size=64, hidden_size=32, intermediate_size=16, num_hidden_layers=2, initializer_range=0.2)
@@ -107,3 +108,24 @@ def test_the_manuals_example(folder: str, monkeypatch: pytest.MonkeyPatch) -> No
         input_ids=torch.tensor([[1, 2, 3 + RANK]], device=DEVICE), max_new_tokens=2, min_new_tokens=2
     )
     assert run_for_framework("transformers", prompt=prompt)["tokens"].shape == (1, 5)
+
+
+def test_the_program_that_generates_text(
+    folder: str, monkeypatch: pytest.MonkeyPatch, capsys: pytest.CaptureFixture[str]
+) -> None:
+    """With a small model, whose words are its tokens' numbers."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(token): token for token in range(64)}, "0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    if RANK == 0:
+        template = "{{ messages[0].content }}"
+        transformers.TokenizersBackend(tokenizer_object=words, chat_template=template).save_pretrained(folder)
+    whole, questions = save(CONFIGS["granite"], folder), ["5 6 7", "9"]
+    options = ["--model", folder, "--dtype", "float32", "--tokens", "4"]
+    monkeypatch.setattr("sys.argv", ["generate.py", *options, *questions])
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    program = ROOT / "tools/examples/generate.py"
+    run(program.read_text(), program, {"__name__": "__main__"})
+
+    prompt = torch.tensor([list(map(int, questions[RANK % 2].split()))])
+    tokens = whole.generate(prompt, max_new_tokens=4, do_sample=False)[0].tolist()
+    assert capsys.readouterr().out == f"rank {RANK}: {' '.join(map(str, tokens))}\n"
