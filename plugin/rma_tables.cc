@@ -28,6 +28,16 @@ ncclResult_t init(void** context, uint64_t /*commId*/, abi::Logger logger) {
   });
 }
 
+// NCCL 2.30.3 and 2.30.4 would take a plugin's GIN over their own GPU-driven one, which is faster.
+ncclResult_t initGin(void** context, uint64_t commId, abi::Logger logger) {
+  const ncclResult_t result = init(context, commId, logger);
+  if (result != ncclSuccess || !device(0).isConnectX()) return result;
+  logInfo("on ConnectX the plugin leaves GIN to NCCL");
+  *context = nullptr;
+  close();
+  return ncclInvalidUsage;
+}
+
 ncclResult_t finalize(void* context) { return context != nullptr ? guarded(close) : ncclSuccess; }
 
 // NCCL merges these with the two-sided table's, so over TCP they must not claim GPU memory, although it is
@@ -152,7 +162,11 @@ constexpr abi::RmaTableV13 kTable{kName,
 // NCCL 2.30.3 and 2.30.4 look for both names, and later versions for the first.
 extern "C" {
 [[gnu::visibility("default")]] constinit abi::RmaTableV13 ncclRmaPlugin_v13 = kTable;
-[[gnu::visibility("default")]] constinit abi::RmaTableV13 ncclGinPlugin_v13 = kTable;
+[[gnu::visibility("default")]] constinit abi::RmaTableV13 ncclGinPlugin_v13 = [] {
+  abi::RmaTableV13 table = kTable;
+  table.init = initGin;
+  return table;
+}();
 }
 
 }  // namespace epccl::plugin::rma

@@ -132,6 +132,8 @@ class Device : public std::enable_shared_from_this<Device> {
   [[nodiscard]] const std::string& cardPath() const { return cardPath_; }
   // Buffers in one receive.
   [[nodiscard]] virtual size_t largestGroup() const = 0;
+  // On these NICs a GPU can post NCCL's one-sided requests by itself.
+  [[nodiscard]] virtual bool isConnectX() const { return false; }
 
   // Registering memory that a live region covers is cheap, and shares that region.
   virtual std::shared_ptr<const Region> registerMemory(const Memory& memory) = 0;

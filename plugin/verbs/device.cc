@@ -8,12 +8,15 @@
 namespace epccl::plugin::verbs {
 namespace {
 
+constexpr uint32_t kMellanox = 0x02c9;
+
 class WriteDevice final : public Device {
  public:
   explicit WriteDevice(const std::shared_ptr<net::Device>& nic)
       : Device(nic), port_(dynamic_cast<const net::verbs::VerbsDevice&>(*nic).port()) {}
 
   [[nodiscard]] size_t largestGroup() const override { return kLargestGroup; }
+  [[nodiscard]] bool isConnectX() const override { return port_.adapter->limits().vendor_id == kMellanox; }
 
   std::shared_ptr<const Region> registerMemory(const Memory& memory) override {
     return port_.adapter->registerMemory(memory);

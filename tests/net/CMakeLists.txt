@@ -36,6 +36,7 @@ set_target_properties(fake_mlx5 PROPERTIES OUTPUT_NAME mlx5 SOVERSION 1
 
 epccl_add_test(verbs_test LABEL host SOURCES verbs_test.cc LINK epccl_two_sided epccl_protocol fake_mlx5
                ENVIRONMENT EPCCL_SOCKET_IFNAME=lo EPCCL_TRANSPORT=verbs)
+add_dependencies(verbs_test nccl-net-epccl)
 
 # The stand-in at its worst, for a program to link or to preload.
 add_library(worst_fabric OBJECT worst_fabric.cc)

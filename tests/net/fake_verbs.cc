@@ -232,6 +232,7 @@ int ibv_close_device(ibv_context* context) {
 int ibv_query_device(ibv_context* context, ibv_device_attr* limits) {
   const Lock lock(mutex);
   *limits = {.sys_image_guid = htobe64(fabric.nics[nicOf(context)].systemGuid),
+             .vendor_id = fabric.nics[nicOf(context)].ece.vendor_id,
              .max_qp_wr = 64,
              .max_cqe = 1 << 16,
              .atomic_cap = IBV_ATOMIC_HCA,

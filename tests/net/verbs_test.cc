@@ -7,6 +7,7 @@
 #include "net/rails.h"
 #include "net/verbs/device.h"
 #include "plugin/devices.h"
+#include "plugin/harness.h"
 
 namespace epccl::net {
 namespace {
@@ -232,6 +233,37 @@ TEST(PluginOnVerbs, OnlyAFlushShowsWhatWasWrittenToAGpu) {
   fabric.needsFlush = [](const void*, size_t bytes) { return bytes == kBytes; };
   fake_verbs::install(fabric);
   sendThroughPlugin(kBytes, true);
+}
+
+TEST(PluginOnVerbs, LeavesGinToNcclOnConnectXOnly) {
+  constexpr int kInit = 1;
+  constexpr int kFinalize = 20;
+  for (const uint32_t vendor : {0x02c9, 0x14e4}) {
+    Fabric fabric = Fabric::of(1);
+    fabric.nics[0].ece.vendor_id = vendor;
+    fake_verbs::install(fabric);
+    for (const std::string symbol : {"ncclGinPlugin_v13", "ncclRmaPlugin_v13"}) {
+      PluginTable table(symbol);
+      void* context = nullptr;
+      const auto init = [&] { table.call(kInit, &context, uint64_t{7}, &PluginTable::log); };
+      const bool declines = vendor == 0x02c9 && symbol == "ncclGinPlugin_v13";
+      declines ? void(errorFrom(ncclInvalidUsage, init)) : init();
+      EXPECT_EQ(context == nullptr, declines);
+      table.call(kFinalize, context);
+    }
+  }
+}
+
+TEST(PluginOnVerbs, AsksNcclToFlushWhatComesByDataDirect) {
+  constexpr size_t kForceFlush = 32;
+  Fabric fabric = Fabric::of(2);
+  fabric.nics[0].dmaBufError = 0;
+  fabric.nics[0].dataDirectPath = "0009:03:00.0";
+  fake_verbs::install(fabric);
+  Harness net(11);
+  net.init();
+  EXPECT_EQ(net.properties(0).at<int>(kForceFlush), 1);
+  EXPECT_EQ(net.properties(1).at<int>(kForceFlush), 0);
 }
 
 TEST(AdaptiveRouting, OnInfiniBandNoLargeWriteCarriesImmediateData) {
