@@ -252,14 +252,18 @@ void Gossip::look(Time time) {
 // With masking the engine never gives up by itself.
 void Gossip::boundWait(Time time) {
   if (!overduePeer_) return;
-  if (time - std::exchange(overdueAt_, time) > kTellingPeriod || judge_.isExcused()) overdueSince_ = time;
+  const bool isNew = time - std::exchange(overdueAt_, time) > kTellingPeriod;
+  if (isNew || judge_.isExcused()) overdueSince_ = time;
+  const bool isOver = time - overdueSince_ >= Seconds(status_.overtimeSeconds());
+  if (!isNew && !isOver) return;
   const Seconds timeout(status_.timeoutSeconds());
-  if (time - overdueSince_ < Seconds(status_.overtimeSeconds())) return;
   const uint64_t call = std::atomic_ref(status_.block().waits.call);
   const auto waited = std::chrono::duration_cast<std::chrono::nanoseconds>(time - overdueSince_ + timeout);
-  status_.end(describe({FaultKind::kTimeout, *overduePeer_, static_cast<Operation>(valueOf(call)),
-                        stepOf(call), waited.count()},
-                       rank_));
+  const Error error = describe({FaultKind::kTimeout, *overduePeer_, static_cast<Operation>(valueOf(call)),
+                                stepOf(call), waited.count()},
+                               rank_);
+  if (isOver) return status_.end(error);
+  logInfo("{}; with masking the call goes on", error.what());
 }
 
 // With a reason, it is this rank's own finding.

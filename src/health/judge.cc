@@ -91,8 +91,12 @@ RankSet Judge::findHung(const RankSet& members) const {
   }
   if (silent.none()) return idle;
   // A cut takes many ranks at once. The side that would lose lets the other decide first, in case it heals.
-  for (const int rank : ranksIn(members)) silent[rank] = silent[rank] || silenceOf(rank) >= timeout_ * 3 / 4;
-  return prevails(silent, members & ~silent) && longestAccused < timeout_ / 2 ? idle : idle | silent;
+  RankSet doubtful = silent;
+  for (const int rank : ranksIn(members)) {
+    if (silenceOf(rank) >= timeout_ / 4) doubtful.set(rank);
+    if (silenceOf(rank) >= timeout_ * 3 / 4) silent.set(rank);
+  }
+  return prevails(doubtful, members & ~doubtful) && longestAccused < timeout_ / 2 ? idle : idle | silent;
 }
 
 // All whom this rank's accusations lead to, if each of them accuses somebody in turn. No rank is at fault

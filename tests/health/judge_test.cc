@@ -18,6 +18,7 @@ struct Scene {
   Ranks silent;
   Ranks lost;        // the connections of the judging rank that have ended
   double pause = 0;  // of the whole job, from time 1
+  double silentFrom = 0;
 
   struct Outcome {
     Ranks evicted;
@@ -37,7 +38,7 @@ struct Scene {
       for (int peer = 0; peer < ranks; ++peer) {
         if (peer == rank) continue;
         judge.asked(peer, at(time));
-        if (setOf(silent)[peer]) continue;
+        if (setOf(silent)[peer] && time >= silentFrom) continue;
         judge.heard(peer,
                     waits.contains(peer) ? Standing{setOf(waits.at(peer)), overdueOf(peer)}
                                          : Standing{.idleSeconds = static_cast<float>(time)},
@@ -79,6 +80,16 @@ TEST(Judge, TimeDoesNotCountWhileTheWholeJobIsStopped) {
 TEST(Judge, ACutTakesItsWholeSideAndTheSmallerSideWaitsLonger) {
   expectEviction(Scene{5, {{0, {3}}}, {3, 4}}.judgedBy(0), {3, 4}, 1);
   expectEviction(Scene{5, {{4, {0}}}, {0, 1, 2}}.judgedBy(4), {0, 1, 2}, 1.5);
+}
+
+// Or a cut that heals soon would cost the larger side the one rank that was awaited.
+TEST(Judge, SoItDoesIfTheCutComesInTheMidstOfAWait) {
+  for (const double from : {0.1, 0.3, 0.4}) {
+    expectEviction(
+        Scene{.ranks = 4, .waits = {{0, {2}}}, .silent = {1, 2, 3}, .silentFrom = from * kTimeout}.judgedBy(
+            0),
+        {1, 2, 3}, 1.5);
+  }
 }
 
 // Rank 1 has lost its link, with or without having acknowledged, while its host still answers.
