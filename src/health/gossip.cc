@@ -252,11 +252,11 @@ void Gossip::look(Time time) {
 // With masking the engine never gives up by itself.
 void Gossip::boundWait(Time time) {
   if (!overduePeer_) return;
-  const bool isNew = time - std::exchange(overdueAt_, time) > kTellingPeriod;
+  const Seconds timeout(status_.timeoutSeconds());
+  const bool isNew = Judge::isAnotherWait(time - std::exchange(overdueAt_, time), timeout);
   if (isNew || judge_.isExcused()) overdueSince_ = time;
   const bool isOver = time - overdueSince_ >= Seconds(status_.overtimeSeconds());
   if (!isNew && !isOver) return;
-  const Seconds timeout(status_.timeoutSeconds());
   const uint64_t call = std::atomic_ref(status_.block().waits.call);
   const auto waited = std::chrono::duration_cast<std::chrono::nanoseconds>(time - overdueSince_ + timeout);
   const Error error = describe({FaultKind::kTimeout, *overduePeer_, static_cast<Operation>(valueOf(call)),

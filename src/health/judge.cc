@@ -13,7 +13,7 @@ void Judge::observe(const Look& look, Time now, Seconds timeout) {
   for (const int rank : ranksIn(look.awaited | look.lagging)) peers_[rank].awaitedAt = now;
   for (const int rank : ranksIn(look.overdue | (look.awaited & lost_))) {
     Peer& peer = peers_[rank];
-    if (now - peer.accusedAt > kMemory) peer.accusedSince = now;
+    if (isAnotherWait(now - peer.accusedAt, timeout)) peer.accusedSince = now;
     peer.accusedAt = now;
   }
   // A question is not repeated once the wait is over, so a lost one must not count.

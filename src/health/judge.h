@@ -2,6 +2,7 @@
 // what the others say that they do. It keeps no clock and sends nothing. For one thread at a time.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <optional>
 
@@ -52,6 +53,10 @@ class Judge {
   [[nodiscard]] bool isUrgent() const { return accused().any() || (lost_ & look_.lagging).any(); }
   [[nodiscard]] bool isIdle() const;
   [[nodiscard]] bool isExcused() const { return now_ < excusedUntil_; }
+
+  // Whether a wait that is overdue is not the one that was `gap` ago. A GPU that takes turns with others says
+  // so seldom, but a new wait needs a whole time-out to become overdue.
+  static bool isAnotherWait(Seconds gap, Seconds timeout) { return gap > std::max(kMemory, timeout * 3 / 4); }
 
   // After each observe(). `members` are the ranks that are not out.
   Ruling rule(const RankSet& members);

@@ -75,6 +75,16 @@ TEST(Gossip, AWaitForTheProxyIsHeldAgainstWhoeverHoldsThatUp) {
   }
 }
 
+TEST(Gossip, AWaitThatNoEvictionEndsFailsEvenIfItIsSeldomMarked) {
+  std::deque<Host> hosts = meet(1, true, 1);
+  repeatUntil([&](double) {
+    hosts[0].await(-1, true);
+    std::this_thread::sleep_for(400ms);
+    return hosts[0].status.failed();
+  });
+  EXPECT_THAT(hosts[0].status.finalError().value().what(), testing::HasSubstr("its own thread blocks"));
+}
+
 TEST(Gossip, ATimeOutInTheProxyNamesTheRankThatTakesNothing) {
   std::deque<Host> hosts = meet(3, false, 0.2);
   hosts[2].gossip.reset();

@@ -19,6 +19,7 @@ struct Scene {
   Ranks lost;        // the connections of the judging rank that have ended
   double pause = 0;  // of the whole job, from time 1
   double silentFrom = 0;
+  int tenthsBetweenMarks = 1;  // of the judging rank's engine
 
   struct Outcome {
     Ranks evicted;
@@ -44,8 +45,9 @@ struct Scene {
                                          : Standing{.idleSeconds = static_cast<float>(time)},
                     at(time));
       }
-      judge.observe({.awaited = setOf(waits.at(rank)), .overdue = overdueOf(rank), .isActive = true},
-                    at(time), Judge::Seconds(kTimeout));
+      const Judge::Look look{.awaited = setOf(waits.at(rank)), .overdue = overdueOf(rank), .isActive = true};
+      judge.observe(tenths % tenthsBetweenMarks == 0 ? look : Judge::Look{}, at(time),
+                    Judge::Seconds(kTimeout));
       const Judge::Ruling ruling = judge.rule(firstRanks(ranks));
       if ((ruling.hung | ruling.dead).any()) return {ranksIn(ruling.hung | ruling.dead), time - pause};
     }
@@ -89,6 +91,15 @@ TEST(Judge, SoItDoesIfTheCutComesInTheMidstOfAWait) {
         Scene{.ranks = 4, .waits = {{0, {2}}}, .silent = {1, 2, 3}, .silentFrom = from * kTimeout}.judgedBy(
             0),
         {1, 2, 3}, 1.5);
+  }
+}
+
+TEST(Judge, AnEngineThatSeldomGetsToSayThatItWaitsIsStillReleased) {
+  for (const int tenths : {3, 4, 10}) {
+    const Scene::Outcome outcome =
+        Scene{.ranks = 3, .waits = {{2, {0}}}, .silent = {0, 1}, .tenthsBetweenMarks = tenths}.judgedBy(2);
+    EXPECT_EQ(outcome.evicted, (Ranks{0, 1}));
+    EXPECT_LT(outcome.time, 2 * kTimeout);
   }
 }
 
