@@ -25,11 +25,15 @@ endforeach()
 epccl_test_on_nodes(host ofi.efa api_test ENGINE Cpu NODES 2x2 CASES ${most} ENVIRONMENT ${small} ${as_efa})
 epccl_test_on_nodes(host ofi.cxi api_test ENGINE Cpu NODES 2x2 CASES ${few}
                     ENVIRONMENT ${small} ${as_cxi} EPCCL_LINK_RING_BYTES=1)
-epccl_test_on_nodes(host ofi.failures api_test ENGINE Cpu NODES 2x2 CASES Waiting.Abort Waiting.APeersAbort Death. Masking. Processes.
+set(failures Waiting.Abort Waiting.APeersAbort Death. Masking. Processes.)
+epccl_test_on_nodes(host ofi.failures api_test ENGINE Cpu NODES 2x2 CASES ${failures}
                     ENVIRONMENT EPCCL_TEST_SMALL=1 EPCCL_LINK_RING_BYTES=256K ${as_efa})
 epccl_test_on_nodes(gpu ofi api_test ENGINE Gpu NODES 2x2 CASES ${most} Graphs.Replay Masking.Survivors ENVIRONMENT ${small} ${on_tcp})
 
 # Its verbs provider, on Soft-RoCE, whose completion queues are too short for the default number of peers.
-epccl_test_on_nodes(wires ofi api_test ENGINE Cpu NODES 2x2 CASES ${few} Masking.Survivors
-                    ENVIRONMENT ${small} ${over_ofi} FI_PROVIDER=verbs FI_MR_CACHE_MAX_COUNT=0 EPCCL_IB_HCA=rxe0
-                    FI_UNIVERSE_SIZE=8 EPCCL_LINK_RING_BYTES=128K EPCCL_TEST_TIMEOUT=120)
+set(on_verbs ${over_ofi} FI_PROVIDER=verbs FI_MR_CACHE_MAX_COUNT=0 EPCCL_IB_HCA=rxe0 FI_UNIVERSE_SIZE=8
+             EPCCL_LINK_RING_BYTES=128K EPCCL_TEST_TIMEOUT=120)
+epccl_test_on_nodes(wires ofi api_test ENGINE Cpu NODES 2x2 CASES ${few} ENVIRONMENT ${small} ${on_verbs})
+epccl_test_on_nodes(wires ofi.failures api_test ENGINE Cpu NODES 2x2 CASES ${failures}
+                    ENVIRONMENT EPCCL_TEST_SMALL=1 ${on_verbs})
+set_tests_properties(wires.nodes.ofi.failures PROPERTIES TIMEOUT 1000)
