@@ -51,7 +51,8 @@ TEST(Gossip, TwoRanksThatEvictEachOtherCostNoThird) {
   std::deque<Host> hosts = meet(4, true, 60);
   hosts[0].gossip->noteMasked(RankSet().set(1));
   hosts[1].gossip->noteMasked(RankSet().set(0));
-  repeatUntil([&](double) { return hosts[1].status.failed(); });
+  // Rank 0 is to hear from rank 1 before that has given way.
+  EXPECT_THROW(hosts[1].gossip->awaitAnswers(RankSet().set(0), true, Deadline::after(30)), Error);
   std::vector<std::future<Vote>> votes;
   for (const int rank : {0, 2, 3})
     votes.push_back(
