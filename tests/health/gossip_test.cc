@@ -89,7 +89,7 @@ TEST(Gossip, AWaitThatNoEvictionEndsFailsEvenIfItIsSeldomMarked) {
 TEST(Gossip, ATimeOutInTheProxyNamesTheRankThatTakesNothing) {
   std::deque<Host> hosts = meet(3, false, 0.2);
   hosts[2].gossip.reset();
-  hosts[0].block.final = {.peer = kProxyPeer};
+  hosts[0].block.final.peer = kProxyPeer;
   repeatUntil([&](double seconds) {
     hosts[0].await(kProxyPeer, false);
     hosts[0].await(2, false);

@@ -20,9 +20,9 @@ endif()
 add_test(NAME host.soak COMMAND soak_test ${length} --notice 30)
 set_tests_properties(host.soak PROPERTIES LABELS host TIMEOUT 200)
 
-# Each kind of event once. The promises of two time-outs and 2 s are left to `make soak` too.
+# Each kind of event once, but for a kill in an admission. The promises of two time-outs and 2 s are left to a full run.
 if(NOT EPCCL_SANITIZE)
   add_test(NAME host.soak.churn COMMAND "${PROJECT_SOURCE_DIR}/tests/api/in_two_namespaces" $<TARGET_FILE:churn_test>
-                                        --events 13 --timeout-ms 1000 --slack-ms 30000)
+                                        --events 15 --job-events 14 --timeout-ms 1000 --slack-ms 30000)
   set_tests_properties(host.soak.churn PROPERTIES LABELS host TIMEOUT 200 SKIP_RETURN_CODE 77)
 endif()
