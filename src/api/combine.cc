@@ -74,7 +74,7 @@ void offerInPlace(CombineCall& call, const memory::BufferRegistry& registry) {
                          (call.in.flags & (kWeightFlags | EPCCL_WEIGHT_GRADS)) == 0 &&
                          call.in.rows != nullptr &&
                          (reinterpret_cast<uint64_t>(call.in.rows) | call.rowBytes) % kInPlaceAlignment == 0;
-  if (call.readableInPlace) call.registeredRows = registry.find(call.in.rows);
+  call.registeredRows = registry.find(call.in.rows);
 }
 
 }  // namespace

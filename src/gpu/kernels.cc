@@ -17,6 +17,7 @@ void preloadKernels(uint32_t sharedBytes) {
   preloadOneShotDispatch(sharedBytes);
   preloadOneShotCombine(sharedBytes);
   preloadZeroCopyDispatch(sharedBytes);
+  preloadZeroCopyCombine(sharedBytes);
   preloadPipelinedDispatch(sharedBytes);
   preloadPipelinedCombine(sharedBytes);
   preloadPipelinedAllToAll(sharedBytes);
@@ -37,6 +38,8 @@ void launch(KernelId kernel, const DeviceComm& comm, const DispatchCall& call, c
 
 void launch(KernelId kernel, const DeviceComm& comm, const CombineCall& call, const Launch& where) {
   if (kKernels[kernel].algorithm == Algorithm::kPushCombine) return launchPush(kernel, comm, call, where);
+  if (kKernels[kernel].algorithm == Algorithm::kZeroCopyCombine)
+    return launchZeroCopy(kernel, comm, call, where);
   if (kKernels[kernel].algorithm == Algorithm::kOneShotCombine)
     return launchOneShot(kernel, comm, call, where);
   launchPipelined(kernel, comm, call, where);

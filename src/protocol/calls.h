@@ -75,7 +75,7 @@ struct CombineCall {
   int64_t rowBytes;
   // The rows could be read where they lie: rank-major, no weights or gradients, aligned to 16 bytes.
   bool readableInPlace;
-  RegisteredPointer registeredRows;  // if they also lie in epcclMemAlloc memory
+  RegisteredPointer registeredRows;  // if they lie in epcclMemAlloc memory
 
   EPCCL_HD bool peersReadInPlace() const { return readableInPlace && registeredRows.exists(); }
 };

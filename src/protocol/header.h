@@ -34,7 +34,7 @@ enum HeaderField : int {
   kFieldHigh,
   kHeaderFields,
   // Not part of the header: tells a rank whose rows were read in place that the reader has finished. Between
-  // ranks that push, with masking on: 1 if this one goes on to stage, and 0 if not. In a zero-copy dispatch:
+  // ranks that push, with masking on: 1 if this one goes on to stage, and 0 if not. In a zero-copy call:
   // how far this rank has come.
   kFieldFinished = kHeaderFields,
   // Nor is this, which a rank writes for itself when masking is on: 1 if the peer takes part in the call.
@@ -47,7 +47,7 @@ enum HeaderField : int {
 enum class Pushed : uint32_t { kNothing, kRows, kSums };
 inline constexpr uint32_t kPushedMask = 3;
 
-// In the low word of a dispatch whose rank takes part in zero-copy. It has pushed nothing.
+// In the low word of a call whose rank takes part in zero-copy. It has pushed nothing.
 inline constexpr uint32_t kZeroCopy = kPushedMask + 1;
 
 struct PushedCounts {

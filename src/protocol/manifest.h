@@ -1,5 +1,6 @@
-// What a rank lays out in its bank for a zero-copy dispatch, in place of records: where its peers are to
-// write their rows, and the slots of the rows that it writes itself.
+// What a rank lays out in its bank for a zero-copy call, in place of records. In a dispatch that is where its
+// peers are to write their rows, and the slots of the rows that it writes itself. In a combine it is where
+// they are to read its experts' rows.
 #pragma once
 
 #include <cstddef>
@@ -16,7 +17,8 @@ struct alignas(16) OutputAddresses {
   std::byte* scales;
 };
 
-// Byte offsets into the bank. They follow from agreed values, so they are the same on all ranks.
+// A dispatch's, as byte offsets into the bank. They follow from agreed values, so they are the same on all
+// ranks.
 struct ManifestMap {
   uint32_t maxTokens;  // a larger batch is staged
   // The OutputAddresses for each source, [R], come first.
@@ -34,5 +36,21 @@ struct ManifestMap {
     return manifest;
   }
 };
+
+// A combine's manifest has one of these for each reader, [R], and then the ListedRows, [pairs, K].
+struct alignas(16) OfferedRows {
+  const std::byte* rows;  // at the address that this reader has for them
+  uint32_t firstPair;
+  uint32_t pairs;  // later ones were dropped
+};
+
+struct alignas(8) ListedRow {
+  int32_t row;  // -1: the slot is another rank's, or was dropped
+  float weight;
+};
+
+inline uint64_t combineManifestBytes(int ranks, int64_t pairs, int topk) {
+  return ranks * sizeof(OfferedRows) + pairs * topk * sizeof(ListedRow);
+}
 
 }  // namespace epccl

@@ -1,4 +1,5 @@
-// Dispatch into epcclMemAlloc memory. property_test.cc varies the rest.
+// Dispatch into epcclMemAlloc memory, and combine from there in the expert layouts. property_test.cc varies
+// the rest.
 #include <optional>
 
 #include "support/step.h"
@@ -22,6 +23,12 @@ std::span<std::byte> allocate(Rank& rank, size_t bytes = kBytes) {
 RoutingPtr routingOf(const Rank& rank, epcclLayout_t layout, uint64_t seed,
                      const std::vector<int64_t>& capacities = {}) {
   return randomRouting({rank.ranks, 4 * rank.ranks, 3, layout}, {150, 131}, seed, capacities);
+}
+
+// A combine is zero-copy from top-4 on.
+RoutingPtr topFourOf(const Rank& rank, epcclLayout_t layout, uint64_t seed,
+                     const std::vector<int64_t>& capacities = {}) {
+  return randomRouting({rank.ranks, 4 * rank.ranks, 4, layout}, {90, 71}, seed, capacities);
 }
 
 bool wasZeroCopy(Rank& rank) { return std::string_view(rank.stats().kernel) == "zero_copy_dispatch"; }
@@ -128,11 +135,55 @@ TEST_P(Crowd, RowsGoStraightIntoTheRegisteredOutputsOfMoreRanksThanAWarpHasLanes
                     .arenaBytes = 2 << 20,
                     .nodes = "1"};
   run(world, [](Rank& rank) {
+    const std::span memory = allocate(rank, 1 << 20);
     Step step(rank, randomRouting({rank.ranks, 2 * rank.ranks, 4, epcclExpertMajor}, {5, 2}),
-              {.sms = 1, .place = allocate(rank, 1 << 20)});
+              {.sms = 1, .place = memory.first(1 << 19)}, {.sms = 1, .rowsAt = &memory[1 << 19]});
     step.dispatch.run(step.plan);
     REQUIRE(wasZeroCopy(rank));
-    step.dispatch.check();
+    step.combine.run(step.plan);
+    step.check();
+  });
+}
+
+// Only rows that are read in place cross a link for each slot.
+TEST_P(ZeroCopy, ExpertsRowsAreReadInPlaceIfAllRanksHaveThemRegistered) {
+  run(kWorld, [](Rank& rank) {
+    const std::span memory = allocate(rank);
+    for (int round = 0; round < 6; ++round) {
+      rank.note(join({"round ", round}));
+      const bool byAll = round < 4;
+      const bool isRegistered = byAll || rank.id != round - 4;
+      const unsigned weighted = round / 2 != 1 ? EPCCL_WEIGHTED : 0;
+      const RoutingPtr routing = topFourOf(rank, kLayouts[1 + round % 2], round);
+      Step step(rank, routing, {.flags = weighted},
+                {.flags = weighted,
+                 .type = round == 3 ? ncclFloat32 : ncclBfloat16,
+                 .hidden = round == 0 ? 1032 : 64,
+                 .extremeValues = true,
+                 .sms = 2,
+                 .rowsAt = isRegistered ? memory.data() : nullptr},
+                round);
+      step.dispatch.run(step.plan);
+      const uint64_t before = rank.stats().peerRows;
+      step.combine.run(step.plan);
+      const epcclCommStats_t stats = rank.stats();
+      REQUIRE_EQ(std::string_view(stats.kernel) == "zero_copy_combine", isRegistered && rank.onGpu);
+      const int64_t crossed = rank.sumOverRanks(static_cast<int64_t>(stats.peerRows - before));
+      REQUIRE_EQ(crossed > rank.sumOverRanks(routing->arrivals(rank.id).peerPairs), byAll && rank.onGpu);
+      step.check();
+    }
+  });
+}
+
+TEST_P(ZeroCopy, RowsThatWereDroppedCountAsZerosInPlace) {
+  run(kWorld, [](Rank& rank) {
+    const std::span memory = allocate(rank);
+    for (const epcclLayout_t layout : {epcclExpertMajor, epcclMasked}) {
+      Step(rank, topFourOf(rank, layout, 1, {40, 7, 9}), {.flags = EPCCL_DROP_OVERFLOW | EPCCL_WEIGHTED},
+           {.flags = EPCCL_WEIGHTED, .extremeValues = true, .sms = 2, .rowsAt = memory.data()})
+          .runAndCheck();
+      REQUIRE_EQ(std::string_view(rank.stats().kernel) == "zero_copy_combine", rank.onGpu);
+    }
   });
 }
 

@@ -158,7 +158,10 @@ TEST(KernelChoice, APlansBoundMattersOnlyToACombineThatMayHoldAPrefill) {
   expectKernel("one_shot_combine", &Case::combine, {boundOf(1024), boundOf(1 << 16, epcclMasked)});
   expectWhenPushing("push_combine", &Case::combine, {boundOf(1024), boundOf(1 << 16, epcclMasked)});
   expectWhenPushing("pipelined_combine", &Case::combine, {boundOf(1025), boundOf(4096, epcclRankMajor)});
-  expectWith(boundOf(4096), "one_shot_combine", &Case::combine, {[](Case& c) { c.combine.rowBytes = 32; }});
+  expectWith(boundOf(4096), "one_shot_combine", &Case::combine, {[](Case& c) {
+               c.combine.rowBytes = 32;
+               c.combine.out.tokens = kDepth + 1;
+             }});
 }
 
 TEST(KernelChoice, ALargerBatchTakesThePipeline) {
@@ -256,6 +259,25 @@ TEST(KernelChoice, ALargeBatchForARegisteredOutputIsZeroCopy) {
   expectWith(registered, "pipelined_dispatch_general", &Case::dispatch,
              {[](Case& c) { c.comm.map.masking = true; }, [](Case& c) { c.comm.map.linkBankBytes = 1; },
               [](Case& c) { c.dispatch.plan.topk = 33; }});
+}
+
+TEST(KernelChoice, RegisteredRowsOfExpertsAreReadInPlaceOnFewSms) {
+  const Change registered = [](Case& c) {
+    c.comm.map.bankBytes = 8 << 20;
+    c.comm.defaultSms = 4;
+    c.combine.plan.layout = epcclExpertMajor;
+    c.combine.out.tokens = c.combine.plan.maxTokens = 4096;
+    c.combine.registeredRows = {kSomeAddresses};
+  };
+  expectWith(registered, "zero_copy_combine", &Case::combine,
+             {[](Case&) {}, [](Case& c) { c.combine.plan.layout = epcclMasked; },
+              [](Case& c) { c.combine.in.flags = EPCCL_WEIGHTED; }});
+  expectWith(
+      registered, "pipelined_combine", &Case::combine,
+      {[](Case& c) { c.comm.defaultSms = 8; }, [](Case& c) { c.combine.common.half = Half::kFirst; },
+       [](Case& c) { c.combine.plan.maxRecvTokens = 1 << 20; }, [](Case& c) { c.combine.plan.topk = 2; }});
+  expectWith(registered, "pipelined_combine_general", &Case::combine,
+             {[](Case& c) { c.comm.map.masking = true; }, [](Case& c) { c.comm.map.linkBankBytes = 1; }});
 }
 
 TEST(KernelChoice, ACallNeverGetsAKernelThatLacksWhatItNeeds) {

@@ -222,12 +222,15 @@ RandomStep drawStep(const Rank& rank, uint64_t seed, int64_t budget, std::span<s
   drawOwnChoices(own, rank, batches[rank.id].tokens, dispatch, combine);
   if (decodes) keepOwnChoicesToDecode(own, dispatch, combine);
   const size_t half = registered.size() / 2;
-  if (own.chance(0.5) && arrivals.bufferRows * combine.hidden * 4 < static_cast<int64_t>(half) - 16) {
-    combine.rowsAt = registered.data() + own.pick({0, 0, 16, decodes ? 32 : 4});
+  if (own.chance(isZeroCopy ? 0.9 : 0.5) &&
+      arrivals.bufferRows * combine.hidden * 4 < static_cast<int64_t>(half) - 16) {
+    combine.rowsAt = registered.data() + own.pick({0, 0, 16, decodes || isZeroCopy ? 32 : 4});
   }
   if (own.chance(isZeroCopy ? 0.85 : 0.5)) dispatch.place = registered.subspan(half);
   if (isZeroCopy) {
-    dispatch.misalignment = 0;
+    dispatch.misalignment = combine.misalignment = 0;
+    combine.biases[0] = combine.biases[1] = false;
+    if (combine.sms == 0) combine.sms = std::min(4, rank.config.sms);
     if (dispatch.sms == 0) dispatch.sms = std::min(4, rank.config.sms);
     dispatch.columnMajorScales &= own.chance(0.2);
   }

@@ -19,7 +19,7 @@ struct RandomStep {
 };
 
 // Decode steps have a few tokens, and only the options that the kernels for small batches take. In a
-// zero-copy step most ranks have a registered output, and none an option that would stage all its rows.
+// zero-copy step most ranks have registered rows, and none an option that would stage all its rows.
 enum class StepKind { kAny, kDecode, kZeroCopy };
 
 // `registered` is from epcclMemAlloc.

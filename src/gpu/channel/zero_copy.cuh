@@ -1,8 +1,8 @@
-// The channel of a zero-copy dispatch: the manifests (protocol/manifest.h), and the word with which each rank
+// The channel of a zero-copy call: the manifests (protocol/manifest.h), and the word with which each rank
 // that takes part tells the others how far it has come.
 #pragma once
 
-#include "gpu/channel/dispatch_channel.cuh"
+#include "gpu/channel/channel.cuh"
 #include "gpu/step/step.cuh"
 #include "protocol/manifest.h"
 
@@ -24,11 +24,11 @@ class ZeroCopyChannel {
 
   // In the order in which a rank reaches them.
   enum class Phase : uint32_t {
-    kOpen,     // its manifest is whole, and it accepts rows or declines them
-    kWritten,  // its rows have landed, and it has finished with the others' manifests
+    kOpen,  // its manifest is whole, and it accepts rows or declines them
+    kDone,  // its stores and loads have landed, and it has finished with the others' manifests
   };
 
-  __device__ ZeroCopyChannel(const DispatchChannel& channel, const Params& params)
+  __device__ ZeroCopyChannel(const Channel& channel, const Params& params)
       : step_(channel.step()), channel_(channel), params_(params) {}
 
   // All threads, once the block has all headers. A __syncthreads() must follow.
@@ -39,6 +39,11 @@ class ZeroCopyChannel {
       const uint64_t word = channel_.peek(step_.map().header(step_.number(), peer, kFieldLow));
       params_.takePart[peer] = valueOf(word) == kZeroCopy;
     }
+  }
+
+  // The whole warp, after that.
+  __device__ __forceinline__ bool allTakePart() const {
+    return mostOfPeers(step_, [&](int peer) { return !params_.takePart[peer]; }) == 0;
   }
 
   // All threads of all blocks, once they have done their part of the phase: until every rank that takes part
@@ -83,6 +88,10 @@ class ZeroCopyChannel {
   __device__ int32_t* tokensIn(int owner, int reader) const {
     return partOf<int32_t>(owner, params_.manifest.tokens) + size_t{params_.manifest.maxTokens} * reader;
   }
+  __device__ OfferedRows* offersIn(int owner) const { return partOf<OfferedRows>(owner, 0); }
+  __device__ ListedRow* rowsIn(int owner) const {
+    return partOf<ListedRow>(owner, step_.ranks() * sizeof(OfferedRows));
+  }
 
  private:
   __device__ bool takesPart(int peer) const { return peer < step_.ranks() && params_.takePart[peer]; }
@@ -93,7 +102,7 @@ class ZeroCopyChannel {
   }
 
   const StepContext& step_;
-  const DispatchChannel& channel_;
+  const Channel& channel_;
   const Params& params_;
   bool accepts_ = false;
 };

@@ -52,6 +52,12 @@ bool fitsRings(int64_t tokens, const Tiling& tiling) {
 
 int64_t batchOf(const CombineCall& call) { return std::min<int64_t>(call.out.tokens, call.plan.maxTokens); }
 
+// The most of a batch's tokens that go to one rank, if they are routed evenly.
+double likelyPairs(const DeviceComm& comm, const PlanView& plan, int64_t tokens) {
+  const double mean = static_cast<double>(tokens) * (1 - std::pow(1 - 1.0 / comm.map.ranks, plan.topk));
+  return mean + std::sqrt(mean);
+}
+
 // An idle rank may hold thousands of its peers' tokens, which only the pipeline sums at full speed, and the
 // host cannot tell whether it does. No server's bound for decode is this large.
 bool mayHoldPrefill(const DeviceComm& comm, const PlanView& plan) {
@@ -75,11 +81,19 @@ bool suitsOneShot(const DeviceComm& comm, const DispatchCall& call) {
          fitsRings(call.in.tokens, tiling);
 }
 
+// A job in the pipeline costs far more than a tiny row is worth. But beyond a ring's depth, a one-shot sender
+// fences for each row.
+bool hasTinyRows(const DeviceComm& comm, const CombineCall& call) {
+  constexpr int64_t kTinyRowBytes = 64;
+  if (call.rowBytes > kTinyRowBytes) return false;
+  const auto pairs = static_cast<int64_t>(likelyPairs(comm, call.plan, batchOf(call)));
+  return fitsRings(std::min(pairs, batchOf(call)), call.common.tiling);
+}
+
 bool suitsOneShot(const DeviceComm& comm, const CombineCall& call) {
-  constexpr int64_t kTinyRowBytes = 512;  // for which a job in the pipeline costs more than it moves
-  const bool needsPipeline = mayHoldPrefill(comm, call.plan) && call.rowBytes > kTinyRowBytes;
+  const bool isSmall = gpu::fitsRings(call) && !mayHoldPrefill(comm, call.plan);
   return suitsOneShot(comm, call.plan, 0) && call.rowBytes != 0 &&
-         (call.peersReadInPlace() || (gpu::fitsRings(call) && !needsPipeline));
+         (call.peersReadInPlace() || isSmall || hasTinyRows(comm, call));
 }
 
 // A batch that overflows an inbox is staged after all, later than if it had not been pushed. So it must fit
@@ -89,10 +103,7 @@ bool mayPush(const DeviceComm& comm, const Call& call, int64_t tokens) {
   const int most = call.common.half == Half::kWhole ? comm.pushTokens : comm.splitPushTokens;
   if (most == 0 || tokens > most) return false;
   const uint32_t cells = inboxCellsOf(comm, call).count;
-  const auto evenPairs = [&] {
-    return static_cast<double>(tokens) * (1 - std::pow(1 - 1.0 / comm.map.ranks, call.plan.topk));
-  };
-  return cells != 0 && (tokens <= cells || evenPairs() + std::sqrt(evenPairs()) <= cells);
+  return cells != 0 && (tokens <= cells || likelyPairs(comm, call.plan, tokens) <= cells);
 }
 
 // If a peer does not push, these go on as the one-shot kernels do.
@@ -105,19 +116,33 @@ bool suitsPush(const DeviceComm& comm, const CombineCall& call) {
          !mayHoldPrefill(comm, call.plan);
 }
 
+// In the expert layouts zero-copy only pays where the SMs are the limit. A dispatch makes the copies for a
+// token's other experts after all the rest, and in a combine a row crosses a link for each slot.
+bool hasFewSms(const DeviceComm& comm, const CallCommon& call) {
+  constexpr int kFewSms = 6;
+  return (call.sms > 0 ? call.sms : comm.defaultSms) <= kFewSms;
+}
+
 // A first half waits for no peer, and so cannot learn where to write. Column-major scales would cross a link
-// four bytes at a time. In the expert layouts the copies for a token's other experts come after all the rest,
-// which only pays where the SMs are the limit.
+// four bytes at a time.
 bool suitsZeroCopy(const DeviceComm& comm, const DispatchCall& call) {
   const PlanView& plan = call.plan;
-  constexpr int kFewSms = 6;
-  const int sms = call.common.sms > 0 ? call.common.sms : comm.defaultSms;
-  if (plan.layout != epcclRankMajor && plan.topk > 1 && sms > kFewSms) return false;
+  if (plan.layout != epcclRankMajor && plan.topk > 1 && !hasFewSms(comm, call.common)) return false;
   const int64_t tableBytes = (32 << 10) + int64_t{comm.map.ranks} * (160 + 20 * plan.localExperts);
   return call.registeredRows.exists() && (call.scaleCount == 0 || call.registeredScales.exists()) &&
          call.common.half == Half::kWhole && call.inRowBytes != 0 && plan.topk <= kWarpLanes &&
          tableBytes + kMaxRecordBytes <= comm.sharedBytes &&
          call.in.tokens <= ManifestMap::make(comm.map, plan.topk, plan.localExperts).maxTokens;
+}
+
+// Rank-major rows are already sums, which every kernel can read in place.
+bool suitsZeroCopy(const DeviceComm& comm, const CombineCall& call) {
+  constexpr int kFewestSlots = 4;  // or a warp has too few loads in flight to cover a link's latency
+  const PlanView& plan = call.plan;
+  return plan.layout != epcclRankMajor && hasFewSms(comm, call.common) && plan.topk >= kFewestSlots &&
+         call.registeredRows.exists() && call.common.half == Half::kWhole && call.rowBytes != 0 &&
+         plan.topk <= kWarpLanes &&
+         combineManifestBytes(comm.map.ranks, plan.maxRecvTokens, plan.topk) <= comm.map.bankBytes;
 }
 
 // `largest` is the call with the batch for which there is room.
@@ -185,6 +210,7 @@ KernelId chooseKernel(const DeviceComm& comm, const DispatchCall& call) {
 KernelId chooseKernel(const DeviceComm& comm, const CombineCall& call) {
   return firstWith(needsOf(comm) | needsOf(call), [&](Algorithm algorithm) {
     return algorithm == Algorithm::kPipelinedCombine ||
+           (algorithm == Algorithm::kZeroCopyCombine && suitsZeroCopy(comm, call)) ||
            (algorithm == Algorithm::kPushCombine && suitsPush(comm, call)) ||
            (algorithm == Algorithm::kOneShotCombine && suitsOneShot(comm, call));
   });

@@ -30,6 +30,7 @@ enum class Algorithm : uint8_t {
   kOneShotDispatch,
   kOneShotCombine,
   kZeroCopyDispatch,
+  kZeroCopyCombine,
   kPipelinedDispatch,
   kPipelinedCombine,
   kPipelinedAllToAll
@@ -59,6 +60,7 @@ inline constexpr Kernel kKernels[] = {
     {"one_shot_combine", Algorithm::kOneShotCombine, 0},
     {"one_shot_combine_weights", Algorithm::kOneShotCombine, kRareWeights},
     {"one_shot_combine_general", Algorithm::kOneShotCombine, kAnyNode | kNetwork | kRareWeights},
+    {"zero_copy_combine", Algorithm::kZeroCopyCombine, kWide},
     {"pipelined_combine", Algorithm::kPipelinedCombine, 0},
     {"pipelined_combine_weights", Algorithm::kPipelinedCombine, kRareWeights},
     {"pipelined_combine_options", Algorithm::kPipelinedCombine, kRowOptions},

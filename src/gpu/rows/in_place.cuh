@@ -41,13 +41,13 @@ class InPlaceRows {
   }
 
   // All threads of all blocks.
-  __device__ __forceinline__ void offer() const {
+  __device__ __forceinline__ void offer(uint32_t lowField = 0) const {
     if (call_.common.half == Half::kSecond || blockIdx.x != 0) return;
     if (areOffered()) fenceSystem();  // peers may read the rows as soon as they have the header
     sendHeaders<Channel>(channel_, 0, [&](int reader) {
       if (!areReadBy(reader)) {
         const uint32_t items = spansNodes(step_) ? rows_.leadTo(reader) + channel_.relayedItems(reader) : 0;
-        return ReaderFields{rows_.leadTokensTo(reader), 0, items};
+        return ReaderFields{rows_.leadTokensTo(reader), lowField, items};
       }
       const int32_t first = rows_.firstPairOf(reader);
       const uint64_t rows = reader == step_.rank() ? reinterpret_cast<uint64_t>(call_.in.rows)
@@ -67,7 +67,7 @@ class InPlaceRows {
       if (rows_.takesTokenWeights()) rows_.takeLead(peer, value);
       return false;
     }
-    if (field == kFieldLow) value &= ~kPushedMask;
+    if (field == kFieldLow) value &= ~(kPushedMask | kZeroCopy);
     takeWideField(&tables_.rows[peer], field, value);
     return value != 0 && peer != step_.rank();
   }

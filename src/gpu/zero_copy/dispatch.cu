@@ -7,7 +7,7 @@
 // If any rank takes no part, or declines, all rows take the pipeline after step 1. That rank's rows would
 // take as long as a whole staged call in any case, and could only start once the others had been written.
 //
-// A peer writes into our output only between our Phase::kOpen and its Phase::kWritten, which we wait for.
+// A peer writes into our output only between our Phase::kOpen and its Phase::kDone, which we wait for.
 #include "gpu/channel/zero_copy.cuh"
 #include "gpu/launch/instances.cuh"
 #include "gpu/pipelined/dispatch.cuh"
@@ -223,7 +223,7 @@ __device__ __forceinline__ void dispatch(StepContext& step, const ZeroCopyParams
   const Worker writer = Worker::of(warpId(), params.writers);
   FanOut fanOut(step, call, pipeline.stageOf(writes ? warpId() : 0), params.full[warpId()]);
   if (writes) zeroCopy.write(writer, fanOut);
-  if (!channel.reach(Phase::kWritten)) return;
+  if (!channel.reach(Phase::kDone)) return;
   if (writes && !layout.isRankMajor()) zeroCopy.copyToOtherExperts(writer, fanOut);
   dispatcher.finish();
 }

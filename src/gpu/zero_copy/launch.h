@@ -1,4 +1,4 @@
-// The zero-copy dispatch, as the host sees it.
+// The zero-copy kernels, as the host sees them.
 #pragma once
 
 #include "gpu/launch/device_comm.h"
@@ -7,6 +7,8 @@
 namespace epccl::gpu {
 
 void preloadZeroCopyDispatch(uint32_t sharedBytes);
+void preloadZeroCopyCombine(uint32_t sharedBytes);
+void launchZeroCopy(KernelId kernel, const DeviceComm& comm, const CombineCall& call, const Launch& where);
 void launchZeroCopy(KernelId kernel, const DeviceComm& comm, const DispatchCall& call, const Launch& where);
 
 }  // namespace epccl::gpu

@@ -1,0 +1,201 @@
+// The work of a pipelined combine (combine.cu), to which a zero-copy one may also fall back.
+#pragma once
+
+#include "gpu/pipelined/combine_relay.cuh"
+#include "gpu/rows/in_place.cuh"
+#include "gpu/step/step.cuh"
+
+namespace epccl::gpu {
+
+struct CombineParams {
+  StepParams step;
+  Pipeline::Params pipeline;
+  CombineCall call;
+  CombineRows::Tables rows;
+  InPlaceRows::Tables inPlace;
+
+  // Last, since the stages take what is left of the arena.
+  void place(const DeviceComm& comm, const CombineCall& given, SharedArena& arena) {
+    constexpr int kSenderWarps = 5;
+    const Tiling& tiling = given.common.tiling;
+    call = given;
+    step = StepParams::make(comm, tiling, arena);
+    pipeline.place(step.comm, kSenderWarps, arena);
+    rows.place(comm.map, call.plan, arena);
+    inPlace.place(comm.map, arena);
+    pipeline.placeStages(tiling.tileBytes, tiling.tileBytes, 1, arena);
+  }
+};
+
+class Combiner {
+ public:
+  __device__ Combiner(const CombineChannel& channel, const Pipeline& pipeline, const CombineCall& call,
+                      const CombineRows& rows, const InPlaceRows& inPlace)
+      : step_(channel.step()),
+        channel_(channel),
+        pipeline_(pipeline),
+        call_(call),
+        tiling_(call.common.tiling),
+        rows_(rows),
+        inPlace_(inPlace) {}
+
+  __device__ __forceinline__ void send(Worker worker) const {
+    const Half half = call_.common.half;
+    const auto atOnce = [&](int source) { return rows_.stagedAtOnce(channel_.depth(source)); };
+    pipeline_.cursors(worker).drain(
+        step_, false, [&](int source) { return firstStaged(half, atOnce(source)); },
+        [&](int source) {
+          const uint32_t items = channel_.itemsFor(source, rows_.pairsFrom(source));
+          return inPlace_.areReadBy(source) ? 0 : endStaged(half, atOnce(source), items);
+        },
+        [&](int source, uint32_t item) { return channel_.reserve(source, rows_.leadTo(source) + item); },
+        [&](uint32_t lanes, int source, uint32_t item) {
+          int32_t pair = 0;
+          lanes = channel_.findPairs(lanes, source, item, rows_.firstPairOf(source),
+                                     rows_.firstPairOf(source + 1), pair);
+          forEachLane(lanes, [&](int lane) {
+            stage(fromLane(source, lane), fromLane(item, lane), fromLane(pair, lane));
+          });
+        });
+  }
+
+  __device__ __forceinline__ void read(Readers readers, bool hasHeaders) const {
+    if (!hasHeaders && !inPlace_.learnOffers(readers)) return;
+    const Worker worker = pipeline_.workerOf(readers);
+    if (pipeline_.isRelay(readers)) return CombineRelay(channel_, pipeline_, rows_).run(worker);
+    const uint32_t items = step_.state().plan.tokens * tiling_.tiles;
+    RowCounts counts;
+    for (uint32_t item = worker.index; item < items; item += worker.count) {
+      if (!collect(item / step_.byTiles(), item % step_.byTiles(), counts)) break;
+    }
+    channel_.publish(counts);
+  }
+
+  __device__ __forceinline__ void consume() const {
+    withFloats(call_.in.type, [&]<class Row>(Row) {
+      pipeline_.withConsumers([&](Team team) { addTerms<Row>(pipeline_, team); });
+    });
+  }
+
+ private:
+  // The rows that stream through the L2 push the plan out of it, and a cell would wait for memory twice.
+  static constexpr uint32_t kPrefetchDistance = 96;
+  __device__ __forceinline__ void prefetchFor(uint32_t pair) const {
+    if (pair >= static_cast<uint32_t>(call_.plan.maxRecvTokens) || laneId() != 0) return;
+    prefetchLine(call_.plan.recvRows + pair * topk());
+    if (rows_.hasFlag(EPCCL_WEIGHTED)) prefetchLine(call_.plan.recvWeights + pair * topk());
+    if (rows_.carriesGrads() && call_.plan.layout == epcclRankMajor &&
+        pair < static_cast<uint32_t>(step_.state().plan.keptTokens))
+      prefetchLine(call_.in.weightGrads + pair * topk());
+  }
+
+  static constexpr int kBiasRound = 0;
+  static constexpr int kFirstSlotRound = 1;
+
+  __device__ int topk() const { return call_.plan.topk; }
+  __device__ uint32_t firstItemOf(const CombineChannel::Sum& sum) const {
+    return (sum.sender >= 0 ? rows_.leadFrom(sum.sender) : 0) + sum.index * tiling_.tiles;
+  }
+
+  // Queues the sum of our rows for one tile of one of `source`'s tokens.
+  __device__ __forceinline__ void stage(int source, uint32_t item, int32_t pair) const {
+    const uint32_t tile = item % step_.byTiles();
+    const uint32_t ringItem = rows_.leadTo(source) + item;
+    const bool rankMajor = call_.plan.layout == epcclRankMajor;
+    const bool weightsRow = rows_.weightsPairs();
+    const auto* rows = static_cast<const std::byte*>(call_.in.rows);
+    std::byte* record = channel_.outbound(source, ringItem);
+    prefetchFor(pair + kPrefetchDistance);
+    Terms terms;
+    bool hasRow = false;
+    bool hasWeights = true;
+    float rowWeight = weightsRow ? -0.0F : 1.0F;
+    step_.forEachRound(topk(), [&](int round, int slot) {
+      CombineRows::Slot ours = rows_.slotOf(pair, slot);
+      if (rows_.takesTokenWeights()) hasWeights &= rows_.awaitWeight(source, pair, slot, ours);
+      if (rows_.carriesGrads() && tile == 0 && slot < topk()) {
+        reinterpret_cast<float*>(record)[slot] =
+            ours.row >= 0
+                ? call_.in.weightGrads[rankMajor ? static_cast<uint32_t>(pair) * topk() + slot : ours.row]
+                : 0.0F;
+      }
+      if (!rankMajor)
+        return terms.add(kFirstSlotRound + round, ours.row >= 0,
+                         {rows + rows_.offsetOf(ours.row, tile), ours.weight});
+      // One row stands for all its slots.
+      const uint32_t lanes = ballot(ours.row >= 0);
+      hasRow |= lanes != 0;
+      if (weightsRow) forEachLane(lanes, [&](int lane) { rowWeight += fromLane(ours.weight, lane); });
+    });
+    if (!hasWeights) return;
+    if (hasRow) terms.add(kFirstSlotRound, laneId() == 0, {rows + rows_.offsetOf(pair, tile), rowWeight});
+    terms.pushForRing(pipeline_, blankJob(0, rows_.bytesOf(tile), rows_.zeros(), record + tiling_.dataOffset),
+                      channel_.commit(source, ringItem));
+  }
+
+  // Queues the final sum for one tile of one of our tokens.
+  __device__ __forceinline__ bool collect(uint32_t token, uint32_t tile, RowCounts& counts) const {
+    if (token + kPrefetchDistance < static_cast<uint32_t>(step_.state().plan.tokens) && laneId() == 0)
+      prefetchLine(call_.plan.routes + (token + kPrefetchDistance) * topk());
+    const uint64_t offset = rows_.offsetOf(token, tile);
+    const Job blank = blankJob(kJobReads, rows_.bytesOf(tile), rows_.zeros(),
+                               static_cast<std::byte*>(call_.out.rows) + offset);
+    Terms terms;
+    const auto* bias =
+        static_cast<const std::byte*>(laneId() == 0 ? call_.out.biases[0] : call_.out.biases[1]);
+    const bool addsBias = laneId() < 2 && bias != nullptr;
+    if (step_.has(kRowOptions)) terms.add(kBiasRound, addsBias, {addsBias ? bias + offset : nullptr});
+
+    CombineChannel::Sum sums[kSlotRounds] = {};
+    bool arrived = true;
+    step_.forEachRound(topk(), [&](int round, int slot) {
+      const SlotRoute route =
+          slot < topk() ? call_.plan.routes[token * topk() + slot] : SlotRoute{kUnrouted, 0, 0, 0};
+      const CombineChannel::Sum sum = sums[round] = channel_.sumOf(route, token, slot, rows_.carriesGrads());
+      const uint32_t item = firstItemOf(sum) + tile;
+      const bool staged = sum.isLast && !inPlace_.areOfferedBy(sum.sender);
+      arrived = arrived && await(step_, staged, sum.sender, [&] { return channel_.poll(sum.sender, item); });
+
+      Terms::Term term{nullptr};
+      const bool hasTerm = sum.isLast && !channel_.goesWithout(sum.sender);
+      if (hasTerm && staged) {
+        term = {channel_.inbound(sum.sender, item) + tiling_.dataOffset, 1.0F,
+                channel_.release(sum.sender, item), item};
+      } else if (hasTerm) {
+        term.from = inPlace_.tileOf(route, tile);
+      }
+      channel_.count(counts, sum.sender, term.from != nullptr && tile == 0);
+      if (term.from == nullptr) term.from = rows_.zeros();
+      terms.add(kFirstSlotRound + round, sum.isLast, term);
+    });
+    if (!arrived) return false;
+
+    if (step_.has(kRowOptions) && call_.out.weightGrads != nullptr && tile == 0) collectGrads(token, sums);
+    terms.push(pipeline_, blank, kJobLast);
+    return true;
+  }
+
+  // They precede the first tile of each sum.
+  __device__ __forceinline__ void collectGrads(uint32_t token, const CombineChannel::Sum* sums) const {
+    step_.forEachRound(topk(), [&](int round, int slot) {
+      if (slot >= topk()) return;
+      const CombineChannel::Sum& sum = sums[round];
+      float grad = 0.0F;
+      if (sum.sender >= 0 && !channel_.goesWithout(sum.sender)) {
+        const std::byte* record = channel_.inbound(sum.sender, firstItemOf(sum));
+        grad = loadRelaxed(reinterpret_cast<const float*>(record) + slot);
+      }
+      call_.out.weightGrads[token * topk() + slot] = grad;
+    });
+  }
+
+  const StepContext& step_;
+  const CombineChannel& channel_;
+  const Pipeline& pipeline_;
+  const CombineCall& call_;
+  const Tiling& tiling_;
+  const CombineRows& rows_;
+  const InPlaceRows& inPlace_;
+};
+
+}  // namespace epccl::gpu
