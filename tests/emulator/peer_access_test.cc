@@ -39,15 +39,19 @@ class Machines : public EngineTest {
 EPCCL_SUITE_ON(Machines, Gpu, epcclDeviceCuda);
 
 TEST_P(Machines, TheDefaultSmBudgetFollowsTheLinks) {
-  run({.ranks = 2}, [](Rank& rank) {
-    const epcclUniqueId id = rank.newId();
-    epcclComm_t comm = nullptr;
-    epcclCommInfo_t info = EPCCL_COMM_INFO_INITIALIZER;
-    rank.quietly([&] { REQUIRE_OK(epcclCommInitRank(&comm, rank.ranks, id, rank.id, nullptr, nullptr)); });
-    REQUIRE_OK(epcclCommGetInfo(comm, &info));
-    rank.quietly([&] { REQUIRE_OK(epcclCommDestroy(comm)); });
-    REQUIRE_EQ(info.sms, 12);  // and not the 24 for links that are unknown
-  });
+  const auto expect = [](int sms, std::map<std::string, std::string> environment) {
+    run({.ranks = 2, .environment = std::move(environment)}, [=](Rank& rank) {
+      const epcclUniqueId id = rank.newId();
+      epcclComm_t comm = nullptr;
+      epcclCommInfo_t info = EPCCL_COMM_INFO_INITIALIZER;
+      rank.quietly([&] { REQUIRE_OK(epcclCommInitRank(&comm, rank.ranks, id, rank.id, nullptr, nullptr)); });
+      REQUIRE_OK(epcclCommGetInfo(comm, &info));
+      rank.quietly([&] { REQUIRE_OK(epcclCommDestroy(comm)); });
+      REQUIRE_EQ(info.sms, sms);
+    });
+  };
+  expect(12, {});
+  expect(24, {{"EPCCL_TEST_EMULATED_LINK_ERROR", "4"}});  // no permission
 }
 
 auto throughHost(const std::string& why) {
