@@ -403,6 +403,72 @@ ncclResult_t epcclCountIds(const void* ids, ncclDataType_t idType, int64_t token
                            int32_t* expertSlots, int32_t* rankTokens, uint8_t* tokenInRank, epcclComm_t comm,
                            cudaStream_t stream);
 
+/* ---- Balancing. A rank has L places for the experts that it owns, then S spare ones for replicas. Place i
+ * of rank r is numbered r * (L + S) + i, and a plan with `experts` = R * (L + S) takes places as its ids.
+ * These calls can be captured, and all but epcclReroute are collective. A bad entry of a table is reported
+ * and counts as -1, as does the higher of two experts in one place. An ownerless expert is unrouted. ---- */
+
+typedef struct {
+  size_t size;
+  int experts;      /* [agreed] E */
+  int localExperts; /* [agreed] L; 0: E / R, rounded up */
+  int spares;       /* [agreed] S; R * (L + S) is at most EPCCL_MAX_EXPERTS */
+  int sms;          /* SM budget; 0: the communicator's */
+  /* [agreed] content; optional [E]: the owners, as in a dispatch with L places a rank. */
+  const int32_t* placement;
+  int32_t* table;  /* [agreed] content; [R, S]: the expert in each spare place, or -1 */
+  int32_t* quotas; /* optional [R, L + S]: each place's part of its expert's rows */
+} epcclReplicas_t;
+#define EPCCL_REPLICAS_INITIALIZER \
+  { sizeof(epcclReplicas_t), 0, 0, 0, 0, NULL, NULL, NULL }
+
+typedef struct {
+  size_t size;
+  int64_t tokens;              /* T */
+  const int32_t* deviceTokens; /* as in dispatch */
+  const void* ids;             /* [T, K] experts; -1 is unrouted */
+  ncclDataType_t idType;       /* ncclInt32 or ncclInt64, for `ids` and `places` */
+  int topk;                    /* K */
+  void* places;                /* [T, K], written: where each slot goes, or -1 */
+  int64_t* load;               /* optional [E], added to: this rank's slots for each expert */
+} epcclSlots_t;
+#define EPCCL_SLOTS_INITIALIZER \
+  { sizeof(epcclSlots_t), 0, NULL, NULL, ncclInt64, 0, NULL, NULL }
+
+/* Chooses replicas, within each node, for all ranks' slots of this step, and writes the table, the quotas and
+ * the places. An expert's slots, ordered by (rank, token, slot), fill its owner's quota and then its
+ * replicas' in the table's order. Only with masking is the table read first: replicas of a lost rank's
+ * experts stay. */
+ncclResult_t epcclBalance(const epcclReplicas_t* replicas, const epcclSlots_t* slots, epcclComm_t comm,
+                          cudaStream_t stream);
+
+/* Updates the table, across nodes too, for the sum of all ranks' `load` ([E] in memory), and writes the
+ * quotas. It changes few entries, and none if the table still serves. */
+ncclResult_t epcclRebalance(const epcclReplicas_t* replicas, const int64_t* load, epcclComm_t comm,
+                            cudaStream_t stream);
+
+/* Local: writes the places for a given table. An expert's slots are split in proportion to the quotas, or
+ * evenly if it has none. As far as that allows they stay in this rank's node. They avoid masked ranks. */
+ncclResult_t epcclReroute(const epcclReplicas_t* replicas, const epcclSlots_t* slots, epcclComm_t comm,
+                          cudaStream_t stream);
+
+typedef struct {
+  void* owned;         /* [L, count] */
+  void* spare;         /* [S, count]; in epcclMemAlloc memory, the GPUs of a node reach it without staging */
+  int64_t count;       /* [agreed] elements an expert */
+  ncclDataType_t type; /* [agreed] */
+} epcclExpertTensor_t;
+
+/* Copies each tensor from the owners to the table's replicas. `held` ([agreed] content) is NULL, or a
+ * table of what the spare places hold already, which is not copied again. */
+ncclResult_t epcclCopyToReplicas(const epcclReplicas_t* replicas, const int32_t* held,
+                                 const epcclExpertTensor_t* tensors, int tensorCount, epcclComm_t comm,
+                                 cudaStream_t stream);
+
+/* Adds each replica to its owner, in the table's order, rounding after each. It takes combine's types. */
+ncclResult_t epcclAddFromReplicas(const epcclReplicas_t* replicas, const epcclExpertTensor_t* tensors,
+                                  int tensorCount, epcclComm_t comm, cudaStream_t stream);
+
 #ifdef __cplusplus
 }
 #endif

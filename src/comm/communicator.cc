@@ -5,6 +5,7 @@
 #include "bootstrap/root.h"
 #include "comm/fixtures.h"
 #include "nccl/owned.h"
+#include "protocol/balancing/calls.h"
 
 namespace epccl::comm {
 
@@ -43,6 +44,23 @@ void Communicator::checkProcess() const {
 
 void Communicator::allToAll(const AllToAllCall& call, cudaStream_t stream) {
   launch(call, stream);
+  inFlightCalls_.start();
+  finishCall();
+}
+
+void Communicator::balance(const BalanceCall& call, cudaStream_t stream) {
+  if (call.isLocal()) {
+    engine_->run(call, stream);
+  } else {
+    launch(call, stream);
+    inFlightCalls_.start();
+  }
+  finishCall();
+}
+
+void Communicator::transfer(std::span<const ReplicaTransferCall> calls, cudaStream_t stream) {
+  if (calls.size() > 1) inFlightCalls_.finishEarly(stream);
+  for (const ReplicaTransferCall& call : calls) launch(call, stream);
   inFlightCalls_.start();
   finishCall();
 }

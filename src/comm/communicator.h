@@ -83,6 +83,8 @@ class Communicator {
     if (isSynchronous()) status_.checkFinishedCall();
   }
   void allToAll(const AllToAllCall& call, cudaStream_t stream);
+  void balance(const BalanceCall& call, cudaStream_t stream);
+  void transfer(std::span<const ReplicaTransferCall> calls, cudaStream_t stream);  // a step for each
 
   void abort();
   void* allocateRegistered(size_t bytes);  // collective

@@ -3,8 +3,7 @@
 
 #include "cpu/algorithms.h"
 #include "cpu/channel/cursors.h"
-#include "cpu/channel/peer_memory.h"
-#include "cpu/channel/proxy.h"
+#include "cpu/channel/direct.h"
 #include "cpu/simd/row_kernels.h"
 #include "cpu/step/header_exchange.h"
 
@@ -59,12 +58,6 @@ class Parts {
   std::vector<int64_t> offsets_;
   uint32_t tileBytes_;
 };
-
-Ring ringBetween(const Step& step, int writer, int reader) {
-  if (step.isRemote(reader)) return outboundRing(step, reader, step.link(reader).viaShare);
-  if (step.isRemote(writer)) return inboundRing(step, writer, step.link(writer).relayShare);
-  return pairRing(step, writer, reader);
-}
 
 }  // namespace
 

@@ -56,6 +56,13 @@ class CpuEngine final : public Engine {
   void run(const AllToAllCall& call, cudaStream_t /*stream*/) override {
     Step::run(peers_, call.common, nullptr, [&](Step& step) { runAllToAll(step, call); });
   }
+  void run(const BalanceCall& call, cudaStream_t /*stream*/) override {
+    if (call.isLocal()) return reroute(peers_, call);
+    Step::run(peers_, call.common, nullptr, [&](Step& step) { runBalance(step, call); });
+  }
+  void run(const ReplicaTransferCall& call, cudaStream_t /*stream*/) override {
+    Step::run(peers_, call.common, nullptr, [&](Step& step) { runReplicaTransfer(step, call); });
+  }
   void setMask(int rank, bool masked, cudaStream_t /*stream*/) override {
     for (int peer = 0; peer < peers_.map.ranks; ++peer) {
       if (peer == peers_.rank || (rank >= 0 && peer != rank)) continue;

@@ -19,6 +19,9 @@
 
 namespace epccl {
 
+struct BalanceCall;
+struct ReplicaTransferCall;
+
 // An address that is set aside but has no memory, which a graph that allocates may yet give it.
 struct UnmappedError : Error {
   using Error::Error;
@@ -61,6 +64,8 @@ class Engine {
   virtual void run(const DispatchCall& call, cudaStream_t stream) = 0;
   virtual void run(const CombineCall& call, cudaStream_t stream) = 0;
   virtual void run(const AllToAllCall& call, cudaStream_t stream) = 0;
+  virtual void run(const BalanceCall& call, cudaStream_t stream) = 0;
+  virtual void run(const ReplicaTransferCall& call, cudaStream_t stream) = 0;
   virtual void follow(cudaStream_t /*stream*/) {}  // orders the stream after the calls made so far
   // Masking, in stream order. Rank -1 is all other ranks, and kMaskEvicted stays. `mask` gets 0 or 1 a rank.
   virtual void setMask(int rank, bool masked, cudaStream_t stream) = 0;

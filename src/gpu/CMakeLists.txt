@@ -5,8 +5,8 @@ target_link_libraries(epccl_gpu_host PRIVATE epccl_headers)
 
 set(kernels launch/loaded_code.cu launch/word_copy.cu
             one_shot/combine.cu one_shot/dispatch.cu pipelined/all_to_all.cu pipelined/combine.cu
-            pipelined/dispatch.cu push/combine.cu push/dispatch.cu routing/id_counts.cu step/masks.cu
-            zero_copy/combine.cu zero_copy/dispatch.cu)
+            pipelined/dispatch.cu push/combine.cu push/dispatch.cu routing/balance.cu routing/id_counts.cu
+            rows/replica_transfer.cu step/masks.cu zero_copy/combine.cu zero_copy/dispatch.cu)
 list(TRANSFORM kernels PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/")
 set_property(GLOBAL PROPERTY EPCCL_KERNELS ${kernels})
 

@@ -13,6 +13,7 @@
 #include "gpu/launch/choice.h"
 #include "gpu/launch/loaded_code.h"
 #include "gpu/launch/word_copy.h"
+#include "gpu/routing/balance.h"
 #include "gpu/routing/id_counts.h"
 #include "gpu/runtime/call_chain.h"
 #include "gpu/runtime/check.h"
@@ -86,7 +87,7 @@ class GpuEngine final : public Engine {
 
     std::vector<std::byte*> workspaces(wiring.workspaces.begin(), wiring.workspaces.end());
     std::ranges::replace(workspaces, nullptr, wiring.proxy.signals);
-    constexpr size_t kTableBytesARank = sizeof(std::byte*) + kNetPaths * sizeof(Link) + sizeof(int32_t);
+    constexpr size_t kTableBytesARank = sizeof(std::byte*) + kNetPaths * sizeof(Link) + 2 * sizeof(int32_t);
     if (!tables_) tables_ = allocator_.allocatePages(wiring.map.ranks * kTableBytesARank);
     tableBytes_ = 0;
     comm_.map = wiring.map;
@@ -103,6 +104,15 @@ class GpuEngine final : public Engine {
   void run(const DispatchCall& call, cudaStream_t stream) override { enqueue(call, stream); }
   void run(const CombineCall& call, cudaStream_t stream) override { enqueue(call, stream); }
   void run(const AllToAllCall& call, cudaStream_t stream) override { enqueue(call, stream); }
+  void run(const ReplicaTransferCall& call, cudaStream_t stream) override { enqueue(call, stream); }
+
+  void run(const BalanceCall& given, cudaStream_t stream) override {
+    BalanceCall call = given;
+    call.nodeOfRank = nodeOfRank_;
+    if (!call.isLocal()) return enqueue(call, stream);
+    const ContextScope scope(device_->context());
+    chain_->append(stream, [&] { launchReroute(comm_, call, stream); });  // behind changes of the mask
+  }
 
   void follow(cudaStream_t stream) override {
     const ContextScope scope(device_->context());
@@ -141,10 +151,13 @@ class GpuEngine final : public Engine {
       for (int peer = 0; peer < topology.ranks(); ++peer)
         links.push_back(topology.link(comm_.rank, peer, path));
     }
+    std::vector<int32_t> nodes(topology.ranks());
+    for (int peer = 0; peer < topology.ranks(); ++peer) nodes[peer] = topology.nodeOf(peer);
     const std::span group = topology.groupOf(comm_.rank, NetPath::kRelay);
     comm_.proxySignals = proxy.signals;
     comm_.linkRings = proxy.rings;
     comm_.links = upload(links);
+    nodeOfRank_ = upload(nodes);
     comm_.group = upload(std::vector<int32_t>(group.begin(), group.end()));
     comm_.groupRanks = static_cast<int32_t>(group.size());
     comm_.member = topology.memberIndex(comm_.rank, NetPath::kRelay);
@@ -172,6 +185,7 @@ class GpuEngine final : public Engine {
   std::optional<CallChain> chain_;  // made and destroyed in the GPU's context
   std::unique_ptr<Memory> tables_;  // each keeps its place, which captured graphs know
   size_t tableBytes_ = 0;
+  const int32_t* nodeOfRank_ = nullptr;
   std::function<void()> wakeProxy_;
   DeviceComm comm_{};
   std::atomic<const char*> latestKernel_ = "";

@@ -5,7 +5,9 @@
 #include "gpu/one_shot/launch.h"
 #include "gpu/pipelined/launch.h"
 #include "gpu/push/launch.h"
+#include "gpu/routing/balance.h"
 #include "gpu/routing/id_counts.h"
+#include "gpu/rows/replica_transfer.h"
 #include "gpu/step/masks.h"
 #include "gpu/zero_copy/launch.h"
 
@@ -21,6 +23,8 @@ void preloadKernels(uint32_t sharedBytes) {
   preloadPipelinedDispatch(sharedBytes);
   preloadPipelinedCombine(sharedBytes);
   preloadPipelinedAllToAll(sharedBytes);
+  preloadBalance(sharedBytes);
+  preloadReplicaTransfer(sharedBytes);
   preloadMaskKernel();
   preloadIdCountsKernel();
   loadedCodeHasTma();  // which has a kernel too
@@ -47,6 +51,14 @@ void launch(KernelId kernel, const DeviceComm& comm, const CombineCall& call, co
 
 void launch(KernelId kernel, const DeviceComm& comm, const AllToAllCall& call, const Launch& where) {
   launchPipelined(kernel, comm, call, where);
+}
+
+void launch(KernelId kernel, const DeviceComm& comm, const BalanceCall& call, const Launch& where) {
+  launchBalance(kernel, comm, call, where);
+}
+
+void launch(KernelId kernel, const DeviceComm& comm, const ReplicaTransferCall& call, const Launch& where) {
+  launchReplicaTransfer(kernel, comm, call, where);
 }
 
 }  // namespace epccl::gpu

@@ -3,6 +3,7 @@
 
 #include "gpu/launch/device_comm.h"
 #include "gpu/launch/kernel_table.h"
+#include "protocol/balancing/calls.h"
 
 namespace epccl::gpu {
 
@@ -13,5 +14,7 @@ void preloadKernels(uint32_t sharedBytes);
 void launch(KernelId kernel, const DeviceComm& comm, const DispatchCall& call, const Launch& where);
 void launch(KernelId kernel, const DeviceComm& comm, const CombineCall& call, const Launch& where);
 void launch(KernelId kernel, const DeviceComm& comm, const AllToAllCall& call, const Launch& where);
+void launch(KernelId kernel, const DeviceComm& comm, const BalanceCall& call, const Launch& where);
+void launch(KernelId kernel, const DeviceComm& comm, const ReplicaTransferCall& call, const Launch& where);
 
 }  // namespace epccl::gpu

@@ -15,11 +15,22 @@ std::string nameOf(const std::array<const char*, N>& names, uint64_t index) {
 
 constexpr std::array kOperations{"route", "dispatch", "combine", "all-to-all"};
 
+constexpr std::array kBalancingCalls{"epcclAllToAllv", "epcclBalance", "epcclRebalance",
+                                     "epcclCopyToReplicas", "epcclAddFromReplicas"};
+
+std::string both(const char* name, const auto& here, const auto& there) {
+  return fmt::format("{}: {} here, {} there", name, here, there);
+}
+
 // One header word may hold several arguments; this names the one that differs.
-std::string difference(int64_t field, uint32_t ours, uint32_t theirs) {
-  const auto both = [](const char* name, const auto& here, const auto& there) {
-    return fmt::format("{}: {} here, {} there", name, here, there);
-  };
+std::string difference(Operation operation, int64_t field, uint32_t ours, uint32_t theirs) {
+  if (operation == Operation::kAllToAllv) {
+    if (field == kFieldFlags)
+      return both("the call", nameOf(kBalancingCalls, ours), nameOf(kBalancingCalls, theirs));
+    if (field == kFieldHidden) return both("a tensor's count", ours, theirs);
+    if (field == kFieldScaleCount) return both("tensorCount", ours, theirs);
+    if (field == kFieldTopk) return both("spares", ours, theirs);
+  }
   switch (field) {
     case kFieldOperation:
       return both("the operation", nameOf(kOperations, ours), nameOf(kOperations, theirs));
@@ -62,7 +73,8 @@ Error explain(const Fault& fault) {
               fmt::format("ids[{}] is {}, which is neither an expert nor -1; it was left unrouted", b, a)};
     case FaultKind::kBadPlacement:
       return {ncclInvalidArgument,
-              fmt::format("placement[{}] is {}, which is not below ranks x localExperts", b, a)};
+              fmt::format("placement[{}] is {}, which {}", b, a,
+                          a < 0 ? "gives that expert no place" : "is not below ranks x localExperts")};
     case FaultKind::kBadTokenCount:
       return {ncclInvalidArgument,
               fmt::format("*deviceTokens is {}, not between 0 and tokens ({}); nothing was sent", a, b)};
@@ -81,13 +93,34 @@ Error explain(const Fault& fault) {
       return {
           ncclRemoteError,
           fmt::format("rank {} is gone, and part of what it sent is missing; the communicator goes on", a)};
+    case FaultKind::kBadReplica:
+      return {ncclInvalidArgument,
+              fmt::format("table[{}] is {}, which is neither an expert nor -1; it was left out", b, a)};
+    case FaultKind::kBadQuota:
+      return {ncclInvalidArgument, fmt::format("quotas[{}] is {}; it counted as 0", b, a)};
+    case FaultKind::kBadLoad:
+      return {ncclInvalidArgument,
+              fmt::format("load[{}] is {}, not between 0 and 2^40; it counted as the nearer of those", b, a)};
+    case FaultKind::kSharedPlace:
+      return {
+          ncclInvalidArgument,
+          fmt::format("placement[{}] is {}, which puts two experts in one place; this one has none", b, a)};
+    case FaultKind::kOtherTable:
+      return {
+          ncclInvalidArgument,
+          fmt::format("rank {} has another table of replicas or placement; those replicas were left out", a)};
+    case FaultKind::kReplicaLost:
+      return {
+          ncclRemoteError,
+          fmt::format("rank {} is gone, so the replica in table[{}] was not filled; set that to -1", a, b)};
     case FaultKind::kTimeout:
       return {ncclRemoteError, fmt::format("timed out after {:.3g} s waiting for {}",
                                            static_cast<double>(a) / 1e9, awaited(fault.peer))};
     case FaultKind::kMismatch: {
       const auto values = static_cast<uint64_t>(b);
-      return {ncclInvalidUsage, fmt::format("{} disagrees on {}", peer,
-                                            difference(a, values >> 32, static_cast<uint32_t>(values)))};
+      return {ncclInvalidUsage,
+              fmt::format("{} disagrees on {}", peer,
+                          difference(fault.operation, a, values >> 32, static_cast<uint32_t>(values)))};
     }
     case FaultKind::kOverlap:
       return {ncclInvalidUsage,
@@ -114,6 +147,8 @@ std::string nameCall(int rank, Operation operation, uint32_t step) {
 
 Error describe(const Fault& fault, int rank) {
   const Error what = explain(fault);
+  if (fault.peer == kNoStep)
+    return {what.code(), fmt::format("rank {}, epcclReroute: {}", rank, what.what())};
   return {what.code(), nameCall(rank, fault.operation, fault.step) + ": " + what.what()};
 }
 

@@ -22,6 +22,12 @@ enum class FaultKind : uint32_t {
   kOverflow,       // a: the demand, b: the capacity
   kPlanOverflow,   // a: pairs received, b: maxRecvTokens
   kRowsLost,       // a: the rank that an all-to-all has lost halfway
+  kBadReplica,     // a: the table's entry, b: its index
+  kBadQuota,       // a: the quota, b: the place
+  kBadLoad,        // a: the load, b: the expert
+  kSharedPlace,    // a: the place, b: the higher of its experts
+  kOtherTable,     // a: the rank whose tables differ from ours
+  kReplicaLost,    // a: the absent owner, b: the index of its replica in the table
   // Final.
   kTimeout,       // peer (-1: this rank's own blocks; or kProxyPeer); a: nanoseconds waited
   kMismatch,      // peer; a: the HeaderField, b: our value << 32 | theirs
@@ -33,6 +39,7 @@ enum class FaultKind : uint32_t {
 };
 
 inline constexpr int kProxyPeer = -2;
+inline constexpr int kNoStep = -3;  // as the peer of a fault in epcclReroute, which takes none
 
 // The first recoverable fault that some arithmetic has met, which its engine then reports.
 struct FoundFault {

@@ -8,6 +8,10 @@ namespace epccl {
 
 enum class Operation : uint32_t { kRoute, kDispatch, kCombine, kAllToAllv };
 
+// To the protocol the calls that balance are all-to-alls, with one of these as their flags. They have their
+// spare places in kFieldTopk, and their tensors' sizes and number in kFieldHidden and kFieldScaleCount.
+enum class Balancing : uint32_t { kBalance = 1, kRebalance, kCopyToReplicas, kAddFromReplicas, kReroute };
+
 enum HeaderField : int {
   // Known on the host, and equal on all ranks.
   kFieldOperation,

@@ -29,7 +29,7 @@ set(packages "${PROJECT_BINARY_DIR}/python")
 # The library is linked in and hidden, so the module is one file and cannot clash with a libepccl.so.
 nanobind_add_module(epccl_native NB_STATIC NB_SUPPRESS_WARNINGS NOMINSIZE
                     arguments.cc combine.cc comm.cc dispatch.cc id_counts.cc interrupt.cc module.cc
-                    pool.cc routing.cc transfer.cc)
+                    pool.cc replicas.cc routing.cc transfer.cc)
 target_link_libraries(epccl_native PRIVATE epccl_api epccl::cudart)
 target_link_options(epccl_native PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(epccl_native PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY "${packages}/epccl")

@@ -4,6 +4,7 @@
 #include "protocol/plan.h"
 #include "python/calls.h"
 #include "python/pool.h"
+#include "python/replicas.h"
 #include "python/sizes.h"
 
 namespace epccl::python {
@@ -231,5 +232,6 @@ NB_MODULE(_native, module) {
   bindComm(module);
   bindRouting(module);
   bindPool(module);
+  bindReplicas(module);
   bindSizes(module);
 }

@@ -22,7 +22,8 @@ function(epccl_test_on_nodes label name program)
 endfunction()
 
 set(small EPCCL_TEST_SMALL=1 EPCCL_TEST_KEEP=1)
-set(data Smoke. Property. Routing. Formats. Ordering. Split. TokenWeights. SharedMemory. Counting. AllToAllv. Sizes.)
+set(data Smoke. Property. Routing. Formats. Ordering. Split. TokenWeights. SharedMemory. Counting. AllToAllv. Sizes.
+         Balancing.RandomSteps ReplicaTransfer.Moves)
 set(own_size Smoke.OneRank Smoke.EightRanks Property.OneRank Property.ThirtyFive Formats.EverySixteenBit)
 # On the CPU these only repeat others.
 set(gpu_only Property.WithoutTma Sizes.OneLargeBatch)

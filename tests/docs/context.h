@@ -24,3 +24,6 @@ extern void *x, *y, *received, *expertOutput, *gradient;
 extern int64_t* ids;
 extern int32_t* offsets;
 extern float* weights;
+extern int32_t* table;
+extern int64_t* places;
+extern void *ownWeights, *spareWeights, *ownGradients, *spareGradients;

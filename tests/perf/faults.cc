@@ -11,6 +11,9 @@ extern "C" {
 decltype(epcclDispatch) __real_epcclDispatch;
 decltype(epcclCombine) __real_epcclCombine;
 decltype(epcclAllToAllv) __real_epcclAllToAllv;
+decltype(epcclBalance) __real_epcclBalance;
+decltype(epcclCopyToReplicas) __real_epcclCopyToReplicas;
+decltype(epcclAddFromReplicas) __real_epcclAddFromReplicas;
 decltype(epcclCommGetStats) __real_epcclCommGetStats;
 decltype(epcclCommGetAsyncError) __real_epcclCommGetAsyncError;
 }
@@ -82,6 +85,28 @@ ncclResult_t __wrap_epcclAllToAllv(const void* send, int64_t sendCapacity, const
   flipBitIf("message", receive, capacity * 2 - 1);
   flipBitIf("counts", counts);
   return result;
+}
+
+ncclResult_t __wrap_epcclBalance(const epcclReplicas_t* replicas, const epcclSlots_t* slots, epcclComm_t comm,
+                                 cudaStream_t stream) {
+  const ncclResult_t result = __real_epcclBalance(replicas, slots, comm, stream);
+  thread_local int calls = 0;
+  if (++calls > 1) flipBitIf("quotas", replicas->quotas);  // the first plan lays out the buffers
+  return result;
+}
+
+ncclResult_t __wrap_epcclCopyToReplicas(const epcclReplicas_t* replicas, const int32_t* held,
+                                        const epcclExpertTensor_t* tensors, int count, epcclComm_t comm,
+                                        cudaStream_t stream) {
+  const ncclResult_t result = __real_epcclCopyToReplicas(replicas, held, tensors, count, comm, stream);
+  flipBitIf("replica", tensors->spare);
+  return result;
+}
+
+ncclResult_t __wrap_epcclAddFromReplicas(const epcclReplicas_t* replicas, const epcclExpertTensor_t* tensors,
+                                         int count, epcclComm_t comm, cudaStream_t stream) {
+  flipBitIf("gradient", tensors->spare, 1);  // of the exponent, which no rounding hides
+  return __real_epcclAddFromReplicas(replicas, tensors, count, comm, stream);
 }
 
 }  // extern "C"

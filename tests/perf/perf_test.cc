@@ -245,6 +245,23 @@ TEST_P(Perf, ARowCrossesOnceToEachNodeOrRank) {
   }
 }
 
+TEST_P(Perf, ReplicasEvenOutSkewedRouting) {
+  const std::string skewed = "--routing skewed --hidden 16 --tokens 256 -t 8";
+  const Outcome before = perfOn(GetParam(), skewed);
+  const Outcome after = perfOn(GetParam(), skewed + " --replicas 4 --intermediate 400");
+  expectCorrect(before, 8, 3);
+  expectCorrect(after, 8, 7);
+  EXPECT_GT(before.report.at("results").back().at("imbalance"), 1.3);
+  EXPECT_LE(after.report.at("results").back().at("imbalance"), 1.05);
+  EXPECT_THAT(after.output, HasSubstr("imbalance: 1.0"));
+  expectCorrect(
+      perfOn(GetParam(),
+             fmt::format("{} -t 4 --nodes 2 --masking --layout masked --routing skewed --replicas 1 "
+                         "--intermediate 9 --tokens 0,50",
+                         kSmallMoe)),
+      4, 14);
+}
+
 TEST_P(Perf, SweepsTheAllToAll) {
   expectCorrect(perfOn(GetParam(), "-t 3 --op alltoallv --routing skewed -d int8 -b 1 -e 1M -f 32"), 3, 5);
   const Outcome outcome = perfOn(GetParam(), "-t 3 --op alltoallv -d float -b 100000 -e 100000");
@@ -347,7 +364,12 @@ TEST(PerfWaits, SingleOutADelayedRank) {
 TEST(PerfCheck, FindsOneWrongBitInAnyOutput) {
   const std::string moe = fmt::format("-t 2 {} --tokens 20", kSmallMoe);
   const std::string allToAll = "--ranks 2 --op alltoallv -b 20K -e 20K";
+  const std::string balanced =
+      "-t 2 --hidden 8 --experts 2 --topk 1 --tokens 50 --routing skewed --replicas 1 --intermediate 4";
   const std::tuple<const char*, std::string, std::vector<int>> cases[] = {
+      {"quotas", balanced, {1, 0, 1, 0, 0, 0, 1}},
+      {"replica", balanced, {0, 0, 0, 1, 0, 0, 0}},
+      {"gradient", balanced, {0, 0, 0, 0, 1, 0, 0}},
       {"first-row", moe + " --layout masked", {1, 0, 1}},
       {"last-row", moe, {1, 0, 1}},
       {"scales", moe + " --fp8", {1, 0, 1}},

@@ -6,7 +6,8 @@ endif()
 
 epccl_add_library(epccl_perf
   SOURCES all_to_all_workload.cc bare_transport.cc device.cc launchers.cc measure.cc moe_data.cc moe_workload.cc
-          nccl_exchange.cc nccl_moe.cc options.cc processes.cc rank.cc report.cc row_kernels.cu rows.cc sweep.cc waits.cc
+          nccl_exchange.cc nccl_moe.cc options.cc processes.cc rank.cc replica_work.cc report.cc row_kernels.cu rows.cc
+          sweep.cc waits.cc
   LINK epccl epccl_reference epccl_net epccl_topology epccl_protocol epccl::cudart)
 target_link_libraries(epccl_perf PRIVATE epccl::cli11 epccl::json)
 target_compile_definitions(epccl_perf PRIVATE EPCCL_BIN_TO_LIB="${EPCCL_BIN_TO_LIB}"

@@ -91,6 +91,7 @@ struct Sample {
   uint64_t wireBytes = 0;
   uint64_t wireMessages = 0;
   int64_t netBytes = 0;
+  int64_t expertRows = 0;
 };
 
 class Stopwatch {
@@ -107,6 +108,7 @@ class Stopwatch {
     sample.netRows = after.netRows - before.netRows;
     sample.wireBytes = after.wireBytes - before.wireBytes;
     sample.wireMessages = after.wireMessages - before.wireMessages;
+    if (operation_.expertRows) sample.expertRows = operation_.expertRows();
   }
 
   void check(Sample& sample) {
@@ -165,6 +167,8 @@ Measurement summarize(const std::vector<Sample>& samples, const std::vector<Rank
   double hostTime = 0;
   int64_t exchangedBytes = 0;
   int64_t wrong = 0;
+  int64_t rows = 0;
+  int64_t mostRows = 0;
   for (size_t rank = 0; rank < samples.size(); ++rank) {
     const Sample& sample = samples[rank];
     result.time = std::max(result.time, sample.time);
@@ -178,10 +182,13 @@ Measurement summarize(const std::vector<Sample>& samples, const std::vector<Rank
     hostTime = std::max(hostTime, sample.hostTime);
     exchangedBytes = std::max(exchangedBytes, sample.exchangedBytes);
     wrong += sample.wrong;
+    rows += sample.expertRows;
+    mostRows = std::max(mostRows, sample.expertRows);
   }
   const auto ranks = static_cast<double>(samples.size());
   result.algorithmBandwidth = exchangedBytes / result.time / kBytesPerMicrosecond;
   result.busBandwidth = result.algorithmBandwidth * (ranks - 1) / ranks;
+  if (rows != 0) result.imbalance = mostRows * ranks / rows;
   if (options.graphLaunches == 0) result.hostTime = hostTime;
   if (options.checks > 0) result.wrong = wrong;
   return result;

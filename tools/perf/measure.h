@@ -23,6 +23,7 @@ struct Measurement {
   uint64_t wireMessages = 0;
   int64_t netBytes = 0;               // of the rows that cross the network
   int64_t mostNetBytes = 0;           // that one rank sends
+  std::optional<double> imbalance;    // the busiest rank's rows over the mean, if it dispatches any
   std::optional<std::string> kernel;  // this rank's, of an operation that is one call
 };
 

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <numeric>
 
 #include "reference/arithmetic.h"
 #include "reference/numbers.h"
@@ -9,17 +10,6 @@
 
 namespace epccl::perf {
 namespace {
-
-reference::Routing route(int ranks, const Options& options, int64_t tokens, epcclLayout_t layout) {
-  std::vector<reference::Batch> batches;
-  batches.reserve(ranks);
-  for (int rank = 0; rank < ranks; ++rank) {
-    batches.push_back(
-        reference::makeBatch(kSeed, rank, tokens, options.experts, options.topk, options.routing));
-  }
-  return {{.ranks = ranks, .experts = options.experts, .topk = options.topk, .layout = layout},
-          std::move(batches)};
-}
 
 // Exact in float32, and different for neighbouring elements of a slot array.
 float slotGradAt(int rank, int64_t element) {
@@ -29,11 +19,9 @@ float slotGradAt(int rank, int64_t element) {
 
 }  // namespace
 
-MoeData::MoeData(Rank& rank, const Options& options, int64_t tokenCount, epcclLayout_t layout)
-    : rank_(rank),
-      device_(rank.device()),
-      options_(options),
-      routing_(route(rank.count(), options, tokenCount, layout)) {
+MoeData::MoeData(Rank& rank, const Options& options, reference::Routing routing)
+    : rank_(rank), device_(rank.device()), options_(options), routing_(std::move(routing)) {
+  const int64_t tokenCount = routing_.batch(rank.index()).tokens;
   const ncclDataType_t type = options.type.id;
   const int64_t hidden = options.hidden;
   const int64_t rows = arrivals().bufferRows;
@@ -75,10 +63,7 @@ MoeData::MoeData(Rank& rank, const Options& options, int64_t tokenCount, epcclLa
 
 Rows MoeData::allocate(bool registered, ncclDataType_t type, int64_t rows, int64_t columns) const {
   if (!registered) return allocateRows(device_, type, rows, columns);
-  const int64_t bytes = rows * columns * reference::elementBytes(type);
-  void* memory = nullptr;
-  rank_.together([&] { rank_.check(epcclMemAlloc(rank_.comm(), &memory, bytes), "epcclMemAlloc"); });
-  return {{{memory, std::bind_front(epcclMemFree, rank_.comm())}, bytes}, type, columns};
+  return {rank_.allocateRegistered(rows * columns * reference::elementBytes(type)), type, columns};
 }
 
 void MoeData::makeBias(int64_t token, void* row) const {
@@ -103,6 +88,12 @@ void MoeData::poisonDispatchOutputs() const {
 
 void MoeData::poisonResults() const {
   for (const Rows* rows : {&results, &tokenGrads}) device_.fill(rows->buffer, kPoison);
+}
+
+int64_t MoeData::countedRows() const {
+  std::vector<int32_t> counts(routing_.shape().localExperts);
+  device_.copyNow(counts.data(), expertCounts.buffer.data(), expertCounts.buffer.bytes);
+  return std::reduce(counts.begin(), counts.end(), int64_t{0});
 }
 
 int64_t MoeData::wrongInArrivals(const Rows& rows, const Expectation& expect) const {

@@ -10,13 +10,15 @@ namespace epccl::perf {
 // exactly as large as the routing needs.
 class MoeData {
  public:
-  MoeData(Rank& rank, const Options& options, int64_t tokenCount, epcclLayout_t layout);  // collective
+  MoeData(Rank& rank, const Options& options, reference::Routing routing);  // collective
 
   [[nodiscard]] const reference::Routing& routing() const { return routing_; }
   [[nodiscard]] const reference::Arrivals& arrivals() const { return routing_.arrivals(rank_.index()); }
   [[nodiscard]] bool rankMajor() const { return routing_.shape().layout == epcclRankMajor; }
   [[nodiscard]] bool quantized() const { return options_.quantize != epcclQuantizeNone; }
   [[nodiscard]] bool weighted() const { return !options_.backward && (options_.weighted || !rankMajor()); }
+
+  [[nodiscard]] int64_t countedRows() const;  // for all of its experts, by the latest dispatch
 
   void poisonDispatchOutputs() const;
   void poisonResults() const;

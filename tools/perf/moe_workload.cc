@@ -2,6 +2,7 @@
 
 #include "perf/moe_data.h"
 #include "perf/nccl_moe.h"
+#include "perf/replica_work.h"
 #include "perf/workload.h"
 #include "protocol/topology.h"
 
@@ -16,14 +17,35 @@ Operation inSequence(std::string_view name, const Operation& first, const Operat
       b();
     };
   };
+  std::vector<Traffic> traffic = first.traffic;
+  traffic.insert(traffic.end(), second.traffic.begin(), second.traffic.end());
   return {name,
           both(first.enqueue, second.enqueue),
           both(first.poisonOutputs, second.poisonOutputs),
           [a = first.countWrong, b = second.countWrong] { return a() + b(); },
           first.leastBytes + second.leastBytes,
           first.exchangedBytes + second.exchangedBytes,
-          {first.traffic.front(), second.traffic.front()},
-          first.netRows + second.netRows};
+          traffic,
+          first.netRows + second.netRows,
+          first.expertRows ? first.expertRows : second.expertRows};
+}
+
+std::vector<reference::Batch> makeBatches(int ranks, const Options& options, int64_t tokens) {
+  std::vector<reference::Batch> batches;
+  batches.reserve(ranks);
+  for (int rank = 0; rank < ranks; ++rank)
+    batches.push_back(
+        reference::makeBatch(kSeed, rank, tokens, options.experts, options.topk, options.routing));
+  return batches;
+}
+
+// With replicas, the plan's experts are their places.
+reference::Routing route(std::vector<reference::Batch> batches, const Options& options, epcclLayout_t layout,
+                         const ReplicaWork* work) {
+  reference::Shape shape{static_cast<int>(batches.size()), options.experts, options.topk, layout};
+  if (work == nullptr) return {shape, std::move(batches)};
+  shape.experts = work->replicas().places();
+  return {shape, reference::fillQuotas(work->replicas(), std::move(batches))};
 }
 
 std::vector<int64_t> scaled(std::vector<int64_t> counts, int64_t factor) {
@@ -33,13 +55,18 @@ std::vector<int64_t> scaled(std::vector<int64_t> counts, int64_t factor) {
 
 class MoeWorkload final : public Workload {
  public:
-  MoeWorkload(Rank& rank, const Options& options, int64_t tokens, epcclLayout_t layout)
-      : rank_(rank), options_(options), tokens_(tokens), data_(rank, options, tokens, layout) {
+  MoeWorkload(Rank& rank, const Options& options, const std::vector<reference::Batch>& batches,
+              epcclLayout_t layout)
+      : rank_(rank),
+        options_(options),
+        tokens_(batches.front().tokens),
+        replicas_(options.replicas != 0 ? std::make_unique<ReplicaWork>(rank, options, batches) : nullptr),
+        data_(rank, options, route(batches, options, layout, replicas_.get())) {
     epcclShape_t shape = EPCCL_SHAPE_INITIALIZER;
-    shape.experts = options.experts;
+    shape.experts = data_.routing().shape().experts;
     shape.topk = options.topk;
     shape.layout = layout;
-    shape.maxTokens = std::max(tokens, options.maxTokens);
+    shape.maxTokens = std::max(tokens_, options.maxTokens);
     shape.direct = options.direct ? 1 : 0;
     epcclPlan_t plan = nullptr;
     rank.check(epcclPlanCreate(&plan, rank.comm(), &shape), "epcclPlanCreate");
@@ -51,7 +78,16 @@ class MoeWorkload final : public Workload {
 
   std::vector<Operation> operations(int sms) override {
     if (options_.reusePlan) rank_.together(dispatchCall(sms, 0));
-    return {dispatch(sms), combine(sms), step(sms)};
+    if (!replicas_) return {dispatch(sms), combine(sms), step(sms)};
+    const Operation balance = replicas_->balance(sms, data_.ids, data_.routing().batch(rank_.index()).ids);
+    const Operation balanced = inSequence("balanced", balance, dispatch(sms));
+    return {balance,
+            dispatch(sms),
+            balanced,
+            replicas_->copyWeights(sms),
+            replicas_->addGradients(sms),
+            combine(sms),
+            inSequence("step", balanced, combine(sms))};
   }
 
   Operation baseline(NcclExchange& nccl) override {
@@ -76,7 +112,8 @@ class MoeWorkload final : public Workload {
             inputBytes() + std::ssize(data_.arrivals().rows) * rowBytes * passes,
             exchangedRows() * rowBytes,
             {{"dispatch", scaled(rowsOut_, rowBytes), scaled(rowsIn_, rowBytes)}},
-            netRows_};
+            netRows_,
+            [this] { return data_.countedRows(); }};
   }
 
   [[nodiscard]] Operation combine(int sms) const {
@@ -182,6 +219,7 @@ class MoeWorkload final : public Workload {
   Rank& rank_;
   const Options& options_;
   int64_t tokens_;
+  std::unique_ptr<ReplicaWork> replicas_;
   MoeData data_;
   std::shared_ptr<epcclPlan> plan_;
   std::vector<int64_t> rowsOut_;  // that dispatch sends over the network to each rank
@@ -193,7 +231,7 @@ class MoeWorkload final : public Workload {
 
 std::unique_ptr<Workload> makeMoeWorkload(Rank& rank, const Options& options, int64_t tokens,
                                           epcclLayout_t layout) {
-  return std::make_unique<MoeWorkload>(rank, options, tokens, layout);
+  return std::make_unique<MoeWorkload>(rank, options, makeBatches(rank.count(), options, tokens), layout);
 }
 
 }  // namespace epccl::perf

@@ -219,6 +219,10 @@ class Parser {
     add("--experts", "N", integer(options_.experts, 1, EPCCL_MAX_EXPERTS), "experts over all ranks (256)");
     add("--topk", "N", integer(options_.topk, 1, EPCCL_MAX_TOPK), "experts a token (8)");
     add("--max-tokens", "N", integer(options_.maxTokens, 1), "the plans' bound on tokens a rank (the batch)");
+    add("--replicas", "N", integer(options_.replicas, 0, EPCCL_MAX_EXPERTS),
+        "balance each step, with N spare places a rank (0)");
+    add("--intermediate", "N", integer(options_.intermediate, 1),
+        "with --replicas: an expert is 3 x N rows (2048)");
     addFlag("--reuse-plan", options_.reusePlan, "route once instead of in every dispatch");
     add("--quantize", "NAME", choice(options_.quantize, kFormats),
         "in dispatch: fp8, with a scale per 128 channels, or fp8-token");
@@ -305,7 +309,9 @@ class Parser {
       refuseTogether("--compare", {"--quantize"});
     }
     refuseTogether("--backward", {"--fp8", "--quantize", "--weighted", "--token-weights"});
-    refuseTogether("--compare", {"--backward", "--weighted", "--bias"});
+    refuseTogether("--compare", {"--backward", "--weighted", "--bias", "--replicas"});
+    if (given("--intermediate") && !given("--replicas"))
+      fail(ncclInvalidArgument, "--intermediate needs --replicas");
     if (const int64_t most = std::ranges::max(options_.tokens);
         given("--max-tokens") && most > options_.maxTokens)
       fail(ncclInvalidArgument, "--max-tokens {} is less than a batch of {} tokens", options_.maxTokens,

@@ -43,6 +43,8 @@ struct Options {
   int topk = 8;
   reference::Distribution routing = reference::Distribution::kUniform;
   int64_t maxTokens = 0;  // of the plans; 0: each one's batch
+  int replicas = 0;       // spare places a rank
+  int64_t intermediate = 2048;
   bool reusePlan = false;
   epcclQuantize_t quantize = epcclQuantizeNone;
   bool registered = false;

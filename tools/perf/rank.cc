@@ -102,6 +102,12 @@ void Rank::together(const Work& calls) {
   barrier();
 }
 
+Buffer Rank::allocateRegistered(int64_t bytes) {
+  void* memory = nullptr;
+  together([&] { check(epcclMemAlloc(comm_, &memory, bytes), "epcclMemAlloc"); });
+  return {{memory, std::bind_front(epcclMemFree, comm_)}, bytes};
+}
+
 void Rank::check(ncclResult_t result, const char* call) const {
   if (result != ncclSuccess) fail(result, "{}: {}", call, epcclGetLastError(comm_));
 }

@@ -59,6 +59,8 @@ class Rank {
   // behind another rank's waiting kernel, so those stay outside.
   void together(const Work& calls);
 
+  Buffer allocateRegistered(int64_t bytes);  // collective
+
   // Throws, with the library's message, unless `result` is success.
   void check(ncclResult_t result, const char* call) const;
 

@@ -45,6 +45,7 @@ std::string variantsOf(const Options& options) {
   add(options.direct, "direct between nodes");
   add(options.tokenWeights, "weights from the tokens");
   add(options.masking, "masking on");
+  add(options.replicas != 0, fmt::format("{} spare places a rank", options.replicas));
   add(options.maxTokens != 0, fmt::format("bound of {} tokens", options.maxTokens));
   return text;
 }
@@ -89,6 +90,7 @@ Json toJson(const Result& result) {
   json["algbw"] = measured.algorithmBandwidth;
   json["busbw"] = measured.busBandwidth;
   json["nwrong"] = orNull(measured.wrong);
+  json["imbalance"] = orNull(measured.imbalance);
   json["peer_rows"] = measured.peerRows;
   json["net_rows"] = measured.netRows;
   json["net_bytes"] = measured.netBytes;
@@ -161,6 +163,9 @@ void Report::printRow(const Result& result) const {
              decimal(measured.floor), measured.floor > 0 ? decimal(measured.time / measured.floor) : "-",
              measured.hostTime ? decimal(*measured.hostTime) : "-");
   if (rank_.onGpu() && measured.kernel) fmt::print("#   kernel: {}\n", *measured.kernel);
+  const bool showsImbalance = options_.replicas != 0 || options_.routing != reference::Distribution::kUniform;
+  if (showsImbalance && result.op == "dispatch" && measured.imbalance)
+    fmt::print("#   imbalance: {:.3f}\n", *measured.imbalance);
   printNetworkLine(result);
   if (result.nccl) {
     fmt::print("#   with NCCL over {}: {} us, {:.2f} x epccl's time, #wrong {}\n", ncclTransport_,

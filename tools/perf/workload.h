@@ -28,6 +28,7 @@ struct Operation {
   int64_t exchangedBytes = 0;           // the larger of what it sends and receives, its own share included
   std::vector<Traffic> traffic;         // of each of its calls
   int64_t netRows = 0;                  // that must cross the network, over all ranks
+  std::function<int64_t()> expertRows;  // that this rank's experts got, if it dispatches
 };
 
 // One rank's buffers for one size, and the operations on them.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "protocol/balancing/calls.h"
 #include "protocol/manifest.h"
 
 namespace epccl::gpu {
@@ -220,6 +221,18 @@ KernelId chooseKernel(const DeviceComm& comm, const CombineCall& call) {
 KernelId chooseKernel(const DeviceComm& comm, const AllToAllCall& /*call*/) {
   return firstWith(needsOf(comm) | kUnaligned,
                    [](Algorithm algorithm) { return algorithm == Algorithm::kPipelinedAllToAll; });
+}
+
+KernelId chooseKernel(const DeviceComm& comm, const BalanceCall& call) {
+  const bool outgrowsCounts = call.replicas.experts > static_cast<int>(comm.map.countsStride);
+  return firstWith(needsOf(comm) | traitIf(outgrowsCounts, kWide) |
+                       traitIf(call.kind() == Balancing::kRebalance, kRowOptions),
+                   [](Algorithm algorithm) { return algorithm == Algorithm::kBalance; });
+}
+
+KernelId chooseKernel(const DeviceComm& comm, const ReplicaTransferCall& /*call*/) {
+  return firstWith(needsOf(comm),
+                   [](Algorithm algorithm) { return algorithm == Algorithm::kReplicaTransfer; });
 }
 
 }  // namespace epccl::gpu

@@ -7,11 +7,18 @@
 #include "gpu/launch/device_comm.h"
 #include "gpu/launch/kernel_table.h"
 
+namespace epccl {
+struct BalanceCall;
+struct ReplicaTransferCall;
+}  // namespace epccl
+
 namespace epccl::gpu {
 
 KernelId chooseKernel(const DeviceComm& comm, const DispatchCall& call);
 KernelId chooseKernel(const DeviceComm& comm, const CombineCall& call);
 KernelId chooseKernel(const DeviceComm& comm, const AllToAllCall& call);
+KernelId chooseKernel(const DeviceComm& comm, const BalanceCall& call);
+KernelId chooseKernel(const DeviceComm& comm, const ReplicaTransferCall& call);
 
 // The SM budget that fills a link of so many GB/s each way, if that is known, on a GPU with `sms`.
 int automaticSms(std::optional<int> linkRate, bool hasTma, int sms);

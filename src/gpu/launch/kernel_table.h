@@ -16,7 +16,7 @@ enum Trait : uint32_t {
   kUnaligned = 1U << 3,    // rows whose addresses or sizes are not multiples of 16
   kWithoutTma = 1U << 4,   // cp.async and plain stores, as on SM80
   kRareFormats = 1U << 5,  // FP8 with one scale a token, scales under 4 bytes, or over 32 of them a strip
-  kRowOptions = 1U << 6,   // scaled rows, weight gradients, biases, weights without rows
+  kRowOptions = 1U << 6,   // scaled rows, weight gradients, biases, weights without rows; rebalancing
   kRareWeights = 1U << 7,  // a combine with weights from the tokens' ranks, or on rank-major rows
 };
 using Traits = uint32_t;
@@ -33,7 +33,9 @@ enum class Algorithm : uint8_t {
   kZeroCopyCombine,
   kPipelinedDispatch,
   kPipelinedCombine,
-  kPipelinedAllToAll
+  kPipelinedAllToAll,
+  kBalance,
+  kReplicaTransfer
 };
 
 struct Kernel {
@@ -69,6 +71,10 @@ inline constexpr Kernel kKernels[] = {
 
     {"pipelined_all_to_all", Algorithm::kPipelinedAllToAll, kUnaligned},
     {"pipelined_all_to_all_general", Algorithm::kPipelinedAllToAll, kAllTraits},
+
+    {"balance", Algorithm::kBalance, kWithoutTma},
+    {"balance_general", Algorithm::kBalance, kAllTraits},
+    {"replica_transfer", Algorithm::kReplicaTransfer, kAllTraits},
 };
 using KernelId = uint32_t;  // a row of that table
 

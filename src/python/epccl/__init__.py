@@ -18,6 +18,7 @@ from ._groups import Group
 from ._moe import combine, dispatch, redispatch
 from ._native import MAX_EXPERTS, MAX_TOPK, ArgumentError, DataError, Error, RemoteError
 from ._pool import MemoryPool
+from ._replicas import Replicas
 from ._results import Counters, Dispatched, Plan
 from ._routing import count_ids, from_routing_map
 
@@ -37,6 +38,7 @@ __all__ = [
     "MemoryPool",
     "Plan",
     "RemoteError",
+    "Replicas",
     "Stats",
     "Verdict",
     "all_to_all",

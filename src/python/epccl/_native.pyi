@@ -1,5 +1,5 @@
-# The types of module.cc, pool.cc and sizes.h. A call that gives None has found an argument unfit, and has
-# done nothing.
+# The types of module.cc, pool.cc, replicas.cc and sizes.h. A call that gives None has found an argument
+# unfit, and has done nothing.
 
 from typing import Any, TypeAlias
 
@@ -19,6 +19,7 @@ TARGET_RANK_UNIT: int
 BANKS: int
 MAX_TILE_BYTES: int
 MAX_MAILBOX_DEPTH: int
+TRANSFER_TYPES: tuple[int, int, int, int]  # bytes, then those of _checks.SUMMABLE_TYPES
 SEGMENT_FUNCTIONS: tuple[int, int]
 
 class Error(RuntimeError):
@@ -40,6 +41,13 @@ def staged_row_bytes(row_bytes: int, /) -> int: ...
 # These two also take symbolic sizes.
 def worst_capacity(layout: int, pairs: int, topk: int, local_experts: int, alignment: int, /) -> int: ...
 def scale_count(quantize: int, scale_format: int, hidden: int, /) -> int: ...
+
+# `tables` has the fields of an epcclReplicas_t, and tensors come as addresses.
+def place_slots(
+    comm: Comm, tables: tuple[int, ...], plans: bool, tokens: int, topk: int, wide: bool, /, *tensors: int
+) -> None: ...
+def rebalance(comm: Comm, tables: tuple[int, ...], load: int, /) -> None: ...
+def transfer(comm: Comm, tables: tuple[int, ...], adds: bool, held: int, pairs: list[Any], /) -> None: ...
 
 class Routing:
     def redispatch(self, payload: _Arguments, refuse_grad: bool, /) -> _Tensors | None: ...

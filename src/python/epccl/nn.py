@@ -1,5 +1,7 @@
 """An expert-parallel layer, as a module."""
 
+import copy
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -9,15 +11,19 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ._balanced import Room, Step, check_ranks_alike, make_block
 from ._checks import check_count, check_experts
 from ._communicator import Communicator, communicator
 from ._groups import Group
 from ._layer import GEMM_ALIGNMENT, grouped_matmul, run_layer
 from ._native import ArgumentError, Error
 from ._ops import Context
+from ._replicas import check_shape
 from ._results import Dispatched
 
 __all__ = ["ExpertParallel", "SwiGLU", "exclude_from_ddp"]
+
+_MATRICES = "gate_up", "down"  # of a SwiGLU
 
 
 class SwiGLU(nn.Module):
@@ -87,6 +93,22 @@ def _stack(matrices: list[Tensor]) -> Tensor:
     return _ViewAsStack.apply(*matrices)  # type: ignore[no-any-return, no-untyped-call]
 
 
+def _state_of(expert: nn.Module) -> dict[str, Tensor]:
+    return {**dict(expert.named_parameters()), **dict(expert.named_buffers())}
+
+
+def _form_of(expert: nn.Module) -> tuple[object, ...]:
+    tensors = ((name, tensor.shape, tensor.dtype) for name, tensor in _state_of(expert).items())
+    return *(type(module).__qualname__ for module in expert.modules()), *tensors
+
+
+def _with_state(expert: nn.Module, state: dict[str, Tensor]) -> Callable[[Tensor], Tensor]:
+    """A module of its own, since a checkpoint within it runs it again after the call has returned."""
+    if torch.compiler.is_compiling():  # which traces that at once
+        return functools.partial(torch.func.functional_call, expert, state)
+    return copy.deepcopy(expert, {id(tensor): state[name] for name, tensor in _state_of(expert).items()})
+
+
 def _is_plain(parameter: Tensor) -> bool:
     return type(parameter) is nn.Parameter and not parameter.is_meta
 
@@ -109,6 +131,9 @@ class ExpertParallel(nn.Module):
         average_gradients: an expert's gradient is the mean over the ranks' losses, as DDP and FSDP make that
             of every other parameter, and not their sum.
         sms: the SM budget; 0 is the communicator's.
+        replicas: spare places on each rank, in which every call puts copies of its busiest experts. Experts
+            must then differ only in the values of their parameters and buffers, and be frozen alike on all
+            ranks.
     """
 
     def __init__(
@@ -122,6 +147,7 @@ class ExpertParallel(nn.Module):
         drop_overflow: bool | Literal["fair"] = False,
         average_gradients: bool = True,
         sms: int = 0,
+        replicas: int = 0,
     ) -> None:
         super().__init__()
         self.comm = group if isinstance(group, Communicator) else communicator(group)
@@ -138,7 +164,13 @@ class ExpertParallel(nn.Module):
             and len({tuple(expert.get_parameter("down").shape) for expert in self.experts.values()}) > 1
         ):
             raise ArgumentError("make_expert gave SwiGLU experts of different sizes")
-        self._checked_ddp = False
+        self.replicas = check_count("replicas", replicas)
+        if self.replicas:
+            self._shape = check_shape(self.comm, experts, replicas, None, sms, "replicas")
+            if len({_form_of(expert) for expert in self.experts.values()}) > 1:
+                raise ArgumentError("replicas need experts of one form, but make_expert gave several")
+        self._room: Room | None = None
+        self._checked_ddp = self._checked_ranks = False
         self._lay_side_by_side()
         self.register_load_state_dict_pre_hook(_drop_other_ranks_experts)  # type: ignore[no-untyped-call]
 
@@ -147,12 +179,27 @@ class ExpertParallel(nn.Module):
 
     def _lay_side_by_side(self) -> None:
         """Experts have parameters of their own, for checkpoints, but in one block, for the GEMMs."""
-        for name in ("gate_up", "down") if self._grouped else ():
+        blocks, lacks_room = [], self.replicas and not self._lies_in_room()
+        for name in _MATRICES if self._grouped else ():
             matrices = self._matrices(name)
-            if all(map(_is_plain, matrices)) and not _are_adjacent(matrices):
+            if all(map(_is_plain, matrices)) and (lacks_room or not _are_adjacent(matrices)):
                 block = torch.stack([matrix.detach() for matrix in matrices])
-                for matrix, place in zip(matrices, block, strict=True):
+                blocks.append(make_block(block, self._shape) if self.replicas else block)
+                for matrix, place in zip(matrices, blocks[-1], strict=False):
                     matrix.data = place
+        if self.replicas and len(blocks) == len(_MATRICES):
+            self._room = Room(
+                blocks, blocks[0].new_full((self.comm.size, self.replicas), -1, dtype=torch.int32)
+            )
+
+    def _lies_in_room(self) -> bool:
+        """Otherwise it lets the room go, as when FSDP has taken the parameters."""
+        for name, block in zip(_MATRICES, self._room.blocks if self._room else (), strict=False):
+            matrices = self._matrices(name)
+            laid = all(map(_is_plain, matrices)) and _are_adjacent(matrices)
+            if not laid or matrices[0].data_ptr() != block.data_ptr():
+                self._room = None
+        return self._room is not None
 
     def _apply(self, *args: Any, **keywords: Any) -> "ExpertParallel":  # noqa: ANN401
         super()._apply(*args, **keywords)  # type: ignore[no-untyped-call]
@@ -167,13 +214,19 @@ class ExpertParallel(nn.Module):
         """Gives each token's weighted sum of its experts' outputs. `x` is [..., H], the others [..., K]."""
         if not torch.compiler.is_compiling() and not self._checked_ddp:
             self._check_ddp()
-        fixed = self.max_tokens is not None
+        fixed, experts, step = self.max_tokens is not None, self.num_experts, None
+        if self.replicas:
+            if not torch.compiler.is_compiling() and not self._checked_ranks:
+                self._check_ranks()
+            ids, step = Step.plan(self.comm, ids, self._shape)
+            experts = self.comm.size * (self._shape[1] + self.replicas)
+        run = self._run_grouped if self._grouped else self._run_each
         return run_layer(
             *(self.comm, x, ids, weights),
-            self._run_grouped if self._grouped else self._run_each,
+            lambda got: run(got, step),
             self.training,
             self.average_gradients,
-            experts=self.num_experts,
+            experts=experts,
             layout="masked" if fixed and not self._grouped else "expert",
             alignment=GEMM_ALIGNMENT if self._grouped else 1,
             max_tokens=self.max_tokens,
@@ -184,24 +237,59 @@ class ExpertParallel(nn.Module):
             sms=self.sms,
         )
 
-    def _run_grouped(self, got: Dispatched) -> Tensor:
+    def _run_grouped(self, got: Dispatched, step: Step | None) -> Tensor:
         rows, gate_up, down = got.rows, _stack(self._matrices("gate_up")), _stack(self._matrices("down"))
+        room = (
+            self._room
+            if step is not None and not torch.compiler.is_compiling() and self._lies_in_room()
+            else None
+        )
+        if step is not None:
+            rows, gate_up, down = step.replicate(rows, [gate_up, down], room)
         if torch.is_autocast_enabled(rows.device.type):  # which does not cover a grouped GEMM
             dtype = torch.get_autocast_dtype(rows.device.type)
             rows, gate_up, down = rows.to(dtype), gate_up.to(dtype), down.to(dtype)
-        return grouped_matmul(_gate(grouped_matmul(rows, gate_up.mT, got.offsets)), down.mT, got.offsets)
+        results = grouped_matmul(_gate(grouped_matmul(rows, gate_up.mT, got.offsets)), down.mT, got.offsets)
+        return results if step is None or room is None else step.restore_before_backward(results, room)
 
-    def _run_each(self, got: Dispatched) -> Tensor:
-        experts = list(self.experts.values())
+    def _with_replicas(self, rows: Tensor, step: Step) -> tuple[Tensor, list[Callable[[Tensor], Tensor]]]:
+        """The rows, and an expert for each place. The first of this rank's lends the others its code."""
+        own = list(self.experts.values())
+        states = [_state_of(expert) for expert in own]
+        stacks = [torch.stack([state[name] for state in states]) for name in states[0]]
+        rows, *blocks = step.replicate(rows, stacks) if stacks else (rows,)
+        places = [block.unbind() for block in blocks]
+        lent = [
+            {name: each[place] for name, each in zip(states[0], places, strict=True)}
+            for place in range(len(own), self._shape[1] + self.replicas)
+        ]
+        return rows, [*own, *(_with_state(own[0], state) for state in lent)]
+
+    def _run_each(self, got: Dispatched, step: Step | None) -> Tensor:
+        experts: Sequence[Callable[[Tensor], Tensor]]
+        arrived, experts = got.rows, list(self.experts.values())
+        if step is not None:
+            arrived, experts = self._with_replicas(arrived, step)
         if got.host_counts is None:
-            outputs = [expert(rows) for expert, rows in zip(experts, got.rows.unbind(), strict=False)]
-            spare = [torch.zeros_like(outputs[0]) for _ in range(got.rows.shape[0] - len(experts))]
+            outputs = [expert(rows) for expert, rows in zip(experts, arrived.unbind(), strict=False)]
+            spare = [torch.zeros_like(outputs[0]) for _ in range(arrived.shape[0] - len(experts))]
             return torch.stack(outputs + spare)
-        *batches, nothing = got.rows.split([*got.host_counts, 0])
+        *batches, nothing = arrived.split([*got.host_counts, 0])
         outputs = [expert(rows) for expert, rows in zip(experts, batches, strict=False)]
         # An expert may not connect its output to an empty input.
         link = nothing[:, :1].expand(0, outputs[0].shape[1]).to(outputs[0].dtype)
         return torch.cat([*outputs, link])
+
+    def _check_ranks(self) -> None:
+        """A rank computes the gradients of other ranks' experts as it does those of its own."""
+        if self.comm.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return
+        own = list(self.experts.values())
+        learnt = {
+            name for expert in own for name, tensor in _state_of(expert).items() if tensor.requires_grad
+        }
+        check_ranks_alike(self.comm, (_form_of(own[0]), sorted(learnt)))
+        self._checked_ranks = True
 
     def _check_ddp(self) -> None:
         ddp = DistributedDataParallel._get_active_ddp_module()

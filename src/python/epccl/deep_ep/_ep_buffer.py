@@ -1,18 +1,19 @@
 """DeepEP 2.5's EPBuffer and BufferAllocator."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import ArgumentError, Error, Group
+from .. import ArgumentError, Error, Group, MemoryPool, Replicas
 from ..checks import before_creation, check_count, check_tensor
 from ._arguments import round_up
-from ._base import Bias, LeftOut, Rows, bias_pair, check_handle, collective
+from ._base import Bias, LeftOut, Rows, bias_pair, check_handle, collective, overlap_of
 from ._elastic import ElasticBuffer
 from ._elastic_handle import EPHandle
 from ._events import Event, EventOverlap
+from ._replicas import replicas_of
 
 
 def get_num_allocation_alignment() -> int:
@@ -100,7 +101,8 @@ class EPBuffer(ElasticBuffer):
             *(num_cpu_timeout_secs, num_gpu_timeout_secs, explicitly_destroy),
         )
         if isinstance(plan, BufferAllocator):
-            plan.materialize(torch.zeros(plan.num_bytes, dtype=torch.uint8, device=self._device))
+            pool = MemoryPool(self._comm(), plan.num_bytes)
+            plan.materialize(pool.empty((plan.num_bytes,), torch.uint8).zero_())
 
     def print_memory_usage(self) -> None:
         print(f"rank {self.rank_idx}: {self._comm().workspace_bytes} bytes of workspace")
@@ -201,7 +203,50 @@ class EPBuffer(ElasticBuffer):
                 biases.append(one if fits else check_tensor("bias", one, self._device, shape, (rows.dtype,)))
         return biases
 
-    lb_prefetch_weights = lb_reduce_grads = lb_get_theoretical_num_sms = LeftOut("replicas of experts")
+    @collective(owned="expert_weights", spare="redundant_expert_weights")
+    def lb_prefetch_weights(
+        self,
+        redundant_expert_weights: Tensor | Sequence[Tensor],
+        expert_weights: Tensor | Sequence[Tensor],
+        redundancy_mapping: Tensor,
+        num_sms: int = 0,
+        previous_event: Event | None = None,
+    ) -> EventOverlap:
+        """Copies experts into the spare places of their node's ranks, as the mapping says."""
+        tensors = expert_weights, redundant_expert_weights
+        return self._move(Replicas.copy_weights, *tensors, redundancy_mapping, num_sms, previous_event)
+
+    @collective(owned="expert_grads", spare="redundant_expert_grads")
+    def lb_reduce_grads(
+        self,
+        redundant_expert_grads: Tensor,
+        expert_grads: Tensor,
+        redundancy_mapping: Tensor,
+        num_sms: int = 0,
+        previous_event: Event | None = None,
+    ) -> EventOverlap:
+        """Adds the replicas' gradients to their owners', in a fixed order."""
+        tensors = expert_grads, redundant_expert_grads
+        return self._move(Replicas.add_gradients, *tensors, redundancy_mapping, num_sms, previous_event)
+
+    def _move(
+        self,
+        call: Callable[..., None],
+        owned: Tensor | Sequence[Tensor],
+        spare: Tensor | Sequence[Tensor],
+        mapping: Tensor,
+        sms: int,
+        previous_event: Event | None,
+    ) -> EventOverlap:
+        tensors = [
+            each for given in (owned, spare) for each in (given if isinstance(given, Sequence) else [given])
+        ]
+        with self._transfer(previous_event, True, True, mapping, *tensors) as transfer:
+            transfer.keep(mapping, *tensors)
+            call(replicas_of(self._comm(), owned, mapping, check_count("num_sms", sms)), owned, spare)
+        return overlap_of(transfer, True)
+
+    lb_get_theoretical_num_sms = LeftOut("model of the SMs that replicas need; pass num_sms=0")
 
 
 def _defer_biases(
