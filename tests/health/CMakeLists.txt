@@ -14,8 +14,9 @@ if(NOT EPCCL_SANITIZE)
                       ENVIRONMENT EPCCL_LINK_RING_BYTES=1 THROUGH "${PROJECT_SOURCE_DIR}/tests/net/on_fabric;--preload;${PROJECT_BINARY_DIR}/tests/fake-verbs")
 endif()
 
-add_test(NAME gpu.example.serve_on COMMAND serve_on)
-set_tests_properties(gpu.example.serve_on PROPERTIES LABELS gpu TIMEOUT 120 ENVIRONMENT EPCCL_SOCKET_IFNAME=lo)
+add_test(NAME gpu.example.serve_on COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/serve_on_a_gpu" $<TARGET_FILE:serve_on>)
+set_tests_properties(gpu.example.serve_on PROPERTIES LABELS gpu TIMEOUT 120 SKIP_RETURN_CODE 77
+                     ENVIRONMENT EPCCL_SOCKET_IFNAME=lo)
 
 if(COMMAND epccl_add_emulated)
   epccl_add_emulated(serve_on_emulated serve_on)
