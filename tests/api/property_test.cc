@@ -99,6 +99,14 @@ TEST_P(Property, WithoutTma) {
       randomCases(7000, 80));
 }
 
+// A random step seldom has no option at all, which has kernels of its own.
+TEST_P(Property, APlainLargeStepWithoutTma) {
+  run({.ranks = ranksOr(3), .environment = {{"EPCCL_BULK_COPY", "0"}, {"EPCCL_RING_BYTES", "16K"}}},
+      [](Rank& rank) {
+        Step(rank, randomRouting({rank.ranks, 4 * rank.ranks, 3, epcclExpertMajor}, {90, 71})).runAndCheck();
+      });
+}
+
 TEST_P(Property, StepNumbersWrapAround) {
   for (const char* firstStep : {"4294967293", "4294967290", "2147483645"}) {
     run({.ranks = ranksOr(3), .environment = {{"EPCCL_FIRST_STEP", firstStep}, {"EPCCL_RING_BYTES", "64K"}}},
