@@ -11,9 +11,10 @@ from batches import DEVICE, RANK, RANKS
 from epccl.nn import ExpertParallel, exclude_from_ddp
 from test_nn import EXPERTS, HIDDEN, MAKERS, check, seeded, sharded
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
+from torch.distributed.pipelining._backward import stage_backward_input
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -82,8 +83,17 @@ def test_a_pipeline_may_put_off_the_weights_gradients() -> None:
         _, groups = stage_backward_input(
             [layer(x, ones.long(), ones).square().sum()], None, [x], layer.parameters()
         )
-        stage_backward_weight(layer.parameters(), groups)
-        found.append([parameter.grad for parameter in layer.parameters()])
+        # What stage_backward_weight does, which in PyTorch 2.11 takes only nodes with one output.
+        grads = {}
+        for group in groups:
+            nodes = zip(group["intermediates"], group["grads"], strict=True)
+            kept = [
+                (GradientEdge(node, i), g) for node, gs in nodes for i, g in enumerate(gs) if g is not None
+            ]
+            weights = [accumulator.variable for accumulator in group["params"]]
+            edges, incoming = zip(*kept, strict=True)
+            grads.update(zip(weights, torch.autograd.grad(edges, weights, incoming), strict=True))
+        found.append([grads[parameter] for parameter in layer.parameters()])
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
 
 
