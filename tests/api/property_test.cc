@@ -100,7 +100,7 @@ TEST_P(Property, WithoutTma) {
 }
 
 // A random step seldom has no option at all, which has kernels of its own.
-TEST_P(Property, APlainLargeStepWithoutTma) {
+TEST_P(Property, WithoutTmaOrAnyOption) {
   run({.ranks = ranksOr(3), .environment = {{"EPCCL_BULK_COPY", "0"}, {"EPCCL_RING_BYTES", "16K"}}},
       [](Rank& rank) {
         Step(rank, randomRouting({rank.ranks, 4 * rank.ranks, 3, epcclExpertMajor}, {90, 71})).runAndCheck();
