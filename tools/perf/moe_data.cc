@@ -93,7 +93,7 @@ void MoeData::poisonResults() const {
 int64_t MoeData::countedRows() const {
   std::vector<int32_t> counts(routing_.shape().localExperts);
   device_.copyNow(counts.data(), expertCounts.buffer.data(), expertCounts.buffer.bytes);
-  return std::reduce(counts.begin(), counts.end(), int64_t{0});
+  return std::accumulate(counts.begin(), counts.end(), int64_t{0});
 }
 
 int64_t MoeData::wrongInArrivals(const Rows& rows, const Expectation& expect) const {
