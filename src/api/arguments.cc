@@ -27,6 +27,13 @@ int typeBytes(const ncclDataType_t& type, const char* name) {
   return kBytes[index];
 }
 
+int idTypeBytes(const ncclDataType_t& type, const char* name) {
+  const int bytes = typeBytes(type, name);
+  if (type != ncclInt32 && type != ncclInt64)
+    fail(ncclInvalidArgument, "{} must be ncclInt32 or ncclInt64", name);
+  return bytes;
+}
+
 bool isSummable(ncclDataType_t type) {
   return type == ncclBfloat16 || type == ncclFloat16 || type == ncclFloat32;
 }

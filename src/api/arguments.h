@@ -31,6 +31,7 @@ void checkEnum(const Enum& value, Enum last, const char* name) {
 void checkFlags(unsigned flags, unsigned allowed);
 
 int typeBytes(const ncclDataType_t& type, const char* name);
+int idTypeBytes(const ncclDataType_t& type, const char* name);
 bool isSummable(ncclDataType_t type);
 
 // The size of a size-versioned struct, or of the part that this version knows, once it is found sound.

@@ -64,9 +64,7 @@ BalanceCall startBalance(const ReplicasCall& from) {
 
 void placeSlots(const ReplicasCall& from, const epcclSlots_t* given, cudaStream_t stream) {
   epcclSlots_t slots = readStruct<epcclSlots_t>(given, EPCCL_SLOTS_INITIALIZER, "slots");
-  const int idBytes = typeBytes(slots.idType, "slots->idType");
-  if (slots.idType != ncclInt32 && slots.idType != ncclInt64)
-    fail(ncclInvalidArgument, "slots->idType must be ncclInt32 or ncclInt64");
+  const int idBytes = idTypeBytes(slots.idType, "slots->idType");
   checkRange(slots.topk, 1, EPCCL_MAX_TOPK, "slots->topk");
   checkRange(slots.tokens, 0, std::min(kMaxBalancedSlots, kMaxIndex / from.replicas.ranks) / slots.topk,
              "slots->tokens", "times topk below 2^26, and that times the ranks below 2^31");

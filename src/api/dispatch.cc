@@ -25,10 +25,7 @@ DispatchCall startCall(const comm::Plan& plan, Operation operation, const epcclD
 void checkRouting(DispatchCall& call, const comm::Plan& plan, const Buffers& buffers) {
   epcclDispatchIn_t& in = call.in;
   checkRange(in.tokens, 0, plan.view().maxTokens, "in->tokens", "the plan's maxTokens");
-  const int idBytes = typeBytes(in.idType, "in->idType");
-  if (in.idType != ncclInt32 && in.idType != ncclInt64) {
-    fail(ncclInvalidArgument, "in->idType must be ncclInt32 or ncclInt64");
-  }
+  const int idBytes = idTypeBytes(in.idType, "in->idType");
   const bool routes = !hasFlag(call, EPCCL_REUSE_ROUTING);
   if (!routes) {
     if (!plan.content().isRouted()) fail(ncclInvalidUsage, "EPCCL_REUSE_ROUTING: the plan has no routing");

@@ -14,9 +14,7 @@ ncclResult_t epcclCountIds(const void* ids, ncclDataType_t idType, int64_t token
   return enter(__func__, [&] {
     const comm::Communicator& communicator = communicatorOf(comm);
     const int ranks = communicator.ranks();
-    const int idBytes = typeBytes(idType, "idType");
-    if (idType != ncclInt32 && idType != ncclInt64)
-      fail(ncclInvalidArgument, "idType must be ncclInt32 or ncclInt64");
+    const int idBytes = idTypeBytes(idType, "idType");
     checkRange(topk, 1, EPCCL_MAX_TOPK, "topk");
     checkRange(experts, 1, EPCCL_MAX_EXPERTS, "experts");
     checkRange(tokens, 0, kMaxIndex / std::max(topk, ranks), "tokens",
