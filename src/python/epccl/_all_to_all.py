@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ._checks import INT64, check_count, check_tensor, dense
-from ._communicator import Communicator, tell_peers
+from ._communicator import Communicator, check_communicator, tell_peers
 from ._native import ArgumentError
 from ._ops import Context
 
@@ -54,8 +54,7 @@ def all_to_all(comm: Communicator, x: Tensor, counts: Tensor, *, capacity: int) 
     """
     if torch.compiler.is_compiling():
         return torch.compiler.disable(all_to_all)(comm, x, counts, capacity=capacity)  # type: ignore[no-any-return]
-    if not isinstance(comm, Communicator):
-        raise ArgumentError(f"comm must be an epccl.Communicator, not {type(comm).__name__}")
+    check_communicator(comm)
     try:
         x = check_tensor("x", x, comm.device, (None,) * max(getattr(x, "ndim", 1), 1))
         if x.shape[1:].numel() == 0:

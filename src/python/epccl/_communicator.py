@@ -280,6 +280,11 @@ def tell_peers(comm: Communicator, error: Exception) -> None:
         comm.refuse(f"{type(error).__name__}: {error}")
 
 
+def check_communicator(comm: object) -> None:
+    if not isinstance(comm, Communicator):
+        raise ArgumentError(f"comm must be an epccl.Communicator, not {type(comm).__name__}")
+
+
 def _could_not_create(rank: int, error: Exception) -> str:
     return f"rank {rank} could not create its communicator: {error}"
 

@@ -15,7 +15,7 @@ from torch.compiler import is_compiling
 
 from . import _checked, _weights
 from ._checked import dispatched
-from ._communicator import Communicator, tell_peers
+from ._communicator import Communicator, check_communicator, tell_peers
 from ._native import ArgumentError
 from ._ops import note_recomputed_combine
 from ._requests import Combination, Payload, Routes
@@ -117,8 +117,7 @@ def dispatch(
         counters, None if out is None else _tensors_of(out), split, stream, sms,
     )
     # fmt: on
-    if not isinstance(comm, Communicator):
-        raise ArgumentError(f"comm must be an epccl.Communicator, not {type(comm).__name__}")
+    check_communicator(comm)
     if not is_compiling():
         return _dispatch_now(comm, routes, payload, grad, straight_through)
     in_place = split or not _all_none(device_tokens, counters, out, stream)

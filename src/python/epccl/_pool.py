@@ -16,7 +16,7 @@ from torch import Tensor
 
 from . import _native, _streams
 from ._checks import check_count, round_up
-from ._communicator import Communicator, tell_peers
+from ._communicator import Communicator, check_communicator, tell_peers
 from ._native import ArgumentError
 
 _ALIGNMENT = 512  # that of PyTorch's caching allocator
@@ -137,8 +137,7 @@ class MemoryPool:
     """
 
     def __init__(self, comm: Communicator, nbytes: int) -> None:
-        if not isinstance(comm, Communicator):
-            raise ArgumentError(f"comm must be an epccl.Communicator, not {type(comm).__name__}")
+        check_communicator(comm)
         try:
             nbytes = check_count("nbytes", nbytes, 0, 2**48)
             if comm._native.pool() is not None:

@@ -23,7 +23,7 @@ from ._checks import (
     check_tensor,
     dense,
 )
-from ._communicator import Communicator, tell_peers
+from ._communicator import Communicator, check_communicator, tell_peers
 from ._native import ArgumentError
 
 Tensors = Tensor | Sequence[Tensor]
@@ -116,8 +116,7 @@ class Replicas:
         local_experts: int | None = None,
         sms: int = 0,
     ) -> None:
-        if not isinstance(comm, Communicator):
-            raise ArgumentError(f"comm must be an epccl.Communicator, not {type(comm).__name__}")
+        check_communicator(comm)
         self.comm, self.placement = comm, placement
         self._shape = check_shape(comm, experts, spares, local_experts, sms)
         self.experts, self.local_experts, self.spares, _ = self._shape

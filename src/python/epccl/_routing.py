@@ -6,7 +6,7 @@ from torch import Tensor
 from . import _native
 from ._all_to_all import exchange
 from ._checks import SUMMABLE_TYPES, accepted, check_count, check_experts, check_ids, check_tensor, dense
-from ._communicator import Communicator
+from ._communicator import Communicator, check_communicator
 from ._native import ArgumentError
 from ._requests import Routes
 
@@ -49,8 +49,7 @@ def count_ids(comm: Communicator, ids: Tensor, *, experts: int) -> tuple[Tensor,
     """
     if torch.compiler.is_compiling():
         return torch.compiler.disable(count_ids)(comm, ids, experts=experts)  # type: ignore[no-any-return]
-    if not isinstance(comm, Communicator):
-        raise ArgumentError(f"comm must be an epccl.Communicator, not {type(comm).__name__}")
+    check_communicator(comm)
     return comm._native.count_ids(ids, experts) or accepted(
         comm._native.count_ids(
             dense(check_ids("ids", ids, comm.device, None)), check_experts("experts", experts)
