@@ -77,8 +77,17 @@ class CpuEngine final : public Engine {
     std::fill_n(call.expertSlots, call.placement.experts, 0);
     std::fill_n(call.rankTokens, call.ranks, 0);
     for (uint32_t token = 0; token < call.in.tokens; ++token) {
-      call.count(
-          token, [&](int expert) { ++call.expertSlots[expert]; }, [&](int rank) { ++call.rankTokens[rank]; });
+      uint8_t* inRank = call.rowOf(token);
+      std::fill_n(inRank, call.ranks, 0);
+      FoundFault unreported{};
+      for (uint32_t slot = token * call.topk; slot < (token + 1) * call.topk; ++slot) {
+        const int64_t id = idAt(call.in, slot);
+        const int rank = rankOf(call.placement.targetOf(id, slot, nullptr, unreported));
+        if (rank < 0) continue;
+        ++call.expertSlots[id];
+        if (inRank[rank] == 0) ++call.rankTokens[rank];
+        inRank[rank] = 1;
+      }
     }
   }
   void drain() override {}
