@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
 
 include(cmake/toolchain.cmake)
-project(epccl VERSION 0.1.0 DESCRIPTION "Expert-Parallel Collective Communication Library" LANGUAGES C CXX CUDA)
+project(epccl VERSION 0.2.0 DESCRIPTION "Expert-Parallel Collective Communication Library" LANGUAGES C CXX CUDA)
 
 option(EPCCL_BUILD_TOOLS "Build the command-line tools" ON)
 option(EPCCL_BUILD_TESTS "Build the tests" ON)

@@ -1,6 +1,7 @@
 /* epccl: Mixture-of-Experts dispatch and combine, beside NCCL.
  *
- * Symbols: R ranks, E experts, L experts a rank, K experts a token, T tokens on this rank, H hidden size.
+ * There are R ranks and E experts, of which each rank has room for L. This rank has T tokens of H channels
+ * (the hidden size), and each token chooses K experts. Each of those K choices is called a slot.
  *
  * Start every struct from its initialiser macro; fields left at zero take their default. "Memory" is
  * device memory on the GPU engine and host memory on the CPU engine, which ignores streams and whose
@@ -15,7 +16,7 @@
 #include <stdint.h>
 
 #define EPCCL_MAJOR 0
-#define EPCCL_MINOR 1
+#define EPCCL_MINOR 2
 #define EPCCL_PATCH 0
 #define EPCCL_VERSION_CODE (EPCCL_MAJOR * 10000 + EPCCL_MINOR * 100 + EPCCL_PATCH)
 
@@ -49,39 +50,45 @@ typedef enum { epcclDeviceAuto = 0, epcclDeviceCuda = 1, epcclDeviceHost = 2 } e
 
 typedef struct {
   size_t size;
-  epcclDevice_t device;  /* [agreed] auto: EPCCL_DEVICE, else the current GPU, else the CPU */
-  int sms;               /* SM budget of calls that name none; 0: EPCCL_SMS, else automatic */
-  int noNcclReuse;       /* non-zero: never borrow the NCCL communicator */
-  double timeoutSeconds; /* bounds every wait; 0: EPCCL_TIMEOUT */
-  int64_t splitTokens;   /* [agreed] reserves room in the first half of a split call for this many tokens */
-  int64_t splitRowBytes; /* [agreed] ... of this size; what does not fit moves in epcclComplete */
-  int64_t masking;       /* [agreed] non-zero: go on without ranks that are masked or gone */
-  /* [agreed] With masking: R, if that is more than nranks. The further ranks are masked until they join. */
+  /* [agreed] The automatic choice follows EPCCL_DEVICE, or else takes the current GPU if there is one. */
+  epcclDevice_t device;
+  /* How many SMs a call may use if it gives no budget of its own. 0 takes EPCCL_SMS, or lets epccl choose. */
+  int sms;
+  int noNcclReuse; /* If this is not 0, the NCCL communicator is never borrowed. */
+  /* How long a call waits for a peer. 0 takes EPCCL_TIMEOUT. Creation has EPCCL_INIT_TIMEOUT instead. */
+  double timeoutSeconds;
+  /* [agreed] These two reserve room for the first half of a split call: for this many tokens, with rows of
+   * this size. Rows that do not fit are sent by epcclComplete. */
+  int64_t splitTokens;
+  int64_t splitRowBytes;
+  int64_t masking; /* [agreed] If this is not 0, calls go on without ranks that are masked or gone. */
+  /* [agreed] With masking, R may be more than nranks. The further ranks are masked until they join. */
   int64_t maxRanks;
-  /* [agreed] With masking, non-zero: ranks may join from other nodes, although all start on one. */
+  /* [agreed] With masking, set this if all ranks start on one node and others may join from other nodes. */
   int64_t growsAcrossNodes;
 } epcclConfig_t;
 #define EPCCL_CONFIG_INITIALIZER \
   { sizeof(epcclConfig_t), epcclDeviceAuto, 0, 0, 0.0, 0, 0, 0, 0, 0 }
 
-/* Call on one rank and broadcast. That process must live until the communicator has been created. */
+/* Call this on one rank, and broadcast the id. That process must live until the communicator has been
+ * created. */
 ncclResult_t epcclGetUniqueId(epcclUniqueId* id);
 
-/* Collective, on the current GPU. `ncclComm` and `config` may be NULL on any rank. The NCCL
- * communicator is borrowed only if every rank passes a matching one. */
+/* All ranks call this together, each on its current GPU. `ncclComm` and `config` may be NULL on any rank. The
+ * NCCL communicator is borrowed only if every rank passes a matching one. */
 ncclResult_t epcclCommInitRank(epcclComm_t* comm, int nranks, epcclUniqueId id, int rank, ncclComm_t ncclComm,
                                const epcclConfig_t* config);
 
-/* All ranks from one thread: rank i runs on GPU devices[i] (NULL: GPU i; a GPU may repeat).
+/* Creates all ranks from one thread. Rank i runs on GPU devices[i] (NULL: GPU i; a GPU may repeat).
  * `ncclComms`, or any of its entries, may be NULL. */
 ncclResult_t epcclCommInitAll(epcclComm_t* comms, int nranks, const int* devices, const ncclComm_t* ncclComms,
                               const epcclConfig_t* config);
 
-/* Waits for this rank's eager calls, then frees the communicator and what epcclMemAlloc gave. Needs no
+/* Waits for this rank's eager calls, then frees the communicator and what epcclMemAlloc gave. It needs no
  * live peer. Its plans can only be destroyed afterwards. */
 ncclResult_t epcclCommDestroy(epcclComm_t comm);
 
-/* From any thread: ends this rank's waits, fails its later calls and tells the peers. Unlike
+/* Any thread may call this. It ends this rank's waits, fails its later calls and tells the peers. Unlike
  * ncclCommAbort it frees nothing, so other threads stay safe; call epcclCommDestroy afterwards. */
 ncclResult_t epcclCommAbort(epcclComm_t comm);
 
@@ -96,10 +103,10 @@ ncclResult_t epcclCommRefuse(epcclComm_t comm, const char* reason);
  * from the call itself. */
 ncclResult_t epcclCommGetAsyncError(epcclComm_t comm, ncclResult_t* asyncError);
 
-/* Also applies to calls that are already waiting or captured. */
+/* The new time-out also applies to calls that are already waiting or captured. */
 ncclResult_t epcclCommSetTimeout(epcclComm_t comm, double seconds);
 
-/* With config->masking. Calls that follow in the stream leave `rank` out (-1: all other ranks): it sends
+/* With config->masking, calls that follow in the stream leave `rank` out (-1 means all other ranks): it sends
  * nothing, and its experts give zero. It is local, so make it on every rank that goes on. Ranks that die,
  * fail or hang are masked by themselves. A rank that a call has left out is evicted: its own calls fail, and
  * only epcclCommAdmit clears its mask. */
@@ -113,22 +120,23 @@ ncclResult_t epcclCommGetMask(epcclComm_t comm, int32_t* mask, cudaStream_t stre
  * this rank's eager calls. Their masks are [R] in host memory, may be NULL, and are equal on all ranks. ----
  */
 
-/* With masking: the verdict on the calls since the last Agree or Admit. `*changed` is 0 if all those calls
- * were complete, on all ranks, and lacked exactly the ranks in `mask`. If it is 1, repeat them. */
+/* With masking, this gives the verdict on the calls since the last Agree or Admit. `*changed` is 0 if all
+ * those calls were complete, on all ranks, and lacked exactly the ranks in `mask`. If it is 1, repeat those
+ * calls. */
 ncclResult_t epcclCommAgree(epcclComm_t comm, int32_t* mask, int* changed, cudaStream_t stream);
 
-/* With masking: the secret with which a process may join. That of any live rank will do. */
+/* With masking, this gives the secret with which a process may join. That of any live rank will do. */
 ncclResult_t epcclCommGetToken(epcclComm_t comm, epcclUniqueId* token);
 
-/* Local, on the current GPU, while the others go on: makes `rank` of the token's communicator, with all other
- * ranks masked, so that it can warm up and capture graphs. The [agreed] fields of `config` but for `device`
- * come from that communicator. */
+/* This call is local, so the other ranks go on. It makes `rank` of the token's communicator on the current
+ * GPU, with all other ranks masked, so that it can warm up and capture graphs. The [agreed] fields of
+ * `config` but for `device` come from that communicator. */
 ncclResult_t epcclCommJoin(epcclComm_t* comm, epcclUniqueId token, int rank, const epcclConfig_t* config);
 
-/* With masking: lets in the ranks that ask, waiting up to `seconds` for evicted ones whose processes still
- * answer. A rank from epcclCommJoin asks by this same call, and so does an evicted one unless `seconds` is 0.
- * It waits that long or for its time-out, if longer, and may ask again. Graphs stay valid; routings do not.
- */
+/* With masking, this lets in the ranks that ask, waiting up to `seconds` for evicted ones whose processes
+ * still answer. A rank from epcclCommJoin asks by this same call, and so does an evicted one unless `seconds`
+ * is 0. It waits that long or for its time-out, if longer, and may ask again. Graphs stay valid; routings do
+ * not. */
 ncclResult_t epcclCommAdmit(epcclComm_t comm, double seconds, int32_t* mask, cudaStream_t stream);
 
 /* Frees the communicator's workspace and link rings, and keeps their addresses. Plans and epcclMemAlloc
@@ -139,7 +147,8 @@ ncclResult_t epcclCommResume(epcclComm_t comm);
 
 /* ---- What a communicator has. ---- */
 
-/* Called by all ranks: the borrowed NCCL communicator, or else one that epccl creates once and owns. */
+/* All ranks call this together. It gives the borrowed NCCL communicator, or else one that epccl creates once
+ * and owns. */
 ncclResult_t epcclCommGetNccl(epcclComm_t comm, ncclComm_t* ncclComm);
 
 /* Where rows wait on their way to and from other nodes. */
@@ -184,10 +193,11 @@ typedef struct {
   { sizeof(epcclCommStats_t), 0, 0, 0, 0, NULL }
 ncclResult_t epcclCommGetStats(epcclComm_t comm, epcclCommStats_t* stats);
 
-/* Memory that peers can reach: combine takes rank-major rows from it, and dispatch writes rows to it, without
- * a copy. Allocation is collective (one thread a rank), outside groups and capture; sizes may differ, and 0
- * gives NULL. Freeing is local, once this rank's calls that use the memory have finished. After a dispatch
- * into it has failed, a late peer may still write there, so it may then only be freed. */
+/* Allocates memory that peers can reach, so that dispatch can write rows to it and combine can read rows from
+ * it without a copy. In the expert layouts they do so only on a few SMs, where that is faster. Allocation is
+ * collective (one thread a rank), outside groups and capture; sizes may differ, and 0 gives NULL. Freeing is
+ * local, once this rank's calls that use the memory have finished. After a dispatch into it has failed, a
+ * late peer may still write there, so it may then only be freed. */
 ncclResult_t epcclMemAlloc(epcclComm_t comm, void** pointer, size_t bytes);
 ncclResult_t epcclMemFree(epcclComm_t comm, void* pointer);
 
@@ -202,28 +212,30 @@ typedef enum {
 
 typedef struct {
   size_t size;
-  int experts;           /* [agreed] E */
-  int topk;              /* [agreed] K */
-  epcclLayout_t layout;  /* [agreed] */
-  int localExperts;      /* [agreed] L; 0: E / R, rounded up. More leaves room for a placement table. */
-  int alignment;         /* expert-major: each expert starts at a multiple of this many rows; 0: 1 */
-  int64_t maxTokens;     /* the most tokens that this rank sends in a call */
-  int64_t maxRecvTokens; /* the most (token, rank) pairs that it receives; 0: R x maxTokens */
-  /* [agreed] Across nodes. 0: a token goes once to each node, whose relay passes it on and sums the results.
-   * Non-zero: it goes once to each rank, which suits decode and split calls. Masking implies this. */
+  int experts;          /* [agreed] E */
+  int topk;             /* [agreed] K */
+  epcclLayout_t layout; /* [agreed] */
+  /* [agreed] L, which is E / R rounded up by default. A larger one leaves room for a placement table. */
+  int localExperts;
+  int alignment;         /* In expert-major layout, each expert starts at a multiple of this many rows. */
+  int64_t maxTokens;     /* The most tokens that this rank sends in a call. */
+  int64_t maxRecvTokens; /* The most tokens that it receives, which is R x maxTokens by default. */
+  /* [agreed] By default a token goes once to each other node, where a relay rank passes it on and sums the
+   * results. If this is not 0 it goes once to each rank, which suits decode and split calls. Masking implies
+   * that. */
   int64_t direct;
 } epcclShape_t;
 #define EPCCL_SHAPE_INITIALIZER \
   { sizeof(epcclShape_t), 0, 0, epcclRankMajor, 0, 0, 0, 0, 0 }
 
-/* The plan's own memory, and the output capacity that no routing of maxRecvTokens pairs exceeds while
- * the ids within each token are distinct. Either pointer may be NULL. */
+/* Gives the size of the plan's own memory, and the output capacity that no routing of maxRecvTokens pairs
+ * exceeds while the ids within each token are distinct. Either pointer may be NULL. */
 ncclResult_t epcclPlanGetSizes(epcclComm_t comm, const epcclShape_t* shape, size_t* planBytes,
                                int64_t* worstCapacity);
 
 ncclResult_t epcclPlanCreate(epcclPlan_t* plan, epcclComm_t comm, const epcclShape_t* shape);
 
-/* The same in the caller's memory (16-byte aligned, any content). This makes no CUDA call that waits,
+/* Creates a plan in the caller's memory (16-byte aligned, any content). This makes no CUDA call that waits,
  * allocates or touches the memory, so it is legal under capture and while other calls are in flight. */
 ncclResult_t epcclPlanCreateIn(epcclPlan_t* plan, epcclComm_t comm, const epcclShape_t* shape, void* memory,
                                size_t bytes);
@@ -231,30 +243,42 @@ ncclResult_t epcclPlanCreateIn(epcclPlan_t* plan, epcclComm_t comm, const epcclS
 /* Memory from epcclPlanCreate is freed, so its calls must have finished. */
 ncclResult_t epcclPlanDestroy(epcclPlan_t plan);
 
-/* Expert layouts: where the plan's own memory holds [maxRecvTokens, K] output rows, one for each slot of
- * each (token, rank) pair that its latest dispatch received; -1 for dropped and other ranks' slots. */
+/* In the expert layouts, this says where the plan's own memory holds [maxRecvTokens, K] output rows, one for
+ * each slot of each (token, rank) pair that its latest dispatch received; -1 for dropped and other ranks'
+ * slots. */
 ncclResult_t epcclPlanGetSlotRows(epcclPlan_t plan, const int32_t** rows);
 
 /* ---- Collective calls. They are legal inside ncclGroupStart/End and under stream capture. ---- */
 
-/* Flags; all but EPCCL_DROP_OVERFLOW and EPCCL_HOST_COUNTS are [agreed]. */
+/* All flags but EPCCL_DROP_OVERFLOW, EPCCL_HOST_COUNTS and EPCCL_SWIZZLE_SCALES are [agreed]. */
 #define EPCCL_REUSE_ROUTING 0x01u /* dispatch: keep the plan's routing; ids and placement are ignored */
 #define EPCCL_WEIGHTED 0x02u      /* dispatch: carry weights, which the plan keeps; combine: apply them */
 #define EPCCL_SCALE_ROWS 0x04u   /* weighted dispatch: multiply rows by their weights (backward of combine) */
 #define EPCCL_WEIGHT_GRADS 0x08u /* combine: carry one float a slot back to its token */
 #define EPCCL_SPLIT 0x10u        /* send only, waiting for no peer; epcclComplete does the rest */
-#define EPCCL_DROP_OVERFLOW 0x20u /* dispatch: rows beyond the capacity are dropped without an error */
-#define EPCCL_HOST_COUNTS 0x40u   /* route, dispatch: answer epcclPlanWaitCounts; not under capture */
-#define EPCCL_TOKEN_WEIGHTS 0x80u /* combine: apply tokenWeights; the plan loses its own weights */
+#define EPCCL_DROP_OVERFLOW 0x20u   /* dispatch: rows beyond the capacity are dropped without an error */
+#define EPCCL_HOST_COUNTS 0x40u     /* route, dispatch: answer epcclPlanWaitCounts; not under capture */
+#define EPCCL_TOKEN_WEIGHTS 0x80u   /* combine: apply tokenWeights; the plan loses its own weights */
+#define EPCCL_SWIZZLE_SCALES 0x100u /* dispatch: lay one-byte scales out as Blackwell's GEMMs read them */
 
-/* With a = the largest magnitude that is not NaN, clamped to [1e-4, FLT_MAX], a value becomes e4m3 of
- * x * (448 / a) with the scale a / 448; or, for a power of two, of x / s with s = a / 448 rounded up.
- * Rounding is to nearest even and saturates; NaN becomes 0x7f. */
+/* A group of channels shares a scale, which follows from the group's largest magnitude, a. Arithmetic is in
+ * float32. Conversions round to nearest even and saturate. A power of two is rounded up, to at least 2^-127.
+ *
+ * In the three FP8 formats a ignores NaN and is at most FLT_MAX, and a NaN becomes 0x7f. With a power-of-two
+ * scale s = a / 448, a value x becomes e4m3(x / s). Otherwise it becomes e4m3(x * (448 / a)). */
 typedef enum {
   epcclQuantizeNone = 0,
-  epcclQuantizeFp8Per128 = 1,
-  epcclQuantizeFp8PerToken = 2
+  epcclQuantizeFp8Per128 = 1,   /* Groups have 128 channels, and a is at least 1e-4. */
+  epcclQuantizeFp8PerToken = 2, /* The whole row is one group, and a is at least 1e-4. */
+  epcclQuantizeMxfp8 = 3,       /* Groups have 32 channels, and a scale is always a power of two. */
+  /* Groups have 16 channels, and the even channel takes the low half of a byte. With the global scale g, a
+   * group's scale is s = e4m3(a * (g / 6)), and x becomes e2m1(x * min(g / s, FLT_MAX)). A power-of-two scale
+   * is s = min(a, FLT_MAX) / 6, without g. A group that holds a NaN has a NaN as its scale (0x7f, or the
+   * exponent 0xff). Such a group, and one whose scale is 0, holds only zeros. */
+  epcclQuantizeNvfp4 = 4
 } epcclQuantize_t;
+/* With the first two of these, a scale of MXFP8 or NVFP4 takes one byte and not four. That byte is a biased
+ * exponent (UE8M0) for a power of two, and otherwise an e4m3. */
 typedef enum {
   epcclScaleFloat32 = 0,
   epcclScalePowerOfTwo = 1, /* float32 */
@@ -264,7 +288,7 @@ typedef enum {
 typedef struct {
   size_t size;
   unsigned flags;
-  int sms; /* SM budget; 0: the communicator's */
+  int sms; /* The most SMs to use; 0 takes the communicator's budget. */
 
   int64_t tokens;              /* T */
   const int32_t* deviceTokens; /* optional count in memory, at most T, read when the routing runs */
@@ -281,16 +305,18 @@ typedef struct {
 
   const void* scales;       /* [T, scaleCount], copied bit for bit */
   ncclDataType_t scaleType; /* [agreed] any type of 1, 2 or 4 bytes */
-  int64_t scaleCount;       /* [agreed] 0: no scales */
-  int64_t scaleStrides[2];  /* in elements, between tokens and between scales; both 0: dense */
+  int64_t scaleCount;       /* [agreed] 0 if there are no scales */
+  int64_t scaleStrides[2];  /* in elements, between tokens and between scales; both 0 if dense */
 
   epcclQuantize_t quantize;       /* [agreed] from BF16 or FP16 rows without scales */
   epcclScaleFormat_t scaleFormat; /* [agreed] when quantising */
+  /* NVFP4's g, as one positive, finite float in memory, which applies to this rank's tokens. NULL means 1. */
+  const float* globalScale;
 } epcclDispatchIn_t;
 #define EPCCL_DISPATCH_IN_INITIALIZER                                                                   \
   {                                                                                                     \
     sizeof(epcclDispatchIn_t), 0, 0, 0, NULL, NULL, ncclInt64, NULL, NULL, NULL, ncclBfloat16, 0, NULL, \
-        ncclFloat32, 0, {0, 0}, epcclQuantizeNone, epcclScaleFloat32                                    \
+        ncclFloat32, 0, {0, 0}, epcclQuantizeNone, epcclScaleFloat32, NULL                              \
   }
 
 /* Everything but rows and their scales is optional. A "slot array" is [capacity, K] in rank-major
@@ -302,8 +328,13 @@ typedef struct {
   void* rows;
   int64_t capacity; /* rows, or rows an expert when masked. Rows beyond it are dropped and reported. */
   void* scales;
-  /* 0: scales are [rows, scaleCount]. Else column-major: [scaleCount, scalePitch], or when masked
-   * [L, scaleCount, scalePitch], with scalePitch at least the capacity. */
+  /* If this is 0, scales are [rows, scaleCount]. Otherwise they are column-major: [scaleCount, scalePitch],
+   * or [L, scaleCount, scalePitch] when masked, with scalePitch at least the capacity.
+   *
+   * With EPCCL_SWIZZLE_SCALES it must be 0. Scales then lie in blocks of 128 rows by 4 scales, aligned to 4
+   * bytes, and when masked each expert has blocks of its own. With n = ceil(scaleCount / 4), scale j of row r
+   * is byte (r / 128 * n + j / 4) * 512 + r % 32 * 16 + r % 128 / 32 * 4 + j % 4. A row's scales are padded
+   * with zeros to 4 * n. */
   int64_t scalePitch;
 
   void* ids;             /* slot array of local expert ids */
@@ -351,7 +382,7 @@ ncclResult_t epcclPlanWaitCounts(epcclPlan_t plan, int64_t* demand, int64_t* rec
 typedef struct {
   size_t size;
   unsigned flags;
-  int sms;                  /* SM budget; 0: the communicator's */
+  int sms;                  /* The most SMs to use; 0 takes the communicator's budget. */
   const void* rows;         /* laid out as the output of the plan's latest dispatch */
   ncclDataType_t type;      /* [agreed] ncclBfloat16, ncclFloat16 or ncclFloat32 */
   int64_t hidden;           /* [agreed] need not be that of the dispatch */
@@ -359,9 +390,20 @@ typedef struct {
   /* [T, K], with EPCCL_TOKEN_WEIGHTS. For callers who have no weights at dispatch. Unless the batch is small,
    * it costs a trip to the experts, before which a split call can send no rows. */
   const float* tokenWeights;
+  /* [agreed] With epcclQuantizeFp8Per128, each rank's rounded sum of BF16 or FP16 rows travels in that
+   * format, with float32 scales. The token's rank adds each code times its scale, as a fused multiply-add. */
+  epcclQuantize_t quantize;
+
+  /* Optional counters in memory, for rows that are still being written. A row is read only once its counter
+   * has reached `counterTarget`, and the writer raises the counter with release order. If `counterRows` is 0,
+   * each expert has one: [L]. Otherwise each block of that many rows has one: [ceil(capacity / counterRows)],
+   * or [L, ceil(capacity / counterRows)] when masked. The rank-major layout needs blocks. */
+  int32_t counterTarget;
+  const int32_t* counters;
+  int64_t counterRows;
 } epcclCombineIn_t;
 #define EPCCL_COMBINE_IN_INITIALIZER \
-  { sizeof(epcclCombineIn_t), 0, 0, NULL, ncclBfloat16, 0, NULL, NULL }
+  { sizeof(epcclCombineIn_t), 0, 0, NULL, ncclBfloat16, 0, NULL, NULL, epcclQuantizeNone, 0, NULL, 0 }
 
 typedef struct {
   size_t size;
@@ -382,7 +424,7 @@ typedef struct {
 ncclResult_t epcclCombine(epcclPlan_t plan, const epcclCombineIn_t* in, const epcclCombineOut_t* out,
                           cudaStream_t stream);
 
-/* The second half of this plan's EPCCL_SPLIT call, whose inputs and outputs must stay valid until then.
+/* Runs the second half of this plan's EPCCL_SPLIT call, whose inputs and outputs must stay valid until then.
  * A split call may be followed by at most EPCCL_SPLIT_DEPTH - 1 other calls, on other plans, before it
  * is completed; more are refused. */
 ncclResult_t epcclComplete(epcclPlan_t plan, cudaStream_t stream);
@@ -395,10 +437,10 @@ ncclResult_t epcclAllToAllv(const void* sendBuffer, int64_t sendCapacity, const 
                             void* recvBuffer, int64_t recvCapacity, int64_t* recvCounts, ncclDataType_t type,
                             epcclComm_t comm, cudaStream_t stream);
 
-/* Local, in stream order: counts `ids` ([tokens, topk], ncclInt32 or ncclInt64) as a dispatch without a
- * placement table would route them, for load balancers and DeepEP's layout call. Writes each expert's slots
- * ([E]), each rank's tokens ([R]), and 1 or 0 for whether a token goes to a rank ([tokens, R]). An id out of
- * range counts nowhere. */
+/* This call is local and in stream order. It counts `ids` ([tokens, topk], ncclInt32 or ncclInt64) as a
+ * dispatch without a placement table would route them, for load balancers and DeepEP's layout call. Writes
+ * each expert's slots ([E]), each rank's tokens ([R]), and 1 or 0 for whether a token goes to a rank
+ * ([tokens, R]). An id out of range counts nowhere. */
 ncclResult_t epcclCountIds(const void* ids, ncclDataType_t idType, int64_t tokens, int topk, int experts,
                            int32_t* expertSlots, int32_t* rankTokens, uint8_t* tokenInRank, epcclComm_t comm,
                            cudaStream_t stream);
@@ -411,9 +453,9 @@ ncclResult_t epcclCountIds(const void* ids, ncclDataType_t idType, int64_t token
 typedef struct {
   size_t size;
   int experts;      /* [agreed] E */
-  int localExperts; /* [agreed] L; 0: E / R, rounded up */
+  int localExperts; /* [agreed] L, which is E / R rounded up by default */
   int spares;       /* [agreed] S; R * (L + S) is at most EPCCL_MAX_EXPERTS */
-  int sms;          /* SM budget; 0: the communicator's */
+  int sms;          /* The most SMs to use; 0 takes the communicator's budget. */
   /* [agreed] content; optional [E]: the owners, as in a dispatch with L places a rank. */
   const int32_t* placement;
   int32_t* table;  /* [agreed] content; [R, S]: the expert in each spare place, or -1 */
@@ -447,8 +489,9 @@ ncclResult_t epcclBalance(const epcclReplicas_t* replicas, const epcclSlots_t* s
 ncclResult_t epcclRebalance(const epcclReplicas_t* replicas, const int64_t* load, epcclComm_t comm,
                             cudaStream_t stream);
 
-/* Local: writes the places for a given table. An expert's slots are split in proportion to the quotas, or
- * evenly if it has none. As far as that allows they stay in this rank's node. They avoid masked ranks. */
+/* This call is local. It writes the places for a given table. An expert's slots are split in proportion to
+ * the quotas, or evenly if it has none. As far as that allows they stay in this rank's node. They avoid
+ * masked ranks. */
 ncclResult_t epcclReroute(const epcclReplicas_t* replicas, const epcclSlots_t* slots, epcclComm_t comm,
                           cudaStream_t stream);
 

@@ -8,6 +8,7 @@
 
 #include "reference/arithmetic.h"
 #include "reference/numbers.h"
+#include "reference/quantizing.h"
 #include "reference/workload.h"
 
 namespace epccl::reference {
@@ -108,12 +109,12 @@ TEST(Reference, QuantizesAWorkedExample) {
   const float row[] = {-672, 3, NAN};
   uint8_t codes[3];
   uint32_t scale = 0;
-  quantizeRow(row, ncclFloat32, 3, epcclQuantizeFp8Per128, epcclScaleFloat32, codes, &scale);
+  quantizeRow(row, ncclFloat32, 3, {epcclQuantizeFp8Per128}, codes, &scale);
   EXPECT_EQ(std::bit_cast<float>(scale), 1.5F);
   EXPECT_EQ(fromFp8(codes[0]), -448);
   EXPECT_EQ(fromFp8(codes[1]), 2);
   EXPECT_EQ(codes[2], 0x7f);
-  quantizeRow(row, ncclFloat32, 3, epcclQuantizeFp8PerToken, epcclScalePackedUe8m0, codes, &scale);
+  quantizeRow(row, ncclFloat32, 3, {epcclQuantizeFp8PerToken, epcclScalePackedUe8m0}, codes, &scale);
   EXPECT_EQ(scale, 128U);
   EXPECT_EQ(fromFp8(codes[1]), 1.5F);
 }

@@ -6,6 +6,7 @@
 
 #include "reference/arithmetic.h"
 #include "reference/numbers.h"
+#include "reference/quantizing.h"
 #include "reference/workload.h"
 
 namespace epccl::test {
@@ -58,7 +59,7 @@ Dispatch::Dispatch(Rank& rank, const RoutingPtr& routing, const DispatchOptions&
       outRows_(options.routeOnly ? 0 : arrivals().bufferRows),
       slots_(routing->shape().layout == epcclRankMajor ? routing->shape().topk : 1),
       outScaleCount_(options.scaleCount +
-                     reference::scaleWords(options.hidden, options.quantize, options.scaleFormat)),
+                     reference::Quantizing{options.quantize, options.scaleFormat}.scaleCount(options.hidden)),
       scalePitch_(options.columnMajorScales ? arrivals().capacity + kScalePadding : 0),
       sentRow_(options.hidden * elementBytes(options.type)),
       sentScales_(outScaleCount_),
@@ -228,8 +229,9 @@ void Dispatch::expectRow(const reference::Row& row) {
     std::ranges::fill(sentScales_, 0);
   } else if (options_.quantize != epcclQuantizeNone) {
     makeRow(row.source, row.token, sentRow_.data());
-    reference::quantizeRow(sentRow_.data(), options_.type, options_.hidden, options_.quantize,
-                           options_.scaleFormat, reinterpret_cast<uint8_t*>(expected), sentScales_.data());
+    reference::quantizeRow(sentRow_.data(), options_.type, options_.hidden,
+                           {options_.quantize, options_.scaleFormat}, reinterpret_cast<uint8_t*>(expected),
+                           sentScales_.data());
   } else {
     makeRow(row.source, row.token, has(EPCCL_SCALE_ROWS) ? sentRow_.data() : expected);
     makeScales(row.source, row.token, sentScales_.data());

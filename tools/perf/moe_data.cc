@@ -6,6 +6,7 @@
 
 #include "reference/arithmetic.h"
 #include "reference/numbers.h"
+#include "reference/quantizing.h"
 #include "reference/workload.h"
 
 namespace epccl::perf {
@@ -34,7 +35,7 @@ MoeData::MoeData(Rank& rank, const Options& options, reference::Routing routing)
 
   received = allocate(options.registered, quantized() ? ncclUint8 : type, rows, hidden);
   if (quantized()) {
-    const int64_t scales = reference::scaleWords(hidden, options.quantize, epcclScaleFloat32);
+    const int64_t scales = reference::Quantizing{options.quantize}.scaleCount(hidden);
     receivedScales = allocate(options.registered, ncclUint32, rows, scales);
   }
   if (rankMajor()) {
@@ -119,8 +120,8 @@ int64_t MoeData::wrongInReceivedRows() const {
   std::vector<std::byte> token(options_.rowBytes());
   const int64_t wrongCodes = wrongInArrivals(received, [&](const auto& from, void* row) {
     makeToken(from.source, from.token, token.data());
-    reference::quantizeRow(token.data(), options_.type.id, options_.hidden, options_.quantize,
-                           epcclScaleFloat32, static_cast<uint8_t*>(row), &scales[from.index * words]);
+    reference::quantizeRow(token.data(), options_.type.id, options_.hidden, {options_.quantize},
+                           static_cast<uint8_t*>(row), &scales[from.index * words]);
   });
   return wrongCodes + wrongInArrivals(receivedScales, [&](const auto& from, void* row) {
            std::memcpy(row, &scales[from.index * words], receivedScales.rowBytes());

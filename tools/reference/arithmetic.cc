@@ -1,41 +1,21 @@
 #include "reference/arithmetic.h"
 
 #include <algorithm>
-#include <bit>
 #include <cfloat>
 #include <cmath>
 #include <vector>
 
 #include "reference/numbers.h"
+#include "reference/quantizing.h"
 #include "reference/vectorized.h"
 
 namespace epccl::reference {
 namespace {
 
-constexpr float kLargestFp8 = 448;
-
-int64_t groupSize(int64_t hidden, epcclQuantize_t quantize) {
-  return quantize == epcclQuantizeFp8Per128 ? 128 : std::max<int64_t>(hidden, 1);
-}
-
 std::vector<float> floatsOf(const void* row, ncclDataType_t type, int64_t hidden) {
   std::vector<float> values(hidden);
   toFloats(row, type, values);
   return values;
-}
-
-EPCCL_VECTORIZED float largestMagnitude(std::span<const float> values) {
-  uint32_t largest = 0;  // magnitudes order as their bits do
-  for (const float value : values) {
-    const uint32_t magnitude = std::bit_cast<uint32_t>(value) & 0x7fffffffU;
-    largest = std::max(largest, magnitude * static_cast<uint32_t>(magnitude <= 0x7f800000U));
-  }
-  return std::bit_cast<float>(largest);
-}
-
-float nextPowerOfTwo(float value) {
-  int exponent = 0;
-  return std::frexp(value, &exponent) == 0.5F ? value : std::ldexp(1.0F, exponent);
 }
 
 EPCCL_VECTORIZED void multiplyAdd(float weight, std::span<const float> terms, std::span<float> sums) {
@@ -50,6 +30,17 @@ class RowSum {
   void add(const void* row, float weight = 1) {
     toFloats(row, type_, terms_);
     multiplyAdd(weight, terms_, sums_);
+    empty_ = false;
+  }
+
+  // Adds what is left of a row that has travelled in FP8.
+  void addQuantized(const void* row) {
+    constexpr Quantizing kFp8{epcclQuantizeFp8Per128};
+    const auto hidden = std::ssize(sums_);
+    std::vector<uint8_t> codes(hidden);
+    std::vector<float> scales(kFp8.scaleCount(hidden));
+    quantizeRow(row, type_, hidden, kFp8, codes.data(), scales.data());
+    for (int64_t i = 0; i < hidden; ++i) sums_[i] = std::fmaf(scales[i / 128], fromFp8(codes[i]), sums_[i]);
     empty_ = false;
   }
 
@@ -69,36 +60,6 @@ class RowSum {
 };
 
 }  // namespace
-
-int64_t scaleWords(int64_t hidden, epcclQuantize_t quantize, epcclScaleFormat_t format) {
-  if (quantize == epcclQuantizeNone) return 0;
-  const int64_t groups = quantize == epcclQuantizeFp8Per128 ? (hidden + 127) / 128 : 1;
-  return format == epcclScalePackedUe8m0 ? (groups + 3) / 4 : groups;
-}
-
-void quantizeRow(const void* row, ncclDataType_t type, int64_t hidden, epcclQuantize_t quantize,
-                 epcclScaleFormat_t format, uint8_t* codes, uint32_t* scales) {
-  std::vector<float> values = floatsOf(row, type, hidden);
-  std::fill_n(scales, scaleWords(hidden, quantize, format), 0);
-  const int64_t size = groupSize(hidden, quantize);
-  for (int64_t index = 0; index < scaleWords(hidden, quantize, epcclScaleFloat32); ++index) {
-    const auto group = std::span(values).subspan(index * size, std::min(size, hidden - index * size));
-    const float largest = std::clamp(largestMagnitude(group), 1e-4F, FLT_MAX);
-    float scale = largest / kLargestFp8;
-    if (format == epcclScaleFloat32) {
-      for (float& value : group) value *= kLargestFp8 / largest;
-    } else {
-      scale = nextPowerOfTwo(scale);
-      for (float& value : group) value /= scale;
-    }
-    if (format == epcclScalePackedUe8m0) {
-      scales[index / 4] |= std::bit_cast<uint32_t>(scale) >> 23 << (index % 4 * 8);
-    } else {
-      scales[index] = std::bit_cast<uint32_t>(scale);
-    }
-  }
-  toFp8(values, codes);
-}
 
 void scaleRow(const void* row, ncclDataType_t type, int64_t hidden, float weight, void* scaled) {
   std::vector<float> values = floatsOf(row, type, hidden);
@@ -139,6 +100,10 @@ void combineToken(const Routing& routing, const Combine& combine, int source, in
     }
   };
 
+  const auto addPartial = [&](RowSum& sum, bool travels) {
+    combine.quantized&& travels ? sum.addQuantized(partial.data()) : sum.add(partial.data());
+  };
+
   for (const void* bias : {firstBias, secondBias}) {
     if (bias != nullptr) total.add(bias);
   }
@@ -151,10 +116,10 @@ void combineToken(const Routing& routing, const Combine& combine, int source, in
       if (std::ranges::count(targets, rank, &Target::rank) == 0) continue;
       addRowsOf(rank);
       ofRank.take(partial.data());
-      ofSharers.add(partial.data());
+      addPartial(ofSharers, sharers.size() > 1);
     }
     ofSharers.take(partial.data());
-    total.add(partial.data());
+    addPartial(total, true);
   }
   total.take(result);
 }

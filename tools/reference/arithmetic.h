@@ -9,12 +9,6 @@
 
 namespace epccl::reference {
 
-// Four-byte words of scales that quantising gives a row.
-int64_t scaleWords(int64_t hidden, epcclQuantize_t quantize, epcclScaleFormat_t format);
-
-void quantizeRow(const void* row, ncclDataType_t type, int64_t hidden, epcclQuantize_t quantize,
-                 epcclScaleFormat_t format, uint8_t* codes, uint32_t* scales);
-
 // EPCCL_SCALE_ROWS.
 void scaleRow(const void* row, ncclDataType_t type, int64_t hidden, float weight, void* scaled);
 
@@ -32,6 +26,7 @@ struct Combine {
   std::function<const void*(const Target&)> expertRow;
   Nodes nodes{};
   std::span<const float> tokenWeights{};  // [tokens, K] of the source, in place of the routing's weights
+  bool quantized = false;                 // sums travel as epcclQuantizeFp8Per128
 };
 
 // One token's result. The biases are that token's rows, or null.

@@ -121,6 +121,14 @@ float fromFp8(uint8_t code) {
   return (code & 0x80) != 0 ? -magnitude : magnitude;
 }
 
+void toFp4(std::span<const float> values, uint8_t* codes) {
+  for (size_t i = 0; i < values.size(); ++i) {
+    const uint32_t bits = bitsOf(values[i]);
+    const uint32_t code = (bits & kSign) >> 28 | std::min(narrow<1, 1>(bits & ~kSign), 7U);
+    codes[i / 2] = i % 2 == 0 ? code : codes[i / 2] | code << 4;
+  }
+}
+
 Difference compare(const void* expected, const void* found, ncclDataType_t type, int64_t count) {
   const size_t bytes = elementBytes(type);
   Difference difference;

@@ -19,6 +19,9 @@ void fromFloats(std::span<const float> values, ncclDataType_t type, void* elemen
 void toFp8(std::span<const float> values, uint8_t* codes);
 float fromFp8(uint8_t code);
 
+// FP4 e2m1 saturates at 6 and has no NaN. Two codes share a byte, the earlier in its low half.
+void toFp4(std::span<const float> values, uint8_t* codes);
+
 struct Difference {
   int64_t count = 0;
   int64_t first = -1;
