@@ -90,6 +90,8 @@ ncclResult_t epcclCombine(epcclPlan_t plan, const epcclCombineIn_t* in, const ep
                      .in = readStruct<epcclCombineIn_t>(in, EPCCL_COMBINE_IN_INITIALIZER, "in"),
                      .out = readStruct<epcclCombineOut_t>(out, EPCCL_COMBINE_OUT_INITIALIZER, "out")};
     checkFlags(call.in.flags, kCombineFlags);
+    checkEnum(call.in.quantize, epcclQuantizeNone, "in->quantize");
+    if (call.in.counters != nullptr) fail(ncclInvalidArgument, "in->counters is not supported yet");
     call.common = describeCall(*plan, Operation::kCombine, call.in.flags, call.in.sms);
     checkPlan(*plan, call);
     describeRows(call, plan->communicator().map());

@@ -45,9 +45,21 @@ EPCCL_HD constexpr QuantFormat quantFormat(epcclQuantize_t quantize,
   switch (quantize) {
     case epcclQuantizeFp8Per128: return {8, 128, 4, packed, 512};
     case epcclQuantizeFp8PerToken: return {8, 0, 4, packed, 512};
+    case epcclQuantizeMxfp8: return {8, 32, packed, packed, 512};
+    case epcclQuantizeNvfp4: return {4, 16, packed, packed, 512};
     case epcclQuantizeNone: break;
   }
   return {};
+}
+
+// EPCCL_SWIZZLE_SCALES lays one-byte scales out in blocks of this many rows by one word of four scales.
+inline constexpr int64_t kSwizzleRows = 128;
+inline constexpr int64_t kSwizzleWordBytes = 4;
+
+// The size of one swizzled matrix, whose rows have `rowBytes` of scales each.
+template <class Int = int64_t>
+EPCCL_HD constexpr Int swizzledBytes(std::type_identity_t<Int> rows, std::type_identity_t<Int> rowBytes) {
+  return roundUp<Int>(rows, kSwizzleRows) * roundUp<Int>(rowBytes, kSwizzleWordBytes);
 }
 
 }  // namespace epccl
