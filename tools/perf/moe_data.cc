@@ -6,7 +6,6 @@
 
 #include "reference/arithmetic.h"
 #include "reference/numbers.h"
-#include "reference/quantizing.h"
 #include "reference/workload.h"
 
 namespace epccl::perf {
@@ -33,10 +32,17 @@ MoeData::MoeData(Rank& rank, const Options& options, reference::Routing routing)
   ids = device_.upload(routing_.batch(rank.index()).ids);
   weights = device_.upload(routing_.batch(rank.index()).weights);
 
-  received = allocate(options.registered, quantized() ? ncclUint8 : type, rows, hidden);
   if (quantized()) {
-    const int64_t scales = reference::Quantizing{options.quantize}.scaleCount(hidden);
-    receivedScales = allocate(options.registered, ncclUint32, rows, scales);
+    const int64_t scales = quantizing().scaleCount(hidden);
+    globalScale = device_.upload(std::vector{kGlobalScale});
+    received = allocate(options.registered, ncclUint8, rows, quantizing().codeBytes(hidden));
+    receivedScales = options.swizzle
+                         ? allocate(options.registered, ncclUint8, matrices(),
+                                    reference::swizzledBytes(arrivals().capacity, scales))
+                         : allocate(options.registered,
+                                    quantizing().scaleBytes() == 1 ? ncclUint8 : ncclUint32, rows, scales);
+  } else {
+    received = allocate(options.registered, type, rows, hidden);
   }
   if (rankMajor()) {
     receivedIds = allocateRows(device_, ncclInt64, rows, options.topk);
@@ -52,6 +58,10 @@ MoeData::MoeData(Rank& rank, const Options& options, reference::Routing routing)
     bias = allocateRows(device_, type, tokenCount, hidden);
     fillRows(device_, bias, std::bind_front(&MoeData::makeBias, this));
   }
+  if (options.counters) {
+    const int64_t blocks = (arrivals().capacity + kCounterRows - 1) / kCounterRows;
+    counters = device_.upload(std::vector(matrices() * blocks, kCounterTarget));
+  }
   if (!options.backward) return;
   const int64_t slots = rankMajor() ? options.topk : 1;
   products = allocateRows(device_, ncclFloat32, rows, slots);
@@ -65,6 +75,12 @@ MoeData::MoeData(Rank& rank, const Options& options, reference::Routing routing)
 Rows MoeData::allocate(bool registered, ncclDataType_t type, int64_t rows, int64_t columns) const {
   if (!registered) return allocateRows(device_, type, rows, columns);
   return {rank_.allocateRegistered(rows * columns * reference::elementBytes(type)), type, columns};
+}
+
+int64_t MoeData::bytesIn(epcclQuantize_t quantize) const {
+  if (quantize == epcclQuantizeNone) return options_.rowBytes();
+  const reference::Quantizing format{quantize};
+  return format.codeBytes(options_.hidden) + format.scaleCount(options_.hidden) * format.scaleBytes();
 }
 
 void MoeData::makeBias(int64_t token, void* row) const {
@@ -110,21 +126,31 @@ int64_t MoeData::wrongInArrivals(const Rows& rows, const Expectation& expect) co
 
 int64_t MoeData::wrongInReceivedRows() const {
   if (options_.backward) return wrongInBackwardRows();
-  if (!quantized()) {
-    return wrongInArrivals(received,
-                           [&](const auto& from, void* row) { makeToken(from.source, from.token, row); });
-  }
-  // The scales are kept from the pass over the rows, so that each row is quantised once.
-  const int64_t words = receivedScales.columns;
-  std::vector<uint32_t> scales(arrivals().bufferRows * words);
+  if (quantized()) return wrongInQuantizedRows();
+  return wrongInArrivals(received,
+                         [&](const auto& from, void* row) { makeToken(from.source, from.token, row); });
+}
+
+// The scales are kept from the pass over the rows, so that each row is quantised once.
+int64_t MoeData::wrongInQuantizedRows() const {
+  const int64_t count = quantizing().scaleCount(options_.hidden);
+  const int64_t capacity = arrivals().capacity;
+  const int64_t pitch = receivedScales.rowBytes();
+  std::vector<std::byte> scales(receivedScales.buffer.bytes, kPoison);
+  std::vector<std::byte> ofRow((count + 3) / 4 * 4);  // the swizzle pads with zeros
   std::vector<std::byte> token(options_.rowBytes());
   const int64_t wrongCodes = wrongInArrivals(received, [&](const auto& from, void* row) {
     makeToken(from.source, from.token, token.data());
-    reference::quantizeRow(token.data(), options_.type.id, options_.hidden, {options_.quantize},
-                           static_cast<uint8_t*>(row), &scales[from.index * words]);
+    reference::quantizeRow(token.data(), options_.type.id, options_.hidden, quantizing(),
+                           static_cast<uint8_t*>(row),
+                           options_.swizzle ? ofRow.data() : &scales[from.index * pitch]);
+    for (int64_t scale = 0; options_.swizzle && scale < std::ssize(ofRow); ++scale) {
+      scales[from.index / capacity * pitch + reference::swizzledOffset(from.index % capacity, scale, count)] =
+          ofRow[scale];
+    }
   });
-  return wrongCodes + wrongInArrivals(receivedScales, [&](const auto& from, void* row) {
-           std::memcpy(row, &scales[from.index * words], receivedScales.rowBytes());
+  return wrongCodes + countWrong(device_, receivedScales, [&](int64_t index, void* row) {
+           std::memcpy(row, &scales[index * pitch], pitch);
          });
 }
 
@@ -195,7 +221,8 @@ int64_t MoeData::wrongInResults(const reference::Nodes& nodes) const {
     makeExpertRow(target.rank, target.row, scratch.data());
     return scratch.data();
   };
-  const reference::Combine combine{options_.type.id, options_.hidden, weighted(), expertRow, nodes};
+  const reference::Combine combine{options_.type.id,   options_.hidden, weighted(), expertRow, nodes, {},
+                                   options_.fp8Combine};
   std::vector<std::byte> biasRow(options_.rowBytes());
   return wrongInTokenGrads() + countWrong(device_, results, [&](int64_t token, void* row) {
            if (options_.bias) makeBias(token, biasRow.data());

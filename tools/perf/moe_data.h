@@ -2,6 +2,7 @@
 
 #include "perf/rank.h"
 #include "perf/rows.h"
+#include "reference/quantizing.h"
 #include "reference/routing.h"
 
 namespace epccl::perf {
@@ -10,6 +11,10 @@ namespace epccl::perf {
 // exactly as large as the routing needs.
 class MoeData {
  public:
+  static constexpr float kGlobalScale = 300;  // brings NVFP4's scales of these inputs well into e4m3's range
+  static constexpr int kCounterRows = 64;
+  static constexpr int32_t kCounterTarget = 7;
+
   MoeData(Rank& rank, const Options& options, reference::Routing routing);  // collective
 
   [[nodiscard]] const reference::Routing& routing() const { return routing_; }
@@ -17,6 +22,12 @@ class MoeData {
   [[nodiscard]] bool rankMajor() const { return routing_.shape().layout == epcclRankMajor; }
   [[nodiscard]] bool quantized() const { return options_.quantize != epcclQuantizeNone; }
   [[nodiscard]] bool weighted() const { return !options_.backward && (options_.weighted || !rankMajor()); }
+
+  // What a row takes on a link, with its scales.
+  [[nodiscard]] int64_t dispatchedRowBytes() const { return bytesIn(options_.quantize); }
+  [[nodiscard]] int64_t combinedRowBytes() const {
+    return bytesIn(options_.fp8Combine ? epcclQuantizeFp8Per128 : epcclQuantizeNone);
+  }
 
   [[nodiscard]] int64_t countedRows() const;  // for all of its experts, by the latest dispatch
 
@@ -31,7 +42,8 @@ class MoeData {
   Rows tokens;
   Buffer ids;
   Buffer weights;
-  // and writes these. Scales exist only with FP8, and ids and weights only in rank-major layout.
+  Buffer globalScale;
+  // and writes these. Scales exist only when it quantises, and ids and weights only in rank-major layout.
   Rows received;
   Rows receivedScales;
   Rows receivedIds;
@@ -42,6 +54,7 @@ class MoeData {
   Rows expertRows;
   Rows results;
   Rows bias;
+  Buffer counters;
   // The weights' gradients in the backward passes: what dispatch writes, what combine reads, and what it
   // writes.
   Rows products;
@@ -52,6 +65,15 @@ class MoeData {
   using Expectation = std::function<void(const reference::Row&, void* row)>;
 
   [[nodiscard]] Rows allocate(bool registered, ncclDataType_t type, int64_t rows, int64_t columns) const;
+  [[nodiscard]] int64_t bytesIn(epcclQuantize_t quantize) const;
+  [[nodiscard]] reference::Quantizing quantizing() const {
+    return {options_.quantize, epcclScaleFloat32, kGlobalScale};
+  }
+  // Swizzled scales and counters start afresh in each of these: an expert when masked, else the whole output.
+  [[nodiscard]] int matrices() const {
+    return routing_.shape().layout == epcclMasked ? routing_.shape().localExperts : 1;
+  }
+  [[nodiscard]] int64_t wrongInQuantizedRows() const;
   void makeBias(int64_t token, void* row) const;
   [[nodiscard]] int64_t wrongInBackwardRows() const;
   [[nodiscard]] int64_t wrongInTokenGrads() const;

@@ -100,8 +100,7 @@ class MoeWorkload final : public Workload {
 
  private:
   [[nodiscard]] Operation dispatch(int sms) const {
-    const int64_t rowBytes =
-        data_.received.rowBytes() + (data_.quantized() ? data_.receivedScales.rowBytes() : 0);
+    const int64_t rowBytes = data_.dispatchedRowBytes();
     const unsigned flags =
         (options_.reusePlan ? EPCCL_REUSE_ROUTING : 0) | (options_.backward ? EPCCL_SCALE_ROWS : 0);
     const int passes = options_.backward ? 2 : 1;  // the experts' rows are read too
@@ -117,13 +116,14 @@ class MoeWorkload final : public Workload {
   }
 
   [[nodiscard]] Operation combine(int sms) const {
+    const int64_t sumBytes = data_.combinedRowBytes();
     return {"combine",
             combineCall(sms),
             [this] { data_.poisonResults(); },
             [this] { return data_.wrongInResults(rank_.nodes()); },
             (std::ssize(data_.arrivals().rows) + tokens_) * options_.rowBytes() + data_.bias.buffer.bytes,
-            exchangedRows() * options_.rowBytes(),
-            {{"combine", scaled(rowsIn_, options_.rowBytes()), scaled(rowsOut_, options_.rowBytes())}},
+            exchangedRows() * sumBytes,
+            {{"combine", scaled(rowsIn_, sumBytes), scaled(rowsOut_, sumBytes)}},
             netRows_};
   }
 
@@ -162,7 +162,8 @@ class MoeWorkload final : public Workload {
 
   [[nodiscard]] Work dispatchCall(int sms, unsigned flags) const {
     epcclDispatchIn_t in = EPCCL_DISPATCH_IN_INITIALIZER;
-    in.flags = flags | (options_.tokenWeights ? 0 : EPCCL_WEIGHTED) | splitFlag();
+    in.flags = flags | (options_.tokenWeights ? 0 : EPCCL_WEIGHTED) |
+               (options_.swizzle ? EPCCL_SWIZZLE_SCALES : 0) | splitFlag();
     in.sms = sms;
     in.tokens = tokens_;
     in.ids = data_.ids.data();
@@ -171,6 +172,7 @@ class MoeWorkload final : public Workload {
     in.type = options_.type.id;
     in.hidden = options_.hidden;
     in.quantize = options_.quantize;
+    if (in.quantize == epcclQuantizeNvfp4) in.globalScale = data_.globalScale.data<float>();
 
     epcclDispatchOut_t out = EPCCL_DISPATCH_OUT_INITIALIZER;
     out.rows = data_.received.buffer.data();
@@ -196,6 +198,12 @@ class MoeWorkload final : public Workload {
     in.rows = data_.expertRows.buffer.data();
     in.type = options_.type.id;
     in.hidden = options_.hidden;
+    in.quantize = options_.fp8Combine ? epcclQuantizeFp8Per128 : epcclQuantizeNone;
+    if (options_.counters) {
+      in.counters = data_.counters.data<int32_t>();
+      in.counterTarget = MoeData::kCounterTarget;
+      in.counterRows = MoeData::kCounterRows;
+    }
 
     epcclCombineOut_t out = EPCCL_COMBINE_OUT_INITIALIZER;
     out.rows = data_.results.buffer.data();

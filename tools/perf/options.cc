@@ -36,8 +36,10 @@ constexpr auto kRoutings =
     std::to_array<Named<reference::Distribution>>({{"uniform", reference::Distribution::kUniform},
                                                    {"skewed", reference::Distribution::kSkewed},
                                                    {"grouped", reference::Distribution::kGrouped}});
-constexpr auto kFormats = std::to_array<Named<epcclQuantize_t>>(
-    {{"fp8", epcclQuantizeFp8Per128}, {"fp8-token", epcclQuantizeFp8PerToken}});
+constexpr auto kFormats = std::to_array<Named<epcclQuantize_t>>({{"fp8", epcclQuantizeFp8Per128},
+                                                                 {"fp8-token", epcclQuantizeFp8PerToken},
+                                                                 {"mxfp8", epcclQuantizeMxfp8},
+                                                                 {"nvfp4", epcclQuantizeNvfp4}});
 constexpr auto kDevices = std::to_array<Named<epcclDevice_t>>(
     {{"auto", epcclDeviceAuto}, {"cuda", epcclDeviceCuda}, {"host", epcclDeviceHost}});
 constexpr auto kOps = std::to_array<Named<bool>>({{"moe", false}, {"alltoallv", true}});
@@ -225,8 +227,12 @@ class Parser {
         "with --replicas: an expert is 3 x N rows (2048)");
     addFlag("--reuse-plan", options_.reusePlan, "route once instead of in every dispatch");
     add("--quantize", "NAME", choice(options_.quantize, kFormats),
-        "in dispatch: fp8, with a scale per 128 channels, or fp8-token");
+        "in dispatch: fp8, with a scale per 128 channels, fp8-token, mxfp8 or nvfp4");
     addFlag("--fp8", fp8_, "the same as --quantize fp8");
+    addFlag("--swizzle", options_.swizzle,
+            "deliver the scales of mxfp8 or nvfp4 as Blackwell's GEMMs read them");
+    addFlag("--fp8-combine", options_.fp8Combine, "send each rank's sums back in FP8");
+    addFlag("--counters", options_.counters, "give combine a counter for each 64 rows, raised beforehand");
     addFlag("--weighted", options_.weighted, "combine with weights in rank-major layout too");
     addFlag("--bias", options_.bias, "add a bias in combine");
     addFlag("--backward", options_.backward, "time the backward passes, with the weights' gradients");
@@ -304,12 +310,17 @@ class Parser {
     }
     if (options_.quantize != epcclQuantizeNone && type.id == ncclFloat32)
       fail(ncclInvalidArgument, "{} needs -d bfloat16 or half", fp8_ ? "--fp8" : "--quantize");
+    if (options_.fp8Combine && type.id == ncclFloat32)
+      fail(ncclInvalidArgument, "--fp8-combine needs -d bfloat16 or half");
+    if (options_.swizzle && options_.quantize != epcclQuantizeMxfp8 &&
+        options_.quantize != epcclQuantizeNvfp4)
+      fail(ncclInvalidArgument, "--swizzle needs --quantize mxfp8 or nvfp4");
     if (options_.quantize != epcclQuantizeFp8Per128) {
       refuseTogether("--fp8", {"--quantize"});
       refuseTogether("--compare", {"--quantize"});
     }
     refuseTogether("--backward", {"--fp8", "--quantize", "--weighted", "--token-weights"});
-    refuseTogether("--compare", {"--backward", "--weighted", "--bias", "--replicas"});
+    refuseTogether("--compare", {"--backward", "--weighted", "--bias", "--replicas", "--fp8-combine"});
     if (given("--intermediate") && !given("--replicas"))
       fail(ncclInvalidArgument, "--intermediate needs --replicas");
     if (const int64_t most = std::ranges::max(options_.tokens);

@@ -47,6 +47,9 @@ struct Options {
   int64_t intermediate = 2048;
   bool reusePlan = false;
   epcclQuantize_t quantize = epcclQuantizeNone;
+  bool swizzle = false;
+  bool fp8Combine = false;
+  bool counters = false;
   bool registered = false;
   bool weighted = false;
   bool bias = false;

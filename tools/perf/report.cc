@@ -37,6 +37,9 @@ std::string variantsOf(const Options& options) {
   add(options.reusePlan, "plan reused");
   add(options.backward, "backward passes");
   if (options.quantize != epcclQuantizeNone) add(true, fmt::format("{} dispatch", nameOf(options.quantize)));
+  add(options.swizzle, "swizzled scales");
+  add(options.fp8Combine, "fp8 combine");
+  add(options.counters, "counters");
   add(options.registered, "registered output");
   add(options.inPlace, "combine in place");
   add(options.weighted, "weighted combine");
