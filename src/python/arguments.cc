@@ -42,9 +42,9 @@ bool hasMemory(const Tensor& tensor) {
 }  // namespace
 
 const Dtypes& dtypes() {
-  static const Dtypes kAll{fromTorch("bfloat16"),      fromTorch("float16"), fromTorch("float32"),
-                           fromTorch("int32"),         fromTorch("int64"),   fromTorch("uint8"),
-                           fromTorch("float8_e4m3fn"), fromTorch("bool")};
+  static const Dtypes kAll{fromTorch("bfloat16"),      fromTorch("float16"),        fromTorch("float32"),
+                           fromTorch("int32"),         fromTorch("int64"),          fromTorch("uint8"),
+                           fromTorch("float8_e4m3fn"), fromTorch("float8_e8m0fnu"), fromTorch("bool")};
   return kAll;
 }
 
@@ -180,6 +180,12 @@ int readChoice(nb::handle value, std::span<const std::string_view> names) {
   });
   require(found != names.end());
   return static_cast<int>(found - names.begin());
+}
+
+epcclQuantize_t readQuantize(nb::handle nameOrNone) {
+  constexpr std::string_view kNames[] = {"fp8_per_128", "fp8_per_token", "mxfp8",
+                                         "nvfp4"};  // in the enum's order
+  return static_cast<epcclQuantize_t>(nameOrNone.is_none() ? 0 : 1 + readChoice(nameOrNone, kNames));
 }
 
 Counters::Counters(const TensorReader& read, nb::handle given, int ranks, int localExperts) {

@@ -24,7 +24,7 @@ inline void require(bool condition) {
 }
 
 struct Dtypes {
-  nb::handle bfloat16, float16, float32, int32, int64, uint8, float8, boolean;
+  nb::handle bfloat16, float16, float32, int32, int64, uint8, float8, exponent, boolean;
 };
 const Dtypes& dtypes();
 
@@ -109,6 +109,7 @@ class Items {
 int64_t readCount(nb::handle value, int64_t least = 0, int64_t most = INT32_MAX);
 bool readFlag(nb::handle value);
 int readChoice(nb::handle value, std::span<const std::string_view> names);
+epcclQuantize_t readQuantize(nb::handle nameOrNone);
 
 // An epccl.Counters, or None.
 struct Counters {

@@ -1,6 +1,29 @@
+#include "protocol/portable.h"
 #include "python/calls.h"
 
 namespace epccl::python {
+namespace {
+
+Tensor readRowCounters(const TensorReader& read, Items& items, const Sizes& sizes, epcclCombineIn_t& in) {
+  const nb::handle given = items.next();
+  const int64_t target = readCount(items.next(), 1);
+  const int64_t rows = readCount(items.next());
+  if (given.is_none()) return {};
+  Dims shape{sizes.shape.localExperts};
+  if (rows != 0) {
+    shape = sizes.rowShape();
+    shape[shape.size() - 1] = ceilDiv(sizes.capacity, rows);
+  } else {
+    require(sizes.shape.layout != epcclRankMajor);
+  }
+  const Tensor counters = read.dense(given, shape, dtypes().int32);
+  in.counters = counters.as<int32_t>();
+  in.counterTarget = static_cast<int32_t>(target);
+  in.counterRows = in.counters != nullptr ? rows : 0;  // an output without rows has no blocks
+  return counters;
+}
+
+}  // namespace
 
 nb::object combine(Routing& routing, nb::handle request, bool refuseGrad) {
   const Comm& comm = routing.comm();
@@ -28,6 +51,10 @@ nb::object combine(Routing& routing, nb::handle request, bool refuseGrad) {
 
   epcclCombineIn_t in = EPCCL_COMBINE_IN_INITIALIZER;
   in.sms = static_cast<int>(readCount(items.next()));
+  in.quantize = readQuantize(items.next());
+  require(in.quantize == epcclQuantizeNone ||
+          (in.quantize == epcclQuantizeFp8Per128 && rows.type() != ncclFloat32));
+  const Tensor rowCounters = readRowCounters(read, items, sizes, in);
   if (weighted) in.flags |= weights ? EPCCL_TOKEN_WEIGHTS : EPCCL_WEIGHTED;
   if (slotValues) in.flags |= EPCCL_WEIGHT_GRADS;
   if (split) in.flags |= EPCCL_SPLIT;
@@ -38,7 +65,7 @@ nb::object combine(Routing& routing, nb::handle request, bool refuseGrad) {
   in.tokenWeights = weights.as<float>();
 
   transfer.keep(rows, weights, firstBias, secondBias, slotValues, slotValuesOut, counters.waitNanoseconds,
-                counters.incomplete, result);
+                counters.incomplete, rowCounters, result);
   if (!result) result = transfer.empty(shape, rows.dtype);
   epcclCombineOut_t out = EPCCL_COMBINE_OUT_INITIALIZER;
   out.rows = result.data;

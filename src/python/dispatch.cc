@@ -13,7 +13,6 @@ constexpr int64_t kScalePitch = 4;  // elements; what a TMA descriptor needs
 
 // In the order of the C API's enums.
 constexpr std::string_view kLayouts[] = {"rank", "expert", "masked"};
-constexpr std::string_view kQuantizers[] = {"fp8_per_128", "fp8_per_token"};
 constexpr std::string_view kScaleFormats[] = {"float32", "power_of_two", "ue8m0"};
 
 // The tensors of a Dispatched. All but the first two can be left out.
@@ -90,12 +89,16 @@ Routes::Routes(const Comm& comm, const TensorReader& read, nb::handle tuple) {
 struct Payload {
   Payload(const Comm& comm, const TensorReader& read, const Sizes& sizes, nb::handle tuple);
 
+  [[nodiscard]] QuantFormat format() const { return quantFormat(quantize, scaleFormat); }
+  [[nodiscard]] nb::handle madeScaleType() const;
+
   Tensor x;
   Tensor weights;
   Tensor scales;
   Dims scaleStrides;
-  epcclQuantize_t quantize = epcclQuantizeNone;
+  epcclQuantize_t quantize;
   epcclScaleFormat_t scaleFormat;
+  Tensor globalScale;
   bool columnMajor;
   bool zeroUnused;
   unsigned flags = 0;
@@ -118,10 +121,9 @@ Payload::Payload(const Comm& comm, const TensorReader& read, const Sizes& sizes,
     require(scales.elementBytes() <= 4 &&
             (scaleStrides[0] + scaleStrides[1] != 0 || scales.shape.product() <= 1));
   }
-  if (const nb::handle name = items.next(); !name.is_none()) {
-    quantize = static_cast<epcclQuantize_t>(1 + readChoice(name, kQuantizers));
-    require(!scales && (x.type() == ncclBfloat16 || x.type() == ncclFloat16));
-  }
+  quantize = readQuantize(items.next());
+  require(quantize == epcclQuantizeNone ||
+          (!scales && (x.type() == ncclBfloat16 || x.type() == ncclFloat16)));
   scaleFormat = static_cast<epcclScaleFormat_t>(readChoice(items.next(), kScaleFormats));
   columnMajor = readFlag(items.next());
   if (readFlag(items.next())) flags |= EPCCL_DROP_OVERFLOW;
@@ -141,6 +143,19 @@ Payload::Payload(const Comm& comm, const TensorReader& read, const Sizes& sizes,
   require((flags & EPCCL_SPLIT) == 0 || sizes.fixed);
   stream = items.next();
   sms = static_cast<int>(readCount(items.next()));
+  globalScale = read.dense(items.next(), {}, dtypes().float32);
+  require(!globalScale || (quantize == epcclQuantizeNvfp4 && scaleFormat == epcclScaleFloat32));
+  if (readFlag(items.next())) {
+    flags |= EPCCL_SWIZZLE_SCALES;
+    require(!columnMajor && (scales ? scales.elementBytes() == 1 : format().scaleBytes == 1));
+  }
+}
+
+nb::handle Payload::madeScaleType() const {
+  if (scaleFormat == epcclScalePackedUe8m0) return dtypes().int32;
+  if (format().scaleBytes != 1) return dtypes().float32;
+  return quantize == epcclQuantizeNvfp4 && scaleFormat == epcclScaleFloat32 ? dtypes().float8
+                                                                            : dtypes().exponent;
 }
 
 // Takes each output from the caller's `out`, or else allocates it.
@@ -202,8 +217,8 @@ class Dispatch {
         outputs_(routing.comm(), read, transfer, payload),
         in_(routes) {
     const Counters& counters = *payload.counters;
-    transfer.keep(payload.x, payload.weights, payload.scales, counters.expertLoad, counters.waitNanoseconds,
-                  counters.incomplete);
+    transfer.keep(payload.x, payload.weights, payload.scales, payload.globalScale, counters.expertLoad,
+                  counters.waitNanoseconds, counters.incomplete);
     in_.flags |= payload.flags;
     in_.sms = payload.sms;
     in_.weights = payload.weights.as<float>();
@@ -239,8 +254,11 @@ class Dispatch {
     in_.rows = x.data;
     in_.type = x.type();
     in_.hidden = x.shape[1] * (in_.type == ncclUint8 ? x.elementBytes() : 1);
-    const nb::handle dtype = payload_.quantize == epcclQuantizeNone ? x.dtype : dtypes().float8;
-    out_.rows = outputs_.add(kRows, routing_.sizes().rowShape().append(x.shape[1]), dtype, 0);
+    const QuantFormat format = payload_.format();
+    const nb::handle codes = format.elementBits == 8 ? dtypes().float8 : dtypes().uint8;
+    const int64_t width = format.quantizes() ? format.bytesOf(x.shape[1]) : x.shape[1];
+    out_.rows = outputs_.add(kRows, routing_.sizes().rowShape().append(width),
+                             format.quantizes() ? codes : x.dtype, 0);
   }
 
   void addScales() {
@@ -255,13 +273,17 @@ class Dispatch {
     } else if (payload_.quantize != epcclQuantizeNone) {
       in_.quantize = payload_.quantize;
       in_.scaleFormat = payload_.scaleFormat;
-      receiveScales(quantFormat(in_.quantize, in_.scaleFormat).scaleCount(in_.hidden),
-                    in_.scaleFormat == epcclScalePackedUe8m0 ? dtypes().int32 : dtypes().float32);
+      in_.globalScale = payload_.globalScale.as<float>();
+      receiveScales(payload_.format().scaleCount(in_.hidden), payload_.madeScaleType());
     }
   }
 
   void receiveScales(int64_t count, nb::handle dtype) {
-    const Dims shape = routing_.sizes().rowShape().append(count);
+    Dims shape = routing_.sizes().rowShape().append(count);
+    if ((payload_.flags & EPCCL_SWIZZLE_SCALES) != 0) {
+      shape[shape.size() - 2] = roundUp(out_.capacity, kSwizzleRows);
+      shape[shape.size() - 1] = roundUp(count, kSwizzleWordBytes);
+    }
     if (payload_.columnMajor) {
       out_.scalePitch = roundUp(out_.capacity, kScalePitch);
       out_.scales = outputs_.addColumnMajorScales(shape, out_.scalePitch, dtype);

@@ -37,6 +37,10 @@ inline void bindSizes(nanobind::module_& module) {
   module.attr("BANKS") = kBanks;
   module.attr("MAX_TILE_BYTES") = kMaxTileBytes;
   module.attr("MAX_MAILBOX_DEPTH") = kMaxMailboxDepth;
+  nanobind::list groupSizes;
+  for (int quantize = epcclQuantizeNone; quantize <= epcclQuantizeNvfp4; ++quantize)
+    groupSizes.append(quantFormat(static_cast<epcclQuantize_t>(quantize)).groupElements);
+  module.attr("GROUP_SIZES") = groupSizes;
   module.def("staged_row_bytes", &stagedRowBound);
   module.def("worst_capacity", [](int layout, const object& pairs, const object& topk,
                                   const object& localExperts, const object& alignment) {

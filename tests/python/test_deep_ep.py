@@ -355,6 +355,7 @@ def test_refusals_name_their_cause() -> None:
         ("handle", lambda: buffer.combine(rows, quick)),
         ("bias", lambda: buffer.combine(rows, handle, bias=x.float())),
         ("num_max_dispatch_tokens_per_rank", lambda: buffer.low_latency_dispatch(x, ids, 4, 12)),
+        ("use_nvfp4", lambda: buffer.low_latency_dispatch(x, ids, 5, 12, use_nvfp4=True)),
         ("use_ue8m0", lambda: buffer.low_latency_dispatch(x, ids, 5, 12, use_ue8m0=True)),
         ("cumulative_local_expert_recv_stats", lambda: buffer.low_latency_dispatch(x, ids, 5, 12, ids[0])),
         ("x", lambda: buffer.low_latency_combine(masked[1:], ids, weights, quick)),
@@ -369,8 +370,6 @@ def test_refusals_name_their_cause() -> None:
         with pytest.raises(epccl.ArgumentError, match=f"^{name} "):
             call()
     for name, call in [
-        ("use_nvfp4", lambda: buffer.low_latency_dispatch(x, ids, 5, 12, use_nvfp4=True)),
-        ("overlap", lambda: buffer.low_latency_combine(masked, ids, weights, quick, overlap=True)),
         ("Engram", lambda: elastic.engram_write(x)),
         ("num_cpu_bytes", lambda: ElasticBuffer(dist.group.WORLD, num_cpu_bytes=1)),
     ]:

@@ -42,11 +42,9 @@ def test_a_refusal_in_python_reaches_the_peers(call: str) -> None:
         ),
         "all_to_all": (lambda: epccl.all_to_all(comm, x, counts, capacity=RANKS), "counts has shape"),
         "low_latency": (lambda: buffer.low_latency_dispatch(x, ids, 5 - bad, 12), "num_max_dispatch_tokens"),
-        "fork": (lambda: buffer.low_latency_dispatch(x, ids, 5, 12, use_nvfp4=bad), "no use_nvfp4"),
+        "fork": (lambda: buffer.low_latency_dispatch(x, ids, 5, 12, use_nvfp4=bad), "use_nvfp4 needs"),
     }[call]
-    with pytest.raises(
-        (epccl.ArgumentError, NotImplementedError) if bad else epccl.RemoteError, match=reason
-    ):
+    with pytest.raises(epccl.ArgumentError if bad else epccl.RemoteError, match=reason):
         run()
         finish(comm)
     dist.barrier()

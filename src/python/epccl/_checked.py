@@ -13,11 +13,10 @@ from torch.autograd.forward_ad import unpack_dual
 from . import _ops, _weights
 from ._checks import SUMMABLE_TYPES, accepted, check_choice
 from ._communicator import Communicator
+from ._formats import QUANTIZERS, SCALE_FORMATS, dequantize
 from ._native import ArgumentError
 from ._requests import (
     LAYOUTS,
-    QUANTIZERS,
-    SCALE_FORMATS,
     Combination,
     Payload,
     Routes,
@@ -91,10 +90,19 @@ def _run_op(
         int(payload.zero_unused),
         sum(1 << index for index in range(2, len(FIELDS)) if wanted[index] or FIELDS[index] == "weights"),
         payload.sms,
+        int(payload.swizzle_scales),
     ]
     counters = (None, None, None) if payload.counters is None else payload.counters
     outputs = _ops.dispatch_op(
-        payload.x, payload.weights, payload.scales, ids, placement, *counters, token, numbers
+        payload.x,
+        payload.weights,
+        payload.scales,
+        ids,
+        placement,
+        payload.global_scale,
+        *counters,
+        token,
+        numbers,
     )
     results, token, index = list(outputs[:-1]), outputs[-1], FIELDS.index("weights")
     slot_weights = None if payload.weights is None else results[index]
@@ -129,6 +137,10 @@ def dispatch(comm: Communicator, routes: Routes, payload: Payload, straight_thro
             raise ArgumentError("straight_through needs quantize")
         if payload.split or payload.stream is not None or routes.device_tokens is not None:
             raise ArgumentError("straight_through cannot be given with split, stream or device_tokens")
+        if payload.global_scale is not None:
+            raise ArgumentError(
+                "straight_through cannot be given with global_scale, which is each sender's own"
+            )
         payload = Payload(x.detach(), *payload[1:])
     _check_differentiable(payload)
     if _needs_op(payload.x, payload.weights):
@@ -154,17 +166,8 @@ def dispatch(comm: Communicator, routes: Routes, payload: Payload, straight_thro
 
 
 def _dequantize(got: Dispatched, x: Tensor, payload: Payload) -> Tensor:
-    assert got.scales is not None
-    hidden, scales = x.shape[1], got.scales
-    if payload.scale_format == "ue8m0":
-        shifts = torch.arange(0, 32, 8, dtype=torch.int32, device=x.device)
-        scales = ((scales.unsqueeze(-1) >> shifts & 0xFF) << 23).flatten(-2).view(torch.float32)
-    scales = (
-        scales[..., :1]
-        if payload.quantize == "fp8_per_token"
-        else scales.repeat_interleave(128, -1)[..., :hidden]
-    )
-    rows = (got.rows.float() * scales).to(x.dtype)
+    assert got.scales is not None and payload.quantize is not None
+    rows = dequantize(got.rows, got.scales, payload.quantize, x.shape[1], payload.swizzle_scales).to(x.dtype)
     if not (x.requires_grad and torch.is_grad_enabled()):
         return rows
     carried: Tensor = _ops.StraightThrough.apply(x, rows, got.plan._token, got.plan.topk, payload.sms)  # type: ignore[no-untyped-call]
@@ -241,14 +244,19 @@ def combine(plan: Plan, request: Combination) -> Tensor:
     inputs = request.rows, slot_weights, request.weights, request.first_bias, request.second_bias
     if _needs_op(*inputs):
         _refuse_for_op(
-            out=request.out, split=request.split, stream=request.stream, slot_values=request.slot_values
+            out=request.out,
+            split=request.split,
+            stream=request.stream,
+            slot_values=request.slot_values,
+            row_counters=request.row_counters,
         )
         _check_plan_has_gradients(plan, *inputs)
         _, wait_ns, incomplete = Counters() if request.counters is None else request.counters
         out = _ops.combine_op(
             *(request.rows, slot_weights, token_weights, request.first_bias, request.second_bias),
-            *(wait_ns, incomplete, plan._token, list(geometry_of(plan).slot_shape()), plan.topk),
-            *(plan.tokens, sends_weights, plan._zero_unused, request.sms),
+            *(wait_ns, incomplete, QUANTIZERS.index(request.quantize), plan._token),
+            *(list(geometry_of(plan).slot_shape()), plan.topk, plan.tokens),
+            *(sends_weights, plan._zero_unused, request.sms),
         )
         if sends_weights:
             plan._token_weights = plan._slot_weights = None

@@ -24,7 +24,7 @@ from ._results import FIELDS, Counters, Dispatched, Plan
 from ._tokens import native_of, new_token
 from ._weights import stable
 
-Quantize = Literal["fp8_per_128", "fp8_per_token"]
+Quantize = Literal["fp8_per_128", "fp8_per_token", "mxfp8", "nvfp4"]
 ScaleFormat = Literal["float32", "power_of_two", "ue8m0"]
 Arguments = tuple[Any, ...]  # as one of the classes of _requests.py, which take longer to make
 
@@ -58,7 +58,9 @@ def dispatch(
     scales: Tensor | None = None,
     quantize: Quantize | None = None,
     scale_format: ScaleFormat = "float32",
+    global_scale: Tensor | None = None,
     column_major_scales: bool = False,
+    swizzle_scales: bool = False,
     straight_through: bool = False,
     placement: Tensor | None = None,
     local_experts: int | None = None,
@@ -89,8 +91,14 @@ def dispatch(
         zero_unused: rows that nothing arrives in, and their gradients, are zero and not undefined. The
             default is to do so while gradients are enabled.
         scales: [..., S] of 1, 2 or 4 bytes each, at any strides, to go with rows that are already narrow.
-        quantize: turns BF16 or FP16 rows into FP8 e4m3 on the way, with scales in `scale_format`.
+        quantize: turns BF16 or FP16 rows into FP8 e4m3 on the way, or with "nvfp4" into uint8 [..., H / 2]
+            of two codes each.
+        scale_format: of the scales that `quantize` makes. "ue8m0" packs four exponents into an int32.
+            Otherwise those of "mxfp8" and "nvfp4" take a byte: e4m3 for "nvfp4" by default, else e8m0.
+        global_scale: one float32, by which NVFP4's e4m3 scales of this rank's tokens are multiplied.
         column_major_scales: delivers scales with a stride of 1 between rows.
+        swizzle_scales: delivers one-byte scales as Blackwell's GEMMs read them. Their shape is then rounded
+            up to whole blocks of 128 rows by 4 scales.
         straight_through: with `quantize`, the result also has `dequantized`, whose gradient reaches `x`
             unchanged.
         placement: int32 [E]: expert e is local expert p % L of rank p // L, where p = placement[e].
@@ -114,7 +122,7 @@ def dispatch(
     )
     payload = (
         x, weights, scales, quantize, scale_format, column_major_scales, drop_overflow, zero, outputs,
-        counters, None if out is None else _tensors_of(out), split, stream, sms,
+        counters, None if out is None else _tensors_of(out), split, stream, sms, global_scale, swizzle_scales,
     )
     # fmt: on
     check_communicator(comm)
@@ -178,7 +186,9 @@ def redispatch(
     scales: Tensor | None = None,
     quantize: Quantize | None = None,
     scale_format: ScaleFormat = "float32",
+    global_scale: Tensor | None = None,
     column_major_scales: bool = False,
+    swizzle_scales: bool = False,
     outputs: Collection[str] = _USUAL_OUTPUTS,
     counters: Counters | None = None,
     out: Dispatched | Tensor | None = None,
@@ -198,6 +208,7 @@ def redispatch(
         x, weights, scales, quantize, scale_format, column_major_scales, drop_overflow,
         plan._zero_unused if zero_unused is None else zero_unused, outputs, counters,
         None if out is None else _tensors_of(out), split, stream, plan._sms if sms is None else sms,
+        global_scale, swizzle_scales,
     )
     # fmt: on
     if not is_compiling():
@@ -237,6 +248,10 @@ def combine(
     bias: Tensor | tuple[Tensor | None, Tensor | None] | None = None,
     slot_values: Tensor | None = None,
     slot_values_out: Tensor | None = None,
+    quantize: Literal["fp8_per_128"] | None = None,
+    row_counters: Tensor | None = None,
+    counter_target: int = 1,
+    counter_rows: int = 0,
     counters: Counters | None = None,
     out: Tensor | None = None,
     split: bool = False,
@@ -254,6 +269,10 @@ def combine(
         bias: [..., H] or a pair of such, added in float32 before the last rounding.
         slot_values: float32, shaped as the dispatch's `ids`. Each goes home to its slot in `slot_values_out`.
         slot_values_out: float32 [..., K]; 0 for a slot that was unrouted or dropped.
+        quantize: each rank's sum of BF16 or FP16 rows travels in FP8. The backward pass is not quantised.
+        row_counters: int32, for rows that another stream is still writing. Each row is read once its counter
+            has reached `counter_target`. The shape is [L], unless `counter_rows` is given.
+        counter_rows: each block of this many rows has a counter: [blocks], or [L, blocks] when masked.
         counters: tensors that the call updates.
         out: where to write the result.
         split: does only what needs no wait for a peer. The result is there after `plan.complete()`.
@@ -266,12 +285,12 @@ def combine(
     # fmt: off
     request = (
         rows, weighted, weights, first, second, slot_values, slot_values_out, counters, out, split, stream,
-        plan._sms if sms is None else sms,
+        plan._sms if sms is None else sms, quantize, row_counters, counter_target, counter_rows,
     )
     # fmt: on
     if not is_compiling():
         result = _combine_now(plan, request)
-    elif split or not _all_none(slot_values, slot_values_out, counters, out, stream):
+    elif split or not _all_none(slot_values, slot_values_out, row_counters, counters, out, stream):
         result = torch.compiler.disable(_combine_now)(plan, request)
     else:
         result = _checked.combine(plan, Combination(*request))

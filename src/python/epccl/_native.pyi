@@ -19,6 +19,7 @@ TARGET_RANK_UNIT: int
 BANKS: int
 MAX_TILE_BYTES: int
 MAX_MAILBOX_DEPTH: int
+GROUP_SIZES: list[int]  # one for each of _formats.QUANTIZERS
 TRANSFER_TYPES: tuple[int, int, int, int]  # bytes, then those of _checks.SUMMABLE_TYPES
 SEGMENT_FUNCTIONS: tuple[int, int]
 

@@ -8,10 +8,9 @@ from torch import Tensor
 
 from . import _native, _rerouting, _weights
 from ._checks import accepted, dense_or_none
+from ._formats import QUANTIZERS, SCALE_FORMATS
 from ._requests import (
     LAYOUTS,
-    QUANTIZERS,
-    SCALE_FORMATS,
     Combination,
     Geometry,
     Payload,
@@ -48,6 +47,7 @@ class Settings(NamedTuple):
     zero_unused: int
     outputs: int  # a bit for each of FIELDS
     sms: int
+    swizzle: int
 
     def geometry(self) -> Geometry:
         """Only for use within an op, since Dynamo cannot trace the library."""
@@ -58,7 +58,12 @@ class Settings(NamedTuple):
         return Geometry(layout, self.ranks, self.local_experts, self.topk, capacity, id_type)
 
     def payload(
-        self, x: Tensor, weights: Tensor | None, scales: Tensor | None, counters: Counters | None = None
+        self,
+        x: Tensor,
+        weights: Tensor | None,
+        scales: Tensor | None,
+        global_scale: Tensor | None = None,
+        counters: Counters | None = None,
     ) -> Payload:
         return Payload(
             x,
@@ -72,6 +77,8 @@ class Settings(NamedTuple):
             tuple(name for index, name in enumerate(FIELDS) if int(self.outputs) >> index & 1),
             counters,
             sms=self.sms,
+            global_scale=global_scale,
+            swizzle_scales=bool(self.swizzle),
         )
 
 
@@ -87,6 +94,7 @@ def dispatch_op(
     scales: Tensor | None,
     ids: Tensor | None,
     placement: Tensor | None,
+    global_scale: Tensor | None,
     expert_load: Tensor | None,
     wait_ns: Tensor | None,
     incomplete: Tensor | None,
@@ -99,7 +107,9 @@ def dispatch_op(
     """
     settings, native = Settings(*numbers), native_of(token)
     tensors: tuple[Tensor | None, ...]
-    payload = settings.payload(x, weights, scales, Counters(expert_load, wait_ns, incomplete)).dense()
+    payload = settings.payload(
+        x, weights, scales, global_scale, Counters(expert_load, wait_ns, incomplete)
+    ).dense()
     found = None
     if ids is None:
         tensors, token = accepted(native.redispatch(payload, False)), another_token(token, None)
@@ -213,7 +223,7 @@ def _differentiate_dispatch(ctx: Context, *grads: Tensor) -> tuple[Tensor | None
         ctx.settings.topk,
         ctx.settings.sms,
     )
-    return home[0] if for_x else None, home[1] if for_weights else None, *[None] * 8
+    return home[0] if for_x else None, home[1] if for_weights else None, *[None] * 9
 
 
 dispatch_op.register_autograd(_differentiate_dispatch, setup_context=_remember_dispatch)
@@ -253,6 +263,7 @@ def combine_op(
     second_bias: Tensor | None,
     wait_ns: Tensor | None,
     incomplete: Tensor | None,
+    quantize: int,
     token: Tensor,
     slot_shape: Sequence[int],
     topk: int,
@@ -277,6 +288,7 @@ def combine_op(
         second_bias,
         counters=Counters(None, wait_ns, incomplete),
         sms=sms,
+        quantize=QUANTIZERS[quantize],
     )
     out: Tensor = accepted(native_of(token).combine(request.dense(), False))
     return out
@@ -350,7 +362,7 @@ def _differentiate_combine(ctx: Context, grads: Tensor) -> tuple[Tensor | None, 
         if for_tokens:
             nothing = _without_width(spread[0])
             results[2] = _dispatch_backward_op(nothing, spread[1], token, *token_weights.shape, ctx.sms)[1]
-    return *results, *(grads if wanted else None for wanted in for_biases), *[None] * 9
+    return *results, *(grads if wanted else None for wanted in for_biases), *[None] * 10
 
 
 combine_op.register_autograd(_differentiate_combine, setup_context=_remember_combine)

@@ -31,14 +31,12 @@ from ._checks import (
     round_up,
 )
 from ._communicator import Communicator
+from ._formats import QUANTIZERS, SCALE_FORMATS, codes_of, scale_count, scale_type, swizzled_shape
 from ._native import ArgumentError
 from ._results import FIELDS, Counters, Plan
 from ._streams import is_stream_of
 
-# In the order of the C API's enums.
-LAYOUTS = ("rank", "expert", "masked")
-QUANTIZERS = (None, "fp8_per_128", "fp8_per_token")
-SCALE_FORMATS = ("float32", "power_of_two", "ue8m0")
+LAYOUTS = ("rank", "expert", "masked")  # in the order of the C API's enum
 
 _SCALE_PITCH = 4  # elements; what a TMA descriptor needs
 
@@ -97,6 +95,11 @@ def _checked_stream(stream: torch.cuda.Stream | None, comm: Communicator) -> tor
     if stream is not None and not is_stream_of(stream, comm.device):
         raise ArgumentError(f"stream is {stream!r}; it must be a torch.cuda.Stream of {comm.device}")
     return stream
+
+
+def _checked_global_scale(given: object, device: torch.device) -> Tensor:
+    shape = (1,) * given.dim() if isinstance(given, Tensor) else ()
+    return check_tensor("global_scale", given, device, shape, FLOAT32).detach().reshape(())
 
 
 def _flat(name: str, value: object, batch_shape: tuple[int, ...] | None) -> object:
@@ -187,6 +190,8 @@ class Payload(NamedTuple):
     split: bool = False
     stream: torch.cuda.Stream | None = None
     sms: int = 0
+    global_scale: Tensor | None = None
+    swizzle_scales: bool = False
 
     def checked_x(
         self, device: torch.device, tokens: int | None, batch_shape: tuple[int, ...] | None
@@ -214,12 +219,21 @@ class Payload(NamedTuple):
                 raise ArgumentError("scales cannot be given with quantize, which makes them")
         if isinstance(self.outputs, str) or not isinstance(self.outputs, Collection):
             raise ArgumentError(f"outputs must be a collection of names, not {type(self.outputs).__name__}")
+        quantize = None if self.quantize is None else check_choice("quantize", self.quantize, QUANTIZERS[1:])
+        scale_format = check_choice("scale_format", self.scale_format, SCALE_FORMATS)
+        global_scale = self.global_scale
+        if global_scale is not None:
+            if (quantize, scale_format) != ("nvfp4", "float32"):
+                raise ArgumentError('global_scale needs quantize="nvfp4" and the default scale_format')
+            global_scale = _checked_global_scale(global_scale, device)
+        if self.swizzle_scales:
+            self._check_swizzle(scales)
         return Payload(
             x,
             weights,
             scales,
-            None if self.quantize is None else check_choice("quantize", self.quantize, QUANTIZERS[1:]),
-            check_choice("scale_format", self.scale_format, SCALE_FORMATS),
+            quantize,
+            scale_format,
             bool(self.column_major_scales),
             bool(self.drop_overflow),
             bool(self.zero_unused),
@@ -229,7 +243,17 @@ class Payload(NamedTuple):
             bool(self.split),
             _checked_stream(self.stream, comm),
             check_count("sms", self.sms),
+            global_scale,
+            bool(self.swizzle_scales),
         )
+
+    def _check_swizzle(self, scales: Tensor | None) -> None:
+        if self.column_major_scales:
+            raise ArgumentError("swizzle_scales and column_major_scales exclude each other")
+        made = None if self.quantize is None else scale_type(self.quantize, self.scale_format)
+        dtype = made if scales is None else scales.dtype
+        if dtype is None or dtype.itemsize != 1:
+            raise ArgumentError(f"swizzle_scales needs scales of one byte each, not {dtype}")
 
     def with_checked_out(self, device: torch.device, geometry: Geometry) -> "Payload":
         if self.out is None:
@@ -246,7 +270,9 @@ class Payload(NamedTuple):
     def forms(self, geometry: Geometry) -> Iterator[Form | None]:
         """Of each of FIELDS, as dispatch.cc makes it."""
         rows, slots, local = geometry.row_shape(), geometry.slot_shape(), geometry.local_experts
-        yield Form((*rows, self.x.shape[1]), torch.float8_e4m3fn if self.quantize else self.x.dtype)
+        hidden = self.x.shape[1]
+        width, dtype = (hidden, self.x.dtype) if self.quantize is None else codes_of(self.quantize, hidden)
+        yield Form((*rows, width), dtype)
         yield self._form_of_scales(rows)
         optional = (
             Form(slots, geometry.id_type),
@@ -264,19 +290,25 @@ class Payload(NamedTuple):
         if self.scales is not None:
             count, dtype = self.scales.shape[1], self.scales.dtype
         elif self.quantize is not None:
-            codes = QUANTIZERS.index(self.quantize), SCALE_FORMATS.index(self.scale_format)
-            count = _native.scale_count(*codes, self.x.shape[1])
-            dtype = torch.int32 if self.scale_format == "ue8m0" else torch.float32
+            count = scale_count(self.quantize, self.scale_format, self.x.shape[1])
+            dtype = scale_type(self.quantize, self.scale_format)
         else:
             return None
         shape = *rows, count
+        if self.swizzle_scales:
+            return Form(swizzled_shape(shape), dtype)
         return Form(shape, dtype, _column_major_strides(shape) if self.column_major_scales else None)
 
     def dense(self) -> "Payload":
         scales = self.scales
         if scales is not None:  # the library takes any strides but two of 0
             scales = scales.resolve_conj().resolve_neg() if any(scales.stride()) else dense(scales)
-        return self._replace(x=dense(self.x), weights=dense_or_none(self.weights), scales=scales)
+        return self._replace(
+            x=dense(self.x),
+            weights=dense_or_none(self.weights),
+            scales=scales,
+            global_scale=dense_or_none(self.global_scale),
+        )
 
 
 class Combination(NamedTuple):
@@ -294,11 +326,18 @@ class Combination(NamedTuple):
     split: bool = False
     stream: torch.cuda.Stream | None = None
     sms: int = 0
+    quantize: str | None = None
+    row_counters: Tensor | None = None
+    counter_target: int = 1
+    counter_rows: int = 0
 
     def checked(self, plan: Plan) -> "Combination":
         comm, geometry, batch_shape = plan.comm, geometry_of(plan), plan._batch_shape
         device, batch = comm.device, (plan.tokens,) if batch_shape is None else batch_shape
-        rows = check_tensor("rows", self.rows, device, (*geometry.row_shape(), None), SUMMABLE_TYPES)
+        quantize = None if self.quantize is None else check_choice("quantize", self.quantize, QUANTIZERS[1:2])
+        types = SUMMABLE_TYPES if quantize is None else QUANTIZABLE_TYPES
+        rows = check_tensor("rows", self.rows, device, (*geometry.row_shape(), None), types)
+        counter_rows = check_count("counter_rows", self.counter_rows)
         shape, slots = (*batch, rows.shape[-1]), (*batch, plan.topk)
         weights, values, home, out = self.weights, self.slot_values, self.slot_values_out, self.out
         if weights is not None:
@@ -331,7 +370,23 @@ class Combination(NamedTuple):
             bool(self.split),
             _checked_stream(self.stream, comm),
             check_count("sms", self.sms),
+            quantize,
+            None if self.row_counters is None else self._checked_row_counters(rows, counter_rows, geometry),
+            check_count("counter_target", self.counter_target, 1),
+            counter_rows,
         )
+
+    def _checked_row_counters(self, rows: Tensor, counter_rows: int, geometry: Geometry) -> Tensor:
+        if not rows.is_contiguous() or rows.is_neg():  # a copy would be made before the rows are there
+            raise ArgumentError("rows must be contiguous with row_counters")
+        shape: tuple[int, ...] = (geometry.local_experts,)
+        if counter_rows != 0:
+            shape = *geometry.row_shape()[:-1], ceil_div(geometry.capacity, counter_rows)
+        elif geometry.layout == "rank":
+            raise ArgumentError(
+                "row_counters needs counter_rows in the rank layout, whose rows have no expert"
+            )
+        return check_output("row_counters", self.row_counters, rows.device, shape, INT32)
 
     def dense(self) -> "Combination":
         return self._replace(

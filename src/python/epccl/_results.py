@@ -109,7 +109,7 @@ class Dispatched:
 
     Attributes:
         rows: [capacity, H], or [L, capacity, H] in the masked layout.
-        scales: one row for each of `rows`, if scales were sent or made.
+        scales: one row for each of `rows` unless they are swizzled, if scales were sent or made.
         ids: local expert ids, or -1: [capacity, K] in the rank layout, otherwise one for each row.
         weights: float32, shaped as `ids`, if weights were sent.
         counts: int32 [L], each expert's slots.

@@ -1,8 +1,10 @@
 """The low-latency mode of DeepEP V1's Buffer."""
 
 import contextlib
+import math
 import os
 from collections.abc import Callable, Iterator
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -26,6 +28,7 @@ from ._transfers import ON_CURRENT_STREAM, Transfer
 Hook = Callable[[], None]
 
 _DECODE_SMS = 32  # DeepEP takes the whole GPU here, so nothing is waiting for them
+_OVERLAP_SMS = 3  # what SGLang's GEMM leaves free on Hopper
 _SECONDS_TO_RETURN = 30  # for a stalled rank whose process still answers
 
 
@@ -34,10 +37,10 @@ class LowLatencyHandle:
 
     __slots__ = ("_counts", "_hidden", "_sources", "combine_buffer", "plan")
 
-    def __init__(self, got: Dispatched) -> None:
+    def __init__(self, got: Dispatched, hidden: int) -> None:
         self.plan = got.plan
         self.combine_buffer: Tensor | None = None
-        self._hidden = got.rows.shape[2]
+        self._hidden = hidden
         self._counts = got.counts
         self._sources = got.sources
 
@@ -83,6 +86,7 @@ class LowLatencyMode(BufferBase):
         ids="topk_idx",
         experts="num_experts",
         max_tokens="num_max_dispatch_tokens_per_rank",
+        global_scale="x_global_scale",
         **{"counters.wait_ns": "dispatch_wait_recv_cost_stats"},
     )
     def low_latency_dispatch(
@@ -98,11 +102,15 @@ class LowLatencyMode(BufferBase):
         use_ue8m0: bool = False,
         async_finish: bool = False,
         return_recv_hook: bool = False,
-        **fork_options: object,
+        *,
+        use_nvfp4: bool = False,
+        x_global_scale: Tensor | None = None,
+        use_ue8m0_for_sf: bool = False,
     ) -> tuple[Rows, Tensor, LowLatencyHandle, EventOverlap, Hook | None]:
-        """Gives [L, R * M, H] and each expert's count, without a wait on the host."""
-        if fork_options:
-            _refuse_fork_options(fork_options, ("use_nvfp4", "x_global_scale"))
+        """Gives [L, R * M, H] and each expert's count, without a wait on the host.
+
+        With `use_nvfp4`, the rows and their swizzled scales are views in which the expert comes last.
+        """
         comm = self._comm()
         if getattr(x, "ndim", None) != 2:
             check_tensor("x", x, self._device, (None, None))
@@ -110,6 +118,15 @@ class LowLatencyMode(BufferBase):
             raise ArgumentError("num_max_dispatch_tokens_per_rank must be an integer, not None")
         if use_fp8 and use_ue8m0 and not round_scale:
             raise ArgumentError("use_ue8m0 needs round_scale")
+        quantize: Literal["fp8_per_128", "nvfp4"] | None = "fp8_per_128" if use_fp8 else None
+        scale_format: Literal["float32", "power_of_two", "ue8m0"]
+        scale_format = "float32" if not round_scale else "ue8m0" if use_ue8m0 else "power_of_two"
+        global_scale = None
+        if use_nvfp4:
+            if use_fp8:
+                raise ArgumentError("use_nvfp4 needs use_fp8=False")
+            quantize, scale_format = "nvfp4", "power_of_two" if use_ue8m0_for_sf else "float32"
+            global_scale = None if use_ue8m0_for_sf else _first_of(x_global_scale)
         stats, waits = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
         if stats is not None:
             shape = (ceil_div(check_num_experts("num_experts", num_experts), comm.size),)
@@ -123,9 +140,11 @@ class LowLatencyMode(BufferBase):
                 experts=num_experts,
                 layout="masked",
                 max_tokens=num_max_dispatch_tokens_per_rank,
-                quantize="fp8_per_128" if use_fp8 else None,
-                scale_format="float32" if not round_scale else "ue8m0" if use_ue8m0 else "power_of_two",
-                column_major_scales=True,
+                quantize=quantize,
+                scale_format=scale_format,
+                global_scale=global_scale,
+                column_major_scales=not use_nvfp4,
+                swizzle_scales=bool(use_nvfp4),
                 direct=True,
                 outputs=("counts", "sources"),
                 counters=None if waits is None else Counters(wait_ns=waits),
@@ -140,7 +159,8 @@ class LowLatencyMode(BufferBase):
                 transfer.follow()
                 transfer.keep(stats, got.counts)
                 add_counts(stats, got.counts)
-        return rows_of(got), got.counts, LowLatencyHandle(got), overlap_of(transfer, async_finish), hook
+        rows = _experts_last(got) if use_nvfp4 else rows_of(got)
+        return rows, got.counts, LowLatencyHandle(got, x.shape[1]), overlap_of(transfer, async_finish), hook
 
     @collective(rows="x", weights="topk_weights", **{"counters.wait_ns": "combine_wait_recv_cost_stats"})
     def low_latency_combine(
@@ -155,11 +175,21 @@ class LowLatencyMode(BufferBase):
         return_recv_hook: bool = False,
         out: Tensor | None = None,
         combine_wait_recv_cost_stats: Tensor | None = None,
-        **fork_options: object,
+        *,
+        overlap: bool = False,
+        packed_recv_count: Tensor | None = None,
+        comp_signal: Tensor | None = None,
+        block_m: int = 64,
+        threshold: int = 0,
+        num_sms: int | None = None,
+        src_signals: Tensor | None = None,
+        src_signal_expect_value: int = 0,
     ) -> tuple[Tensor, EventOverlap, Hook | None]:
-        """The weighted sum of each token's rows. `topk_idx` must be what the dispatch was given."""
-        if fork_options:
-            _refuse_fork_options(fork_options, _COMBINE_FORK_OPTIONS)
+        """The weighted sum of each token's rows. `topk_idx` must be what the dispatch was given.
+
+        With `overlap`, a GEMM on another stream is still writing `x`. It raises either `comp_signal`, for
+        each block of `block_m` rows, or `src_signals`, for each expert. The handle knows `packed_recv_count`.
+        """
         plan = check_handle(handle, LowLatencyHandle, "low_latency_dispatch").plan
         if zero_copy:
             if handle.combine_buffer is None:
@@ -171,6 +201,20 @@ class LowLatencyMode(BufferBase):
         if topk_weights is None:
             raise ArgumentError("topk_weights must be a tensor, not None")
         waits = combine_wait_recv_cost_stats
+        signals, target, rows, sms = None, 1, 0, None
+        if overlap:
+            if (comp_signal is None) == (src_signals is None):
+                raise ArgumentError("overlap needs either comp_signal or src_signals")
+            if src_signals is None:
+                rows, target = check_count("block_m", block_m, 1), check_count("threshold", threshold, 1)
+                blocks = ceil_div(plan.capacity, rows)
+                signals = _signals("comp_signal", comp_signal, plan, plan.local_experts, blocks)
+                sms = _OVERLAP_SMS
+            else:
+                target = check_count("src_signal_expect_value", src_signal_expect_value, 1)
+                signals = _signals("src_signals", src_signals, plan, plan.local_experts)
+            if num_sms is not None:
+                sms = check_count("num_sms", num_sms, 1)
 
         with self._low_latency_transfer(async_finish, return_recv_hook) as transfer:
             out = combine(
@@ -179,9 +223,13 @@ class LowLatencyMode(BufferBase):
                 weighted=True,
                 weights=checked_weights(topk_weights),
                 counters=None if waits is None else Counters(wait_ns=waits),
+                row_counters=signals,
+                counter_target=target,
+                counter_rows=rows,
                 out=out,
                 split=return_recv_hook,
                 stream=transfer.stream,
+                sms=sms,
             )
         return out, overlap_of(transfer, async_finish), plan.complete if return_recv_hook else None
 
@@ -234,23 +282,24 @@ def _counting_hook(plan: Plan, stats: Tensor, counts: Tensor) -> Hook:
     return hook
 
 
-_COMBINE_FORK_OPTIONS = (
-    "overlap",
-    "src_signals",
-    "src_signal_expect_value",
-    "packed_recv_count",
-    "comp_signal",
-    "block_m",
-    "threshold",
-    "num_sms",
-)
-# The others only tune what these switch on.
-_FORK_SWITCHES = ("use_nvfp4", "overlap")
+def _first_of(scales: Tensor | None) -> Tensor | None:
+    """Servers pass one for each expert, all equal."""
+    return scales[(0,) * scales.ndim] if isinstance(scales, Tensor) and scales.numel() > 0 else scales
 
 
-def _refuse_fork_options(given: dict[str, object], known: tuple[str, ...]) -> None:
-    for name, value in given.items():
-        if name not in known:
-            raise TypeError(f"unexpected keyword argument {name!r}")
-        if name in _FORK_SWITCHES and value:
-            raise NotImplementedError(f"epccl.deep_ep has no {name}, which belongs to a fork of DeepEP")
+def _experts_last(got: Dispatched) -> Rows:
+    """The views that FlashInfer's grouped GEMM for NVFP4 takes."""
+    assert got.scales is not None
+    experts, rows, scales = got.scales.shape
+    blocks = got.scales.view(torch.float8_e4m3fn).view(experts, rows // 128, scales // 4, 32, 4, 4)
+    return got.rows.permute(1, 2, 0), blocks.permute(3, 4, 1, 5, 2, 0)
+
+
+def _signals(name: str, given: object, plan: Plan, *shape: int) -> Tensor:
+    """SGLang sizes these for the smallest blocks, so only the first may be in use."""
+    any_shape = (None,) * getattr(given, "ndim", 1)
+    signals = check_tensor(name, given, plan.comm.device, any_shape, (torch.int32, torch.uint32))
+    count = math.prod(shape)
+    if signals.numel() < count or not signals.is_contiguous():
+        raise ArgumentError(f"{name} must be contiguous, with at least {count} elements")
+    return signals.view(torch.int32).view(-1)[:count].view(shape)
