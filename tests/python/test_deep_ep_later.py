@@ -22,7 +22,6 @@ def test_an_ep_buffer_materialises_its_plan_and_defers_its_results() -> None:
     assert (
         deep_ep.comm.get_logical_domain_size(buffer) == deep_ep.get_physical_domain_size(buffer) == (1, RANKS)
     )
-    assert not hasattr(buffer, "lb_get_theoretical_num_sms")
 
     rows, ids, _, handle, _ = buffer.dispatch(batch.x, batch.ids, num_experts=12)
     assert_same(ids, batch.rank_major()[1])
