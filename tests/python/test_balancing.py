@@ -8,7 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from batches import DEVICE, RANK, RANKS
+from epccl import _balanced
 from epccl.nn import ExpertParallel, exclude_from_ddp
+from test_moe import BACKEND
 from test_nn import EXPERTS, HIDDEN, MAKERS, check, seeded, sharded
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
@@ -59,6 +61,104 @@ def test_outputs_and_gradients_are_those_of_the_unbalanced_layer(
         with torch.no_grad():  # as an optimiser does
             for parameter in *plain.parameters(), *balanced.parameters():
                 parameter.mul_(1.5)
+
+
+@pytest.mark.parametrize("kind", MAKERS)
+def test_spare_places_lie_in_the_pool_of_ranks_that_have_one(
+    kind: str, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    comm, moves, transfer = epccl.Communicator(), set(), _balanced.transfer
+    pool = epccl.MemoryPool(comm, 0 if RANK == 1 else 128 << 20)
+
+    def spy(native: object, tables: object, adds: bool, owned: object, spare: list, held: object) -> None:
+        moves.update((adds, tensor in pool) for tensor in spare)
+        transfer(native, tables, adds, owned, spare, held)
+
+    def both_layers(replicas: int) -> list[Tensor]:
+        first = ExpertParallel(comm, EXPERTS, seeded(kind), replicas=replicas).to(DEVICE)
+        layers = nn.ModuleList([first, copy.deepcopy(first)])
+        layers.forward = lambda x, *slots: checkpoint(
+            layers[1], first(x, *slots), *slots, use_reentrant=False
+        )
+        return both_passes(layers, range(2))
+
+    monkeypatch.setattr(_balanced, "transfer", spy)
+    torch.testing.assert_close(both_layers(2), both_layers(0), rtol=1e-4, atol=1e-4)
+    assert moves == {(False, RANK != 1), (True, RANK != 1 and kind != "grouped")}
+
+
+def all_take(layer: nn.Module, expert: int) -> Tensor:
+    """The output, and the input's gradient if there are gradients."""
+    x = torch.randn(8, HIDDEN, generator=torch.Generator().manual_seed(RANK)).to(DEVICE, torch.bfloat16)
+    ones = torch.ones(8, 1, device=DEVICE)
+    out = layer(x.requires_grad_(torch.is_grad_enabled()), expert * ones.long(), ones)
+    return torch.cat([out.detach(), *torch.autograd.grad(out.sum(), x)]) if x.requires_grad else out
+
+
+def fallible_layer(kind: str) -> tuple[ExpertParallel, list[Tensor]]:
+    """Also what each expert should give. Rank 0 owns the first two."""
+    comm = epccl.Communicator(masking=True)
+    plain, balanced = (
+        ExpertParallel(comm, EXPERTS, seeded(kind), max_tokens=8, replicas=replicas).to(
+            DEVICE, torch.bfloat16
+        )
+        for replicas in (0, 2)
+    )
+    return balanced, [all_take(plain, expert) for expert in range(EXPERTS)]
+
+
+@pytest.mark.parametrize("kind", MAKERS)
+@pytest.mark.parametrize(
+    ("nodes", "mode"), [(1, "training"), (2, "eager"), (1, "compiled")], indirect=["nodes"]
+)
+@torch.no_grad()
+def test_a_layers_replicas_stand_in_for_a_lost_rank(nodes: int, kind: str, mode: str) -> None:
+    torch.compiler.reset()
+    torch.set_grad_enabled(mode == "training")
+    layer, expected = fallible_layer(kind)
+    run = torch.compile(layer, fullgraph=True, backend="aot_eager") if mode == "compiled" else layer
+    torch.testing.assert_close(all_take(run, 0), expected[0])
+    dist.barrier()
+    if RANK != 0:
+        layer.comm.set_mask(0)
+        for expert in 0, 2, 5, 4, 0:  # the others' replicas come and go
+            torch.testing.assert_close(all_take(run, expert), expected[expert])
+        assert all_take(run, 1).eq(0).all()
+        assert layer.comm.agree().masked == [0]
+    dist.barrier()
+    assert layer.comm.admit(30) == []
+    for expert in 1, 0:
+        torch.testing.assert_close(all_take(run, expert), expected[expert])
+    layer.comm.destroy()
+
+
+@pytest.mark.parametrize("kind", MAKERS)
+@torch.inference_mode()
+def test_a_replica_that_was_planned_but_not_filled_stands_in_for_nobody(
+    kind: str, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    layer, expected = fallible_layer(kind)
+    comm, replicate = layer.comm, _balanced.Step.replicate
+
+    def lose_rank(*arguments: object) -> object:
+        arguments[1].cpu()
+        dist.barrier()
+        if RANK == 0:
+            raise epccl.Error("rank 0 is gone")
+        comm.set_mask(0)
+        return replicate(*arguments)
+
+    torch.testing.assert_close(all_take(layer, 1), expected[1])
+    with monkeypatch.context() as patch, pytest.raises(epccl.Error, match="rank 0 is gone"):
+        patch.setattr(_balanced.Step, "replicate", lose_rank)
+        all_take(layer, 0).cpu()
+        comm.check()
+    if RANK != 0:
+        comm.agree()
+        assert all_take(layer, 0).eq(0).all()  # and not what expert 1 gives, whose weights are still there
+        torch.testing.assert_close(all_take(layer, 2), expected[2])
+    dist.barrier()
+    comm.destroy()
 
 
 def test_an_expert_may_checkpoint_itself() -> None:
@@ -164,8 +264,11 @@ def test_a_balanced_layer_compiles_as_one_graph(kind: str) -> None:
         sharded(kind, max_tokens=9, replicas=1).bfloat16(),
         torch.randn(9, HIDDEN, device=DEVICE).bfloat16(),
     )
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    torch.testing.assert_close(step_of(compiled, x), step_of(model, x))
+    compiled = torch.compile(model, fullgraph=True, backend=BACKEND)
+    for found, expected in zip(step_of(compiled, x), step_of(model, x), strict=True):
+        # Inductor rounds to BF16 less often.
+        tolerance = dict(rtol=0, atol=expected.abs().max().item() / 32) if BACKEND == "inductor" else {}
+        torch.testing.assert_close(found, expected, **tolerance)
 
 
 @pytest.mark.gpu
@@ -240,7 +343,9 @@ def test_an_ep_buffer_prefetches_weights_and_reduces_gradients(nodes: int) -> No
     rows = [[3 + first // 2, -1], [0, 2], [0, 4], [-1, 2]][:domain]  # three experts a rank; nodes differ
     mapping, owned = torch.tensor(rows, dtype=torch.int32, device=DEVICE), numbered(3 * RANK + 1, 3)
 
-    buffer.lb_prefetch_weights(spare, [owned.bfloat16(), owned], mapping).current_stream_wait()
+    sms = buffer.lb_get_theoretical_num_sms()
+    assert sms == buffer.get_theoretical_num_sms(3 * RANKS, 2) > 0
+    buffer.lb_prefetch_weights(spare, [owned.bfloat16(), owned], mapping, sms).current_stream_wait()
     expected = [0 if expert < 0 else 3 * first + expert + 1 for expert in rows[member]]
     assert [tensor.T.tolist() for tensor in spare] == [[expected] * 40] * 2
 

@@ -10,21 +10,32 @@ from torch import Tensor
 from ._all_to_all import all_to_all
 from ._checks import SUMMABLE_TYPES, dense
 from ._communicator import Communicator, tell_peers
+from ._kept import KeptReplicas
 from ._native import ArgumentError
 from ._ops import Context
 from ._replicas import Shape, check_slots, describe, place_slots, transfer
-from ._tokens import native_of
+from ._tokens import native_of, new_token
 
 
+# It gives the places and two tables: the plan's, and that of the replicas whose owners are lost.
 @torch.library.custom_op("epccl::balance", mutates_args=())
-def _balance_op(ids: Tensor, token: Tensor, ranks: int, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
-    table = ids.new_full((ranks, shape[2]), -1, dtype=torch.int32)
-    return place_slots(native_of(token), describe(shape, table), True, ids, None), table
+def _balance_op(
+    ids: Tensor, token: Tensor, kept: Tensor | None, ranks: int, shape: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    tables = ids.new_full((2, ranks, shape[2]), -1, dtype=torch.int32)
+    if kept is not None:
+        tables.copy_(native_of(kept).gather_table())
+    places = place_slots(native_of(token), describe(shape, tables), True, ids, None)
+    if kept is not None:
+        tables[1] = native_of(kept).orphans_in(tables[1])
+    return places, tables
 
 
 @_balance_op.register_fake
-def _(ids: Tensor, token: Tensor, ranks: int, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
-    return ids.new_empty(ids.shape), ids.new_empty((ranks, shape[2]), dtype=torch.int32)
+def _(
+    ids: Tensor, token: Tensor, kept: Tensor | None, ranks: int, shape: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    return ids.new_empty(ids.shape), ids.new_empty((2, ranks, shape[2]), dtype=torch.int32)
 
 
 def _transfer_within(
@@ -40,38 +51,64 @@ def _transfer_within(
     transfer(native_of(token), describe(shape, table), adds, blocks, spare, held)
 
 
-def make_block(stack: Tensor, shape: Sequence[int]) -> Tensor:
-    """This rank's experts, then zeros up to L + S."""
-    return dense(torch.cat([stack, stack.new_zeros(shape[1] + shape[2] - len(stack), *stack.shape[1:])]))
+def _empty_block(like: Tensor, shape: Sequence[int], token: Tensor | None = None) -> Tensor:
+    """[L + S, ...]. In the pool of the `token`'s communicator, peers reach its spare places unstaged."""
+    sizes = shape[1] + shape[2], *like.shape[1:]
+    pool = None if token is None else native_of(token).pool()
+    block = None if pool is None else pool.empty(sizes, like.dtype)
+    return like.new_empty(sizes) if block is None else block
+
+
+def _make_block(stack: Tensor, shape: Sequence[int], token: Tensor | None) -> Tensor:
+    """This rank's experts, then zeros."""
+    block = _empty_block(stack, shape, token)
+    block[: len(stack)], block[len(stack) :] = stack, 0
+    return block
 
 
 # A compiler may reorder ops that do not depend on each other. So this one takes the rows, and follows their
 # dispatch; and the next also gives a zero for their gradient, which the dispatch's backward pass then awaits.
 @torch.library.custom_op("epccl::replicate", mutates_args=())
 def _replicate_op(
-    stacks: Sequence[Tensor], rows: Tensor, table: Tensor, token: Tensor, shape: Sequence[int]
+    stacks: Sequence[Tensor],
+    rows: Tensor,
+    tables: Tensor,
+    token: Tensor,
+    kept: Tensor | None,
+    shape: Sequence[int],
 ) -> list[Tensor]:
-    blocks = [make_block(stack, shape) for stack in stacks]
-    _transfer_within(blocks, table, token, shape, False)
+    blocks = [_make_block(stack, shape, token if kept is None else None) for stack in stacks]
+    if kept is None:
+        _transfer_within(blocks, tables[0], token, shape, False)
+        return blocks
+    spares = native_of(kept).spares_for(stacks)
+    native_of(kept).fill(blocks, spares, *tables)
+    for block, spare in zip(blocks, spares, strict=True):
+        block[shape[1] :] = spare
     return blocks
 
 
 @_replicate_op.register_fake
 def _(
-    stacks: Sequence[Tensor], rows: Tensor, table: Tensor, token: Tensor, shape: Sequence[int]
+    stacks: Sequence[Tensor],
+    rows: Tensor,
+    tables: Tensor,
+    token: Tensor,
+    kept: Tensor | None,
+    shape: Sequence[int],
 ) -> list[Tensor]:
-    return [make_block(stack, shape) for stack in stacks]
+    return [_empty_block(stack, shape) for stack in stacks]
 
 
 @torch.library.custom_op("epccl::replicate_backward", mutates_args=())
-def _gather_op(grads: Sequence[Tensor], table: Tensor, token: Tensor, shape: Sequence[int]) -> list[Tensor]:
-    blocks = [grad.clone(memory_format=torch.contiguous_format) for grad in grads]
-    _transfer_within(blocks, table, token, shape, True)
+def _gather_op(grads: Sequence[Tensor], tables: Tensor, token: Tensor, shape: Sequence[int]) -> list[Tensor]:
+    blocks = [_empty_block(grad, shape, token).copy_(grad) for grad in grads]
+    _transfer_within(blocks, tables[0], token, shape, True)
     return [*blocks, grads[0].new_zeros(())]
 
 
 @_gather_op.register_fake
-def _(grads: Sequence[Tensor], table: Tensor, token: Tensor, shape: Sequence[int]) -> list[Tensor]:
+def _(grads: Sequence[Tensor], tables: Tensor, token: Tensor, shape: Sequence[int]) -> list[Tensor]:
     return [*(grad.new_empty(grad.shape) for grad in grads), grads[0].new_empty(())]
 
 
@@ -88,43 +125,80 @@ def check_ranks_alike(comm: Communicator, form: object) -> None:
         )
 
 
+def keep_replicas(comm: Communicator, shape: Shape) -> Tensor | None:
+    """The token of a KeptReplicas, if ranks can be lost."""
+    with torch.inference_mode(False):
+        return new_token(KeptReplicas(comm, shape)) if comm.masking else None
+
+
 class Room(NamedTuple):
     """A layer's weights in blocks of [L + S, ...], whose spare places each step fills where they are."""
 
     blocks: list[Tensor]
     held: Tensor  # the table that they were last filled by
+    kept: Tensor | None
+
+    @staticmethod
+    def lay_out(comm: Communicator, shape: Shape, matrices: Sequence[Sequence[Tensor]]) -> "Room":
+        """A block for each sequence, to which its parameters move."""
+        blocks = []
+        for parameters in matrices:
+            first = parameters[0].detach()[None]
+            pooled = first.device == comm.device and not comm.masking
+            blocks.append(_empty_block(first, shape, comm._token if pooled else None).zero_())
+            for parameter, place in zip(parameters, blocks[-1], strict=False):
+                parameter.data = place.copy_(parameter.detach())
+        held = blocks[0].new_full((comm.size, shape[2]), -1, dtype=torch.int32)
+        return Room(blocks, held, keep_replicas(comm, shape))
 
 
 class Step(NamedTuple):
     """One call's replicas."""
 
-    table: Tensor
+    tables: Tensor
     token: Tensor
+    kept: Tensor | None
     shape: Shape
+    room: Room | None
 
     @staticmethod
-    def plan(comm: Communicator, ids: Tensor, shape: Shape) -> tuple[Tensor, "Step"]:
-        """Also gives the places."""
+    def plan(
+        comm: Communicator, ids: Tensor, shape: Shape, room: Room | None, kept: Tensor | None
+    ) -> tuple[Tensor, "Step"]:
+        """Also gives the places. `kept` serves if there is no room."""
         try:
             ids = check_slots(comm, ids)
         except ArgumentError as error:
             tell_peers(comm, error)
             raise
-        places, table = _balance_op(ids, comm._token, comm.size, shape)
-        return places, Step(table, comm._token, shape)
+        kept = kept if room is None else room.kept
+        places, tables = _balance_op(ids, comm._token, kept, comm.size, shape)
+        return places, Step(tables, comm._token, kept, shape, room)
 
-    def replicate(
-        self, rows: Tensor, stacks: Sequence[Tensor], room: Room | None = None
-    ) -> tuple[Tensor, ...]:
-        """Gives the rows, and a block for each stack. With a `room`, the stacks begin its blocks."""
-        return _Replicate.apply(self.table, self.token, self.shape, room, rows, *stacks)  # type: ignore[no-any-return, no-untyped-call]
+    def replicate(self, rows: Tensor, stacks: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Gives the rows, and a block for each stack. With a room, the stacks begin its blocks."""
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (rows, *stacks)):
+            return _Replicate.apply(*self, rows, *stacks)  # type: ignore[no-any-return, no-untyped-call]
+        # Without gradients a compiler calls `forward` itself, and misplaces a variable number of arguments.
+        return rows, *self.make_blocks(rows, stacks)
 
-    def restore_before_backward(self, results: Tensor, room: Room) -> Tensor:
-        return _Restore.apply(self.table, self.token, self.shape, room, results)  # type: ignore[no-any-return, no-untyped-call]
+    def make_blocks(self, rows: Tensor, stacks: Sequence[Tensor]) -> list[Tensor]:
+        if self.room is None:
+            return _replicate_op(stacks, rows, self.tables, self.token, self.kept, self.shape)  # type: ignore[no-any-return]
+        _fill(self.room, self.tables[0], self.tables[1], self.token, self.shape)
+        return [block.detach() for block in self.room.blocks]
+
+    def restore_before_backward(self, results: Tensor) -> Tensor:
+        if self.room is None:
+            return results
+        return _Restore.apply(self.tables, self.token, self.shape, self.room, results)  # type: ignore[no-any-return, no-untyped-call]
 
 
-def _fill(room: Room, table: Tensor, token: Tensor, shape: Shape, is_current: bool) -> None:
-    _transfer_within(room.blocks, table, token, shape, False, room.held if is_current else None)
+def _fill(room: Room, table: Tensor, held: Tensor, token: Tensor, shape: Shape) -> None:
+    if room.kept is None:
+        _transfer_within(room.blocks, table, token, shape, False, held)
+    else:
+        native_of(room.kept).fill(room.blocks, [block[shape[1] :] for block in room.blocks], table, held)
     room.held.copy_(table)
 
 
@@ -134,8 +208,9 @@ class _Replicate(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Context,
-        table: Tensor,
+        tables: Tensor,
         token: Tensor,
+        kept: Tensor | None,
         shape: Shape,
         room: Room | None,
         rows: Tensor,
@@ -143,12 +218,8 @@ class _Replicate(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.token, ctx.shape, ctx.owned, ctx.in_room = token, shape, len(stacks[0]), room is not None
         ctx.learnt = [stack.requires_grad and stack.dtype in SUMMABLE_TYPES for stack in stacks]
-        ctx.save_for_backward(table)
-        if room is None:
-            blocks = _replicate_op(stacks, rows, table, token, shape)
-        else:
-            _fill(room, table, token, shape, is_current=False)
-            blocks = [block.detach() for block in room.blocks]
+        ctx.save_for_backward(tables)
+        blocks = Step(tables, token, kept, shape, room).make_blocks(rows, stacks)
         ctx.mark_non_differentiable(
             *(block for block, learnt in zip(blocks, ctx.learnt, strict=True) if not learnt)
         )
@@ -157,19 +228,18 @@ class _Replicate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Context, *grads: Tensor) -> tuple[Tensor | None, ...]:
         blocks = [grad for grad, learnt in zip(grads[1:], ctx.learnt, strict=True) if learnt]
-        arguments = ctx.saved_tensors[0], ctx.token, ctx.shape
-        for_rows = grads[0]
+        tables, for_rows = ctx.saved_tensors[0], grads[0]
         if ctx.in_room:  # then the layer's own GEMMs have made these, and they need no copy
             blocks = [dense(block) for block in blocks]
-            _transfer_within(blocks, *arguments, True)
+            _transfer_within(blocks, tables[0], ctx.token, ctx.shape, True)
             for block in blocks:  # a pipeline that puts off the weights' gradients brings them here again
                 block[ctx.shape[1] :] = 0
         elif blocks:
-            *blocks, zero = _gather_op(blocks, *arguments)
+            *blocks, zero = _gather_op(blocks, tables, ctx.token, ctx.shape)
             for_rows = for_rows + zero if torch.compiler.is_compiling() else for_rows
         sums = iter(blocks)
         for_stacks = [next(sums)[: ctx.owned] if learnt else None for learnt in ctx.learnt]
-        return None, None, None, None, for_rows, *for_stacks
+        return None, None, None, None, None, for_rows, *for_stacks
 
 
 class _Restore(torch.autograd.Function):
@@ -177,13 +247,13 @@ class _Restore(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Context, table: Tensor, token: Tensor, shape: Shape, room: Room, results: Tensor
+        ctx: Context, tables: Tensor, token: Tensor, shape: Shape, room: Room, results: Tensor
     ) -> Tensor:
         ctx.token, ctx.shape, ctx.room = token, shape, room
-        ctx.save_for_backward(table)
+        ctx.save_for_backward(tables)
         return results.view_as(results)
 
     @staticmethod
     def backward(ctx: Context, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        _fill(ctx.room, ctx.saved_tensors[0], ctx.token, ctx.shape, is_current=True)
+        _fill(ctx.room, ctx.saved_tensors[0][0], ctx.room.held, ctx.token, ctx.shape)
         return None, None, None, None, grads[0]

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ._balanced import Room, Step, check_ranks_alike, make_block
+from ._balanced import Room, Step, check_ranks_alike, keep_replicas
 from ._checks import check_count, check_experts
 from ._communicator import Communicator, communicator
 from ._groups import Group
@@ -133,7 +133,8 @@ class ExpertParallel(nn.Module):
         sms: the SM budget; 0 is the communicator's.
         replicas: spare places on each rank, in which every call puts copies of its busiest experts. Experts
             must then differ only in the values of their parameters and buffers, and be frozen alike on all
-            ranks.
+            ranks. Weights need no staging if the communicator already has a `MemoryPool` with room for them.
+            With masking, the latest call's replicas stand in for the experts of a rank that is lost.
     """
 
     def __init__(
@@ -171,26 +172,27 @@ class ExpertParallel(nn.Module):
                 raise ArgumentError("replicas need experts of one form, but make_expert gave several")
         self._room: Room | None = None
         self._checked_ddp = self._checked_ranks = False
-        self._lay_side_by_side()
+        self._set_up()
         self.register_load_state_dict_pre_hook(_drop_other_ranks_experts)  # type: ignore[no-untyped-call]
+
+    def _set_up(self) -> None:
+        self._kept = keep_replicas(self.comm, self._shape) if self.replicas else None
+        self._lay_side_by_side()
 
     def _matrices(self, name: str) -> list[Tensor]:
         return [getattr(expert, name) for expert in self.experts.values()]
 
     def _lay_side_by_side(self) -> None:
         """Experts have parameters of their own, for checkpoints, but in one block, for the GEMMs."""
-        blocks, lacks_room = [], self.replicas and not self._lies_in_room()
-        for name in _MATRICES if self._grouped else ():
-            matrices = self._matrices(name)
-            if all(map(_is_plain, matrices)) and (lacks_room or not _are_adjacent(matrices)):
+        stacks = [self._matrices(name) for name in _MATRICES] if self._grouped else []
+        plain = [matrices for matrices in stacks if all(map(_is_plain, matrices))]
+        if self.replicas and not self._lies_in_room() and len(plain) == len(_MATRICES):
+            self._room = Room.lay_out(self.comm, self._shape, plain)
+        for matrices in plain:
+            if not _are_adjacent(matrices):
                 block = torch.stack([matrix.detach() for matrix in matrices])
-                blocks.append(make_block(block, self._shape) if self.replicas else block)
-                for matrix, place in zip(matrices, blocks[-1], strict=False):
+                for matrix, place in zip(matrices, block, strict=True):
                     matrix.data = place
-        if self.replicas and len(blocks) == len(_MATRICES):
-            self._room = Room(
-                blocks, blocks[0].new_full((self.comm.size, self.replicas), -1, dtype=torch.int32)
-            )
 
     def _lies_in_room(self) -> bool:
         """Otherwise it lets the room go, as when FSDP has taken the parameters."""
@@ -208,7 +210,7 @@ class ExpertParallel(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._lay_side_by_side()
+        self._set_up()
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """Gives each token's weighted sum of its experts' outputs. `x` is [..., H], the others [..., K]."""
@@ -218,7 +220,8 @@ class ExpertParallel(nn.Module):
         if self.replicas:
             if not torch.compiler.is_compiling() and not self._checked_ranks:
                 self._check_ranks()
-            ids, step = Step.plan(self.comm, ids, self._shape)
+            room = self._room if not torch.compiler.is_compiling() and self._lies_in_room() else None
+            ids, step = Step.plan(self.comm, ids, self._shape, room, self._kept)
             experts = self.comm.size * (self._shape[1] + self.replicas)
         run = self._run_grouped if self._grouped else self._run_each
         return run_layer(
@@ -239,18 +242,13 @@ class ExpertParallel(nn.Module):
 
     def _run_grouped(self, got: Dispatched, step: Step | None) -> Tensor:
         rows, gate_up, down = got.rows, _stack(self._matrices("gate_up")), _stack(self._matrices("down"))
-        room = (
-            self._room
-            if step is not None and not torch.compiler.is_compiling() and self._lies_in_room()
-            else None
-        )
         if step is not None:
-            rows, gate_up, down = step.replicate(rows, [gate_up, down], room)
+            rows, gate_up, down = step.replicate(rows, [gate_up, down])
         if torch.is_autocast_enabled(rows.device.type):  # which does not cover a grouped GEMM
             dtype = torch.get_autocast_dtype(rows.device.type)
             rows, gate_up, down = rows.to(dtype), gate_up.to(dtype), down.to(dtype)
         results = grouped_matmul(_gate(grouped_matmul(rows, gate_up.mT, got.offsets)), down.mT, got.offsets)
-        return results if step is None or room is None else step.restore_before_backward(results, room)
+        return results if step is None else step.restore_before_backward(results)
 
     def _with_replicas(self, rows: Tensor, step: Step) -> tuple[Tensor, list[Callable[[Tensor], Tensor]]]:
         """The rows, and an expert for each place. The first of this rank's lends the others its code."""

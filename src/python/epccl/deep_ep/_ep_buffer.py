@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import ArgumentError, Error, Group, MemoryPool, Replicas
 from ..checks import before_creation, check_count, check_tensor
 from ._arguments import round_up
-from ._base import Bias, LeftOut, Rows, bias_pair, check_handle, collective, overlap_of
+from ._base import Bias, Rows, bias_pair, check_handle, collective, overlap_of
 from ._elastic import ElasticBuffer
 from ._elastic_handle import EPHandle
 from ._events import Event, EventOverlap
@@ -246,7 +246,9 @@ class EPBuffer(ElasticBuffer):
             call(replicas_of(self._comm(), owned, mapping, check_count("num_sms", sms)), owned, spare)
         return overlap_of(transfer, True)
 
-    lb_get_theoretical_num_sms = LeftOut("model of the SMs that replicas need; pass num_sms=0")
+    def lb_get_theoretical_num_sms(self) -> int:
+        """The library's default budget, as for dispatch and combine."""
+        return self.get_theoretical_num_sms(0, 0)
 
 
 def _defer_biases(
