@@ -10,12 +10,9 @@
 
 #include "base/error.h"
 #include "base/socket.h"
-#include "epccl.h"
+#include "bootstrap/version.h"
 
 namespace epccl::bootstrap {
-
-// Raise the revision with any change to what ranks say to each other, here or in the workspace.
-inline constexpr uint32_t kProtocolRevision = 7;
 
 enum class FrameKind : uint32_t {
   // From a rank.
@@ -32,8 +29,7 @@ enum class FrameKind : uint32_t {
 
 // Its layout never changes, so that any two versions can tell that they differ.
 struct Join {
-  uint32_t version = EPCCL_VERSION_CODE;
-  uint32_t revision = kProtocolRevision;
+  Version version;
   int32_t rank = 0;
   int32_t ranks = 0;
   int64_t process = 0;

@@ -122,10 +122,9 @@ class RootServer {
   }
 
   [[nodiscard]] std::optional<std::string> objection(const Join& join) const {
-    if (join.version != first_.version || join.revision != first_.revision) {
-      return fmt::format("ranks disagree on the epccl version: rank {} has {}.r{}, rank {} has {}.r{}",
-                         first_.rank, first_.version, first_.revision, join.rank, join.version,
-                         join.revision);
+    if (join.version != first_.version) {
+      return fmt::format("ranks disagree on the epccl version: rank {} has {}, rank {} has {}", first_.rank,
+                         first_.version.toString(), join.rank, join.version.toString());
     }
     if (join.ranks != first_.ranks) {
       return fmt::format("ranks disagree on nranks: rank {} has {}, rank {} has {}", first_.rank,

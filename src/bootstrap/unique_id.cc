@@ -15,9 +15,11 @@ namespace {
 constexpr uint32_t kMagic = 0x4c435045;       // "EPCL"
 constexpr uint32_t kTokenMagic = 0x54435045;  // "EPCT"
 
+// Every release reads this, so fields are only ever added.
 struct IdContent {
   uint32_t magic;
   ListenHandle listenHandle;
+  Version version;
 };
 static_assert(sizeof(IdContent) <= sizeof(epcclUniqueId));
 
@@ -66,12 +68,12 @@ epcclUniqueId packId(const IdContent& content) {
   return id;
 }
 
-ListenHandle unpackId(const epcclUniqueId& id, uint32_t magic, const char* complaint) {
+IdContent unpackId(const epcclUniqueId& id, uint32_t magic, const char* complaint) {
   IdContent content{};
   std::memcpy(static_cast<void*>(&content), id.internal, sizeof content);
   if (content.magic != magic || !content.listenHandle.address.valid())
     fail(ncclInvalidArgument, "{}", complaint);
-  return content.listenHandle;
+  return content;
 }
 
 }  // namespace
@@ -79,14 +81,24 @@ ListenHandle unpackId(const epcclUniqueId& id, uint32_t magic, const char* compl
 epcclUniqueId makeUniqueId(const SocketAddress& address) {
   return packId({kMagic, openRoots().open(address)});
 }
-epcclUniqueId makeToken(const ListenHandle& handle) { return packId({kTokenMagic, handle}); }
+epcclUniqueId makeToken(const ListenHandle& handle, const Version& version) {
+  return packId({kTokenMagic, handle, version});
+}
 
+// The root compares the versions, so that all ranks hear of a difference.
 ListenHandle listenHandleOf(const epcclUniqueId& id) {
-  return unpackId(id, kMagic, "id did not come from epcclGetUniqueId; was it broadcast to this rank?");
+  return unpackId(id, kMagic, "id did not come from epcclGetUniqueId; was it broadcast to this rank?")
+      .listenHandle;
 }
 
 ListenHandle listenHandleOfToken(const epcclUniqueId& token) {
-  return unpackId(token, kTokenMagic, "token did not come from epcclCommGetToken");
+  const IdContent content = unpackId(token, kTokenMagic, "token did not come from epcclCommGetToken");
+  if (content.version != Version{}) {
+    fail(ncclInvalidUsage,
+         "ranks disagree on the epccl version: the token's communicator has {}, this process has {}",
+         content.version.toString(), Version{}.toString());
+  }
+  return content.listenHandle;
 }
 
 void retireUniqueId(const ListenHandle& listenHandle) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/listener.h"
+#include "bootstrap/version.h"
 #include "epccl.h"
 
 namespace epccl::bootstrap {
@@ -12,8 +13,8 @@ epcclUniqueId makeUniqueId(const SocketAddress& address);
 ListenHandle listenHandleOf(const epcclUniqueId& id);
 
 // A token has the same form, but leads to a rank of a communicator that exists.
-epcclUniqueId makeToken(const ListenHandle& handle);
-ListenHandle listenHandleOfToken(const epcclUniqueId& token);
+epcclUniqueId makeToken(const ListenHandle& handle, const Version& version = {});
+ListenHandle listenHandleOfToken(const epcclUniqueId& token);  // throws unless it is of this version
 
 // Ends the id's root, if it runs in this process.
 void retireUniqueId(const ListenHandle& listenHandle);

@@ -34,8 +34,8 @@ Gossip::Charter Gossip::fetchCharter(Postbox& postbox, const SocketAddress& memb
     while (const std::optional<Postbox::Letter> letter = postbox.tryReceive()) {
       if (letter->kind == Kind::kCharter) return parseCharter(letter->body);
     }
-    deadline.check(fmt::format("asking the token's rank at {} (UDP), which must be alive and of this version",
-                               member.toString()));
+    deadline.check(
+        fmt::format("asking the token's rank at {} (UDP), which must be alive", member.toString()));
   }
 }
 

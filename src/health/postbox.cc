@@ -13,8 +13,7 @@ constexpr int kBufferBytes = 4 << 20;  // for a letter from every rank at once, 
 
 struct Envelope {
   Token token;
-  uint32_t version = EPCCL_VERSION_CODE;
-  uint32_t revision = bootstrap::kProtocolRevision;
+  bootstrap::Version version;
   Postbox::Kind kind;
   uint32_t rank;
   SocketAddress from;
@@ -74,8 +73,8 @@ std::optional<Postbox::Letter> Postbox::tryReceive() const {
     if (bytes < ssize_t{sizeof(Envelope)}) continue;
     std::string_view body(buffer.data(), bytes);
     const auto envelope = bootstrap::take<Envelope>(body);
-    if (sameToken(envelope.token, token_) && envelope.version == EPCCL_VERSION_CODE &&
-        envelope.revision == bootstrap::kProtocolRevision && envelope.rank < EPCCL_MAX_RANKS) {
+    if (sameToken(envelope.token, token_) && envelope.version == bootstrap::Version{} &&
+        envelope.rank < EPCCL_MAX_RANKS) {
       return Letter{envelope.kind, static_cast<int>(envelope.rank), envelope.from, std::string(body)};
     }
   }

@@ -55,14 +55,24 @@ TEST(Creation, DifferentSizesFailAll) {
   EXPECT_THAT(createAll({{0, 3}, {1, 4}, {2, 3}}), Each(HasSubstr("disagree on nranks")));
 }
 
-TEST(Creation, AnotherVersionFailsAll) {
-  const epcclUniqueId id = freshId();
-  const Deadline deadline = Deadline::after(kTimeoutSeconds);
-  const Socket newer = dial(bootstrap::listenHandleOf(id), deadline);
-  const bootstrap::Join join{
-      .revision = bootstrap::kProtocolRevision + 1, .rank = 1, .ranks = 2, .timeoutSeconds = 1};
-  bootstrap::sendFrame(newer, bootstrap::FrameKind::kJoin, bootstrap::toBytes(join), deadline);
-  EXPECT_THAT(create(id, {0, 2}), HasSubstr("disagree on the epccl version"));
+TEST(Creation, AnotherVersionIsRefusedByName) {
+  const std::pair<bootstrap::Version, std::string> others[] = {
+      {{10203, 7}, "1.2.3 (protocol revision 7)"}, {{.revision = 999}, "(protocol revision 999)"}};
+  for (const auto& [version, name] : others) {
+    const auto namesBoth = AllOf(HasSubstr("disagree on the epccl version"), HasSubstr(name),
+                                 HasSubstr(bootstrap::Version{}.toString()));
+    const epcclUniqueId id = freshId();
+    const Deadline deadline = Deadline::after(kTimeoutSeconds);
+    const Socket other = dial(bootstrap::listenHandleOf(id), deadline);
+    const bootstrap::Join join{.version = version, .rank = 1, .ranks = 2, .timeoutSeconds = 1};
+    bootstrap::sendFrame(other, bootstrap::FrameKind::kJoin, bootstrap::toBytes(join), deadline);
+    EXPECT_THAT(create(id, {0, 2}), namesBoth);
+
+    epcclComm_t joined = nullptr;
+    const epcclUniqueId token = bootstrap::makeToken(bootstrap::listenHandleOf(id), version);
+    EXPECT_EQ(epcclCommJoin(&joined, token, 1, nullptr), ncclInvalidUsage);
+    EXPECT_THAT(epcclGetLastError(nullptr), namesBoth);
+  }
 }
 
 TEST(Creation, ATimeOutNamesTheAbsentRanks) {
