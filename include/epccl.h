@@ -55,7 +55,7 @@ typedef struct {
   /* How many SMs a call may use if it gives no budget of its own. 0 takes EPCCL_SMS, or lets epccl choose. */
   int sms;
   int noNcclReuse; /* If this is not 0, the NCCL communicator is never borrowed. */
-  /* How long a call waits for a peer. 0 takes EPCCL_TIMEOUT. Creation has EPCCL_INIT_TIMEOUT instead. */
+  /* How long creation or a call waits for a peer. 0 takes EPCCL_TIMEOUT, as the transports always do. */
   double timeoutSeconds;
   /* [agreed] These two reserve room for the first half of a split call: for this many tokens, with rows of
    * this size. Rows that do not fit are sent by epcclComplete. */

@@ -10,87 +10,104 @@ using enum Kind;
 // docs/settings.md lists the same rows, and a test compares the two.
 constexpr auto kTable = std::to_array<Setting>({
     {"EPCCL_DEBUG", nullptr, kChoice, "warn", "none|version|warn|info|trace",
-     "How much is logged to standard error."},
+     "This sets how much is logged to standard error."},
     {"EPCCL_TIMEOUT", nullptr, kSeconds, "600", "0.001..31536000",
-     "How long a wait for another rank may last."},
+     "A wait for another rank fails after this many seconds."},
     {"EPCCL_RETRY_TIMEOUT", nullptr, kSeconds, "5", "0.001..31536000",
-     "How long other ranks wait for a rank whose call was refused to make it again."},
+     "A rank whose call was refused has this many seconds to make it again, before the ranks that wait for "
+     "it fail."},
     {"EPCCL_DEVICE", nullptr, kChoice, "auto", "auto|cuda|host",
-     "The engine; auto takes the GPU where there is one."},
-    {"EPCCL_SMS", nullptr, kInteger, "0", "0..1024", "Default SM budget of a call; 0 is automatic."},
-    {"EPCCL_RING_BYTES", nullptr, kBytes, "0", "0..64G", "Depth of the rings; 0 follows the route."},
+     "This chooses the GPU engine or the CPU engine. With auto, epccl takes the GPU if there is one."},
+    {"EPCCL_SMS", nullptr, kInteger, "0", "0..1024",
+     "A call that gives no SM budget uses at most this many SMs. With 0, epccl takes enough to fill the "
+     "GPU's NVLinks."},
+    {"EPCCL_RING_BYTES", nullptr, kBytes, "0", "0..64G",
+     "A rank stages at most this many bytes of rows at a time for the ranks of its node. With 0, epccl "
+     "chooses by the engine and by how many ranks share the GPU."},
     {"EPCCL_REUSE_NCCL_COMM", nullptr, kFlag, "on", "",
-     "Use the caller's NCCL communicator when every rank passes one."},
+     "If this is on, epccl borrows the caller's NCCL communicator when every rank passes one."},
     {"EPCCL_BULK_COPY", nullptr, kFlag, "on", "",
-     "Use TMA copies on SM90 and later; off selects the SM80 vector path."},
+     "If this is on, SM90 and later copy rows with TMA. If it is off, they copy as SM80 does."},
     {"EPCCL_PHASED_KERNELS", nullptr, kFlag, "on", "",
-     "Let small batches be pushed, or take the one-shot kernels, for lower latency."},
+     "If this is on, small batches take kernels of lower latency. If it is off, all take the kernels for "
+     "prefill."},
     {"EPCCL_PUSH_TOKENS", nullptr, kInteger, "-1", "-1..2048",
-     "The largest batch that a rank pushes to its peers, or 0 for none. With -1 it is 256, or 48 in a whole "
-     "call "
-     "on a GPU that ranks share."},
+     "A batch of up to this many tokens is written straight into the peers' memory, and 0 turns that off. "
+     "With -1 the limit is 256, or 48 for a call that is not split on a GPU that ranks share."},
     {"EPCCL_FIRST_STEP", nullptr, kInteger, "1", "0..4294967295",
-     "First sequence number, to test wrap-around."},
+     "Calls are numbered from this value, which lets tests make the number wrap around."},
 
     {"EPCCL_HOSTID", nullptr, kText, "", "",
-     "Splits a machine: ranks with different names never share a node. One name, or one for each rank."},
+     "Ranks with different names never share a node, so this can split one machine into several nodes. Give "
+     "one name, or a list with a name for each rank."},
     {"EPCCL_P2P_DISABLE", "NCCL_P2P_DISABLE", kFlag, "off", "",
-     "Use no peer access: the GPUs of a machine share pinned host memory instead."},
+     "If this is on, the GPUs of a machine share pinned host memory and do not use peer access."},
     {"EPCCL_P2P_LEVEL", "NCCL_P2P_LEVEL", kChoice, "sys", "loc|nvl|pix|pxb|phb|sys|0|1|2|3|4|5",
-     "How far apart GPUs may be for peer access, as in NCCL; pix counts as pxb."},
+     "GPUs use peer access only if they are at most this far apart, as in NCCL. The level pix counts as "
+     "pxb."},
     {"EPCCL_MNNVL_ENABLE", "NCCL_MNNVL_ENABLE", kInteger, "2", "0..2",
-     "Share memory over multi-node NVLink: 0 never, 1 wherever there is one, 2 if that joins machines."},
+     "Ranks share memory over multi-node NVLink never with 0, wherever there is one with 1, and only if it "
+     "joins several machines with 2."},
     {"EPCCL_LINK_RING_BYTES", nullptr, kBytes, "0", "0..64G",
-     "Bytes that a rank may have in flight to other nodes; 0 follows the engine and the nodes."},
+     "A rank has at most this many bytes in flight to other nodes. With 0 that is 4 MiB on the CPU, and on a "
+     "GPU 4 MiB for each node, up to 16 MiB."},
     {"EPCCL_GPUDIRECT", nullptr, kChoice, "auto", "auto|on|off",
-     "Link rings in GPU memory, where the NIC proves that it can reach them; auto not across NUMA nodes."},
+     "With on, the NIC reads and writes GPU memory (GPUDirect RDMA) if it passes a test of that. With auto, "
+     "it must also be on the GPU's NUMA node."},
     {"EPCCL_FORCE_FLUSH", "NCCL_NET_FORCE_FLUSH", kFlag, "off", "",
-     "Flush what a NIC has written to a GPU, even where the driver says that none is needed."},
+     "If this is on, what a NIC has written to a GPU is flushed even where the driver says that this is not "
+     "needed."},
     {"EPCCL_TOPO_FILE", "NCCL_TOPO_FILE", kText, "", "",
-     "A topology file of NCCL's, which says where GPUs and NICs lie in a virtual machine."},
+     "This names a topology file of NCCL's, which says where GPUs and NICs lie in a virtual machine."},
     {"EPCCL_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", kText, "", "",
-     "Interfaces for sockets: a list of prefixes, after ^ to exclude or = for exact names."},
+     "Sockets use the interfaces whose names begin with an item of this list. A leading ^ excludes them "
+     "instead, and a leading = asks for exact names."},
     {"EPCCL_SOCKET_THREADS", nullptr, kInteger, "0", "0..64",
-     "Threads that serve a rank's sockets, over TCP; 0 is one on the CPU, and beside a GPU the spare cores, "
-     "up to 4."},
+     "Over TCP, this many threads serve a rank's sockets. With 0 the CPU engine takes one, and the GPU "
+     "engine takes the spare cores, up to 4."},
     {"EPCCL_TRANSPORT", nullptr, kChoice, "auto", "auto|verbs|ofi|tcp",
-     "The transport between nodes; auto takes ofi (libfabric) on EFA and Slingshot, and else verbs where an "
-     "RDMA port is usable."},
-    {"EPCCL_IB_DISABLE", "NCCL_IB_DISABLE", kFlag, "off", "", "Ignore all RDMA ports."},
+     "This is the transport between nodes. With auto, epccl takes ofi (libfabric) on EFA and Slingshot, else "
+     "verbs if an RDMA port is usable, and else TCP."},
+    {"EPCCL_IB_DISABLE", "NCCL_IB_DISABLE", kFlag, "off", "", "If this is on, all RDMA ports are ignored."},
     {"EPCCL_IB_HCA", "NCCL_IB_HCA", kText, "", "",
-     "RDMA ports to use: a list of prefix or prefix:port, after ^ to exclude or = for exact names."},
+     "Only the RDMA ports in this list are used. An item is a prefix, or prefix:port. A leading ^ excludes "
+     "them instead, and a leading = asks for exact names."},
     {"EPCCL_IB_GID_INDEX", "NCCL_IB_GID_INDEX", kInteger, "-1", "-1..255",
-     "The GID on RoCE; -1 takes a routable RoCE v2 entry, IPv4 first."},
+     "This is the index of the GID on RoCE. With -1, epccl takes a routable RoCE v2 entry, and prefers "
+     "IPv4."},
     {"EPCCL_IB_TC", "NCCL_IB_TC", kInteger, "-1", "-1..255",
-     "Traffic class; -1 takes the NCCL communicator's on RoCE, or else 0."},
+     "This is the traffic class. With -1 it is that of the NCCL communicator on RoCE, and otherwise 0."},
     {"EPCCL_IB_SL", "NCCL_IB_SL", kInteger, "-1", "-1..15",
-     "Service level; -1 takes the NCCL communicator's traffic class on InfiniBand, or else 0."},
-    {"EPCCL_IB_PKEY", "NCCL_IB_PKEY", kInteger, "0", "0..65535", "Index of the partition key."},
+     "This is the service level. With -1 it is the NCCL communicator's traffic class on InfiniBand, and "
+     "otherwise 0."},
+    {"EPCCL_IB_PKEY", "NCCL_IB_PKEY", kInteger, "0", "0..65535", "This is the index of the partition key."},
     {"EPCCL_IB_TIMEOUT", "NCCL_IB_TIMEOUT", kInteger, "20", "0..31",
-     "A packet is resent after 4.096 microseconds times 2 to this power; 0 is never.", true},
+     "A packet is resent after 4.096 microseconds times 2 to this power. With 0 it is never resent.", true},
     {"EPCCL_IB_RETRY_CNT", "NCCL_IB_RETRY_CNT", kInteger, "7", "0..255",
-     "How often a packet is resent; more than 7 counts as 7.", true},
+     "A packet is resent at most this many times. More than 7 counts as 7.", true},
     {"EPCCL_IB_QPS_PER_CONNECTION", "NCCL_IB_QPS_PER_CONNECTION", kInteger, "1", "1..128",
-     "Queue pairs that share a connection's traffic; the sender's value counts.", true},
+     "This many queue pairs share a connection's traffic. The sender's value counts.", true},
     {"EPCCL_IB_PCI_RELAXED_ORDERING", "NCCL_IB_PCI_RELAXED_ORDERING", kInteger, "2", "0..2",
-     "PCIe relaxed ordering for payloads: 0 is off; 1 and 2 use it where the device has it."},
+     "With 1 or 2, payloads use PCIe relaxed ordering where the device has it. With 0 they do not."},
     {"EPCCL_IB_ADDR_RANGE", "NCCL_IB_ADDR_RANGE", kText, "", "",
-     "On RoCE, prefer a GID in this subnet, such as 10.1.0.0/16."},
+     "On RoCE, epccl prefers a GID in this subnet, such as 10.1.0.0/16."},
     {"EPCCL_IB_ADDR_FAMILY", "NCCL_IB_ADDR_FAMILY", kChoice, "af_inet", "af_inet|af_inet6",
-     "On RoCE, prefer a GID of this family."},
+     "On RoCE, epccl prefers a GID of this address family."},
     {"EPCCL_IB_ROCE_VERSION_NUM", "NCCL_IB_ROCE_VERSION_NUM", kInteger, "2", "1..2",
-     "On RoCE, prefer a GID of this version."},
+     "On RoCE, epccl prefers a GID of this RoCE version."},
     {"EPCCL_IB_ECE_ENABLE", "NCCL_IB_ECE_ENABLE", kFlag, "on", "",
-     "Let NICs agree on their vendor's features, such as congestion control (ECE)."},
+     "If this is on, NICs may agree on their vendor's features, such as congestion control (ECE)."},
     {"EPCCL_IB_ADAPTIVE_ROUTING", "NCCL_IB_ADAPTIVE_ROUTING", kInteger, "-1", "-1..1",
-     "Send writes of over 8 KiB so that switches can route them adaptively; -1 does on InfiniBand."},
+     "With 1, writes of over 8 KiB are sent so that switches can route them adaptively. With -1 that is done "
+     "only on InfiniBand."},
     {"EPCCL_IB_DATA_DIRECT", "NCCL_IB_DATA_DIRECT", kFlag, "on", "",
-     "Reach the GPU by a NIC's direct PCIe path, where it has one (ConnectX-8's Data Direct)."},
+     "If this is on, a NIC that has a direct PCIe path to the GPU uses it (ConnectX-8's Data Direct)."},
     {"EPCCL_IB_BYTES_IN_FLIGHT", nullptr, kBytes, "0", "0..64G",
-     "Unacknowledged bytes of rows that a rank may have on a NIC; 0 is no limit. Not for the plugin."},
+     "A rank has at most this many unacknowledged bytes of rows on a NIC, and 0 sets no limit. The plugin "
+     "ignores it."},
     {"EPCCL_CROSS_NIC", "NCCL_CROSS_NIC", kInteger, "2", "0..2",
-     "Connect NICs of different rails: 0 never, 1 always, 2 if a test at creation succeeds. Not for the "
-     "plugin."},
+     "NICs of different rails are connected never with 0, always with 1, and if a test at creation succeeds "
+     "with 2. The plugin ignores it."},
 });
 
 }  // namespace
