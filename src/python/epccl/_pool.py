@@ -122,8 +122,9 @@ class MemoryPool:
 
     The rows and row-major scales that its dispatches and backward passes deliver come from the pool. That
     saves a copy of a large batch in the rank layout: peers write a dispatch's rows in place, and an
-    unweighted combine reads its rows in place. When the pool is full, or the communicator has failed or is
-    destroyed, tensors come from ordinary memory, with the same results.
+    unweighted combine reads its rows in place. On a few SMs the expert layouts gain in the same way. When
+    the pool is full, or the communicator has failed or is destroyed, tensors come from ordinary memory, with
+    the same results.
 
     On a GPU the pool serves the first stream that allocates from it, and no stream that is being captured.
 
