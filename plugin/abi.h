@@ -160,6 +160,7 @@ using TableV12 = TableFromV11<PropertiesV12>;
 
 constexpr int kGinProxyDevice = 2;
 constexpr uint64_t kStrongOrdering = 1;
+constexpr uint64_t kSignalsNeverReset = 2;
 constexpr uint32_t kSignalIncrement = 1;
 constexpr uint32_t kSignalAdd = 2;
 

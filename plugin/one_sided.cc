@@ -27,13 +27,13 @@ OneSided::OneSided(Device& device, Listener& listener, std::vector<ListenHandle>
 }
 
 // A rank that fails still takes part, so that all fail together.
-OneSided::Window* OneSided::addWindow(const Memory& memory, bool isOrdered) {
+OneSided::Window* OneSided::addWindow(const Memory& memory, Usage usage) {
   std::unique_lock lock(mutex_);
   Window& window = windows_.emplace_back();
   try {
     std::exception_ptr failure;
     try {
-      window.region = carrier_->expose(memory, isOrdered);
+      window.region = carrier_->expose(memory, usage);
     } catch (const Error&) {
       failure = std::current_exception();
     }

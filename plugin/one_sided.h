@@ -41,7 +41,7 @@ class OneSided {
 
   // These two are collective.
   OneSided(Device& device, Listener& listener, std::vector<ListenHandle> handles, int rank);
-  Window* addWindow(const Memory& memory, bool isOrdered);
+  Window* addWindow(const Memory& memory, Usage usage);
   void removeWindow(const Window* window);
 
   // Without bytes, the ranges are not looked at.

@@ -44,9 +44,13 @@ ncclResult_t finalize(void* context) { return context != nullptr ? guarded(close
 // taken.
 ncclResult_t getProperties(int index, abi::PropertiesV12* properties) {
   const ncclResult_t result = getPropertiesV12(index, properties);
+  if (result != ncclSuccess) return result;
   properties->common.netDeviceType = abi::kGinProxyDevice;
-  properties->common.maxRecvs = kLargestGroup;  // NCCL sizes its queues by it.
-  return result;
+  // NCCL's queues hold 32 requests for each of these. A kernel that finds one full polls host memory, which
+  // slows TCP's copies several times over, so there they hold the 1024 that DeepEP asks for.
+  return guarded([&] {
+    properties->common.maxRecvs = device(index).info().transport == net::Transport::kTcp ? 32 : kLargestGroup;
+  });
 }
 
 ncclResult_t listen(void* /*context*/, int index, void* handle, void** listenComm) {
@@ -79,7 +83,9 @@ ncclResult_t regMrSymDmaBuf(void* comm, void* data, size_t size, int type, uint6
                             uint64_t flags, void** window, void** deviceWindow) {
   return guarded([&] {
     const Memory memory{data, size, type != abi::kHostPointer, fd, offset};
-    *window = *deviceWindow = commOf(comm).addWindow(memory, (flags & abi::kStrongOrdering) != 0);
+    *window = *deviceWindow =
+        commOf(comm).addWindow(memory, {.isOrdered = (flags & abi::kStrongOrdering) != 0,
+                                        .isOnlyAddedTo = (flags & abi::kSignalsNeverReset) != 0});
   });
 }
 

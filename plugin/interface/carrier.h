@@ -13,6 +13,11 @@ struct Place {
   uint32_t key;
 };
 
+struct Usage {
+  bool isOrdered;      // An add to this memory must not overtake a put on its way from the NIC to the GPU.
+  bool isOnlyAddedTo;  // Nothing else writes it.
+};
+
 struct Operation {
   enum class Kind : uint32_t {
     kPut = 1,
@@ -37,9 +42,8 @@ class Carrier {
   Carrier& operator=(const Carrier&) = delete;
   virtual ~Carrier() = default;
 
-  // Peers may use it while the result lives, which the carrier must outlive. Writes into `isOrdered` memory
-  // are seen in their order.
-  virtual std::shared_ptr<const net::Region> expose(const net::Memory& memory, bool isOrdered) = 0;
+  // Peers may use it while the result lives, which the carrier must outlive.
+  virtual std::shared_ptr<const net::Region> expose(const net::Memory& memory, Usage usage) = 0;
 
   // It only queues, and never declines.
   virtual void post(int peer, const Operation& operation) = 0;

@@ -22,7 +22,7 @@ double patienceSeconds();
 
 struct Hello {
   static constexpr uint64_t kMagic = 0x74656e6c63637065;  // "epcclnet"
-  static constexpr uint32_t kVersion = 2;  // Raise it with any change to Details or to either wire.
+  static constexpr uint32_t kVersion = 3;  // Raise it with any change to Details or to either wire.
 
   uint64_t magic = kMagic;
   uint32_t version = kVersion;

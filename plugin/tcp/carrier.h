@@ -5,7 +5,8 @@
 
 namespace epccl::plugin::tcp {
 
-// On the wire. The bytes of a put follow it, padded to a multiple of 8. A get is answered by puts and a kGot.
+// On the wire. The bytes of a put follow it, padded to a multiple of its size, so that no frame wraps
+// around in a ring. A get is answered by puts and a kGot.
 struct OneSidedFrame {
   enum Kind : uint32_t { kPut = 0x74757031, kGet = 0x74656731, kGot = 0x746f6731, kAdd = 0x64646131 };
 
@@ -15,6 +16,7 @@ struct OneSidedFrame {
   uint64_t amount;
   uint64_t replyAddress;
   uint64_t replyKey;
+  std::array<uint64_t, 3> unused;
 };
 
 // Collective.

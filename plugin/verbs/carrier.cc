@@ -56,8 +56,8 @@ class QueuePairCarrier final : public Carrier {
     (void)team.gather(uint8_t{});  // All pairs are ready.
   }
 
-  std::shared_ptr<const net::Region> expose(const net::Memory& memory, bool isOrdered) override {
-    const bool relaxes = !isOrdered && settings::integer("EPCCL_IB_PCI_RELAXED_ORDERING") != 0;
+  std::shared_ptr<const net::Region> expose(const net::Memory& memory, Usage usage) override {
+    const bool relaxes = !usage.isOrdered && settings::integer("EPCCL_IB_PCI_RELAXED_ORDERING") != 0;
     return port_.adapter->registerAlone(
         memory, IBV_ACCESS_LOCAL_WRITE | kRemoteAccess | (relaxes ? IBV_ACCESS_RELAXED_ORDERING : 0));
   }

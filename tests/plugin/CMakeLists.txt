@@ -30,6 +30,13 @@ add_test(NAME rdma.one_sided_test COMMAND one_sided_test "--gtest_filter=-*OnTcp
 set_tests_properties(rdma.one_sided_test PROPERTIES LABELS rdma TIMEOUT 400
                      ENVIRONMENT "EPCCL_SOCKET_IFNAME=lo;EPCCL_TRANSPORT=verbs")
 
+add_library(waiting_kernel STATIC EXCLUDE_FROM_ALL waiting_kernel.cu)
+target_link_libraries(waiting_kernel PUBLIC epccl::cudart)
+epccl_add_include_roots(waiting_kernel PRIVATE)
+epccl_add_test(one_sided_gpu_test LABEL gpu SOURCES one_sided_gpu_test.cc LINK waiting_kernel epccl_two_sided
+               ENVIRONMENT EPCCL_SOCKET_IFNAME=lo EPCCL_TRANSPORT=tcp)
+add_dependencies(one_sided_gpu_test nccl-net-epccl)
+
 add_executable(net_bench bench.cc)
 target_link_libraries(net_bench PRIVATE epccl_two_sided epccl_topology)
 set_target_properties(net_bench PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests")

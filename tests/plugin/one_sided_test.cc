@@ -1,177 +1,16 @@
-// The one-sided table, called as NCCL's proxy calls it, over whichever transport EPCCL_TRANSPORT names.
+// The one-sided table, over whichever transport EPCCL_TRANSPORT names.
 #include <sys/socket.h>
 #include <sys/wait.h>
 
-#include <atomic>
 #include <csignal>
-#include <deque>
-#include <future>
+#include <random>
 
-#include "plugin/fake_cuda.h"
-#include "plugin/harness.h"
+#include "plugin/one_sided_rank.h"
 
 namespace epccl {
 namespace {
 
 using testing::HasSubstr;
-
-constexpr int kHost = 1;
-constexpr int kGpu = 2;
-constexpr uint32_t kIncrement = 1;
-constexpr uint32_t kAdd = 2;
-
-struct Window {
-  [[nodiscard]] uint64_t word(size_t index) {
-    return std::atomic_ref(reinterpret_cast<uint64_t*>(bytes.data())[index]).load();
-  }
-
-  std::vector<char> bytes;
-  void* handle = nullptr;
-};
-
-class OneSidedRank {
- public:
-  OneSidedRank(const char* symbol, int rank) : table_(symbol), rank_(rank) {
-    table_.call(kInit, &context_, uint64_t{7}, &PluginTable::log);
-    int devices = 0;
-    table_.call(kDevices, &devices);
-    std::array<int, 64> properties{};
-    table_.call(kGetProperties, rank % devices, properties.data());
-    EXPECT_EQ(properties[14], 2) << "the type of NCCL's proxy";
-    table_.call(kListen, context_, rank % devices, handle.data(), &listener_);
-  }
-  OneSidedRank(const OneSidedRank&) = delete;
-  ~OneSidedRank() {
-    for (Window& window : windows_) {
-      if (window.handle != nullptr) table_.call(kDeregMrSym, comm_, window.handle);
-    }
-    table_.call(kDestroyContext, gin_);
-    table_.call(kCloseColl, comm_);
-    table_.call(kFinalize, context_);
-  }
-
-  void connect(std::vector<void*> handles) {
-    table_.call(kConnect, context_, handles.data(), static_cast<int>(handles.size()), rank_, listener_,
-                &comm_);
-    table_.call(kCloseListen, listener_);
-    std::array config{8, 0, 3, 0, -1};
-    void* deviceHandle = nullptr;
-    table_.call(kCreateContext, comm_, config.data(), &gin_, &deviceHandle);
-  }
-
-  Window& share(std::vector<char> bytes, int type = kHost, uint64_t flags = 0) {
-    Window& window = windows_.emplace_back(Window{std::move(bytes)});
-    const uint64_t address =
-        reinterpret_cast<uintptr_t>(window.bytes.data()) | (type == kGpu ? kFakeGpuBit : 0);
-    void* forDevice = nullptr;
-    table_.call(kRegMrSym, comm_, address, window.bytes.size(), type, flags, &window.handle, &forDevice);
-    return window;
-  }
-
-  void* put(uint32_t peer, const Window& from, uint64_t fromOffset, const Window& to, uint64_t toOffset,
-            size_t bytes) {
-    return post(kIput, fromOffset, from.handle, bytes, toOffset, to.handle, peer);
-  }
-  void* putAndSignal(uint32_t peer, const Window& from, uint64_t fromOffset, const Window& to,
-                     uint64_t toOffset, size_t bytes, const Window& signals, uint64_t signalOffset,
-                     uint64_t value, uint32_t operation) {
-    return post(kIputSignal, fromOffset, from.handle, bytes, toOffset, to.handle, peer, signalOffset,
-                signals.handle, value, operation);
-  }
-  void* signal(uint32_t peer, const Window& signals, uint64_t offset, uint64_t value = 9,
-               uint32_t operation = kIncrement) {
-    return putAndSignal(peer, {}, 0, {}, 0, 0, signals, offset, value, operation);
-  }
-  void* get(uint32_t peer, const Window& from, uint64_t fromOffset, const Window& to, uint64_t toOffset,
-            size_t bytes) {
-    return post(kIget, fromOffset, from.handle, bytes, toOffset, to.handle, peer);
-  }
-  void* flush(uint32_t peer) {
-    void* request = &request;
-    table_.call(kIflush, gin_, 0, static_cast<void*>(nullptr), peer, &request);
-    return request;
-  }
-
-  void progress() { table_.call(kProgress, gin_); }
-  void finish(void* request) {
-    until([&] {
-      int done = -1;
-      table_.call(kTest, comm_, request, &done);
-      return done == 1;
-    });
-  }
-  void await(const std::function<bool()>& isDone) {
-    until([&] { return progress(), isDone(); });
-  }
-  bool hasError() {
-    bool found = false;
-    table_.call(kQueryLastError, gin_, &found);
-    return found;
-  }
-
-  Harness::Handle handle{};
-
- private:
-  enum Entry {
-    kName,
-    kInit,
-    kDevices,
-    kGetProperties,
-    kListen,
-    kConnect,
-    kCreateContext,
-    kRegMrSym,
-    kRegMrSymDmaBuf,
-    kDeregMrSym,
-    kDestroyContext,
-    kCloseColl,
-    kCloseListen,
-    kIput,
-    kIputSignal,
-    kIget,
-    kIflush,
-    kTest,
-    kProgress,
-    kQueryLastError,
-    kFinalize
-  };
-
-  template <class... Args>
-  void* post(Entry entry, Args... args) {
-    void* request = nullptr;
-    table_.call(entry, gin_, 1, args..., &request);
-    EXPECT_NE(request, nullptr) << "NCCL tests it at once";
-    return request;
-  }
-
-  PluginTable table_;
-  int rank_;
-  void* context_ = nullptr;
-  void* listener_ = nullptr;
-  void* comm_ = nullptr;
-  void* gin_ = nullptr;
-  std::deque<Window> windows_;
-};
-
-// A rank serves the others until all have finished.
-void onRanks(int ranks, const std::function<void(OneSidedRank&, int)>& body) {
-  std::deque<OneSidedRank> all;
-  std::vector<void*> handles;
-  for (int rank = 0; rank < ranks; ++rank)
-    handles.push_back(
-        all.emplace_back(rank % 2 == 0 ? "ncclRmaPlugin_v13" : "ncclGinPlugin_v13", rank).handle.data());
-  std::atomic<int> finished = 0;
-  std::vector<std::future<void>> threads;
-  for (int rank = 0; rank < ranks; ++rank) {
-    threads.push_back(std::async(std::launch::async, [&, rank] {
-      all[rank].connect(handles);
-      body(all[rank], rank);
-      ++finished;
-      all[rank].await([&] { return finished == ranks; });
-    }));
-  }
-  for (auto& thread : threads) thread.get();
-}
 
 // More requests than any queue holds, to every rank, and then a signal that must come behind them all.
 void putSignalAndGet(int type, size_t largest) {
@@ -213,7 +52,119 @@ void putSignalAndGet(int type, size_t largest) {
 }
 
 TEST(OneSided, ASignalFollowsThePutsBeforeItAndAGetReads) { putSignalAndGet(kHost, 700'001); }
-TEST(OneSidedOnTcp, StagesGpuMemory) { putSignalAndGet(kGpu, 700'001); }
+TEST(OneSidedOnTcp, StagesGpuMemory) {
+  for (const char* threads : {"1", "3"}) {
+    const ScopedVariable helpers("EPCCL_SOCKET_THREADS", threads);
+    putSignalAndGet(kGpu, 3'000'001);
+  }
+}
+
+TEST(OneSidedOnTcp, StagesGpuMemoryWhereTheDriverMapsNoHostMemory) {
+  const ScopedVariable refusal(kFakeRefusesHostMappings, "1");
+  putSignalAndGet(kGpu, 700'016);
+}
+
+// The rings move into pinned memory when the first window on the GPU comes.
+TEST(OneSidedOnTcp, LosesNothingThatIsUnderWayWhenGpuMemoryIsFirstShared) {
+  constexpr size_t kBytes = 9'000'000;
+  const ScopedVariable helpers("EPCCL_SOCKET_THREADS", "2");
+  onRanks(2, [&](OneSidedRank& gin, int rank) {
+    const Window& source = gin.share(pattern(kBytes, rank));
+    const Window& target = gin.share(std::vector<char>(kBytes));
+    Window& signal = gin.share(std::vector<char>(8));
+    gin.putAndSignal(1 - rank, source, 0, target, 0, kBytes, signal, 0, 1, kAdd);
+    gin.progress();
+    gin.share(std::vector<char>(8), kGpu);
+    gin.await([&] { return signal.word(0) == 1; });
+    EXPECT_TRUE(target.bytes == pattern(kBytes, 1 - rank));
+  });
+}
+
+// Copies are batched and adds wait for them, but the memory must end as if each request had run by itself.
+TEST(OneSidedOnTcp, RequestsToOnePlaceTakeEffectInTheirOrder) {
+  constexpr size_t kWords = 6;
+  for (const int type : {kHost, kGpu}) {
+    onRanks(2, [&](OneSidedRank& gin, int rank) {
+      const Window& source = gin.share(pattern(4096, 0), type);
+      const Window& target = gin.share(std::vector<char>(8 * kWords), type);
+      const Window& seen = gin.share(std::vector<char>(8 * kWords), type);
+      std::mt19937 random(rank);
+      std::array<uint64_t, kWords> expected{};
+      for (int round = 0; round < 200; ++round) {
+        std::vector<void*> requests;
+        for (size_t left = 1 + random() % 6; left != 0; --left) {
+          const size_t word = random() % kWords;
+          const size_t from = random() % 2048;
+          const size_t to = random() % sizeof expected;
+          const size_t bytes = 1 + random() % (sizeof expected - to);
+          if (random() % 2 == 0) {
+            expected[word] += from;
+            requests.push_back(gin.signal(1 - rank, target, 8 * word, from, kAdd));
+          } else {
+            std::memcpy(reinterpret_cast<char*>(expected.data()) + to, &source.bytes[from], bytes);
+            requests.push_back(gin.put(1 - rank, source, from, target, to, bytes));
+          }
+        }
+        requests.push_back(gin.get(1 - rank, target, 0, seen, 0, sizeof expected));
+        for (void* request : requests) gin.finish(request);
+        ASSERT_EQ(std::memcmp(seen.bytes.data(), expected.data(), sizeof expected), 0) << "round " << round;
+      }
+    });
+  }
+}
+
+TEST(OneSidedOnTcp, AKernelNeverSeesAFlagOrASignalBeforeTheDataThatPrecedesIt) {
+  constexpr size_t kBlocks = 600;  // More signals than one call of the driver takes.
+  constexpr size_t kBytes = 40;
+  for (const bool bySignal : {false, true}) {
+    onRanks(2, [&](OneSidedRank& gin, int rank) {
+      const Window& source = gin.share(std::vector<char>(kBytes, 1), kGpu);
+      const Window& blocks = gin.share(std::vector<char>(kBlocks * kBytes), kGpu);
+      Window& flags = gin.share(std::vector<char>(kBlocks * 8), kGpu);
+      for (size_t block = 0; block < kBlocks; ++block) {
+        gin.put(1 - rank, source, 0, blocks, block * kBytes, kBytes);
+        bySignal ? gin.signal(1 - rank, flags, block * 8) : gin.put(1 - rank, source, 0, flags, block * 8, 8);
+      }
+      size_t early = 0;
+      size_t raised = 0;
+      fakeKernel() = [&] {
+        for (; raised < kBlocks && flags.word(raised) != 0; ++raised)
+          early += blocks.bytes[raised * kBytes] == 0 ? 1 : 0;
+        early += raised + 1 < kBlocks && flags.word(raised + 1) != 0 ? 1 : 0;
+      };
+      gin.await([&] { return raised == kBlocks; });
+      fakeKernel() = nullptr;
+      EXPECT_EQ(early, 0);
+    });
+  }
+}
+
+// As DeepEP V2's kernels do: they clear a word of their window the moment that it shows the last of its adds.
+TEST(OneSidedOnTcp, AKernelMayResetASignalAsSoonAsItHasSeenAllAdds) {
+  constexpr int kRanks = 3;
+  constexpr int kAddsEach = 3;
+  onRanks(kRanks, [&](OneSidedRank& gin, int /*rank*/) {
+    Window& tail = gin.share(std::vector<char>(8), kGpu);
+    Window& barrier = gin.share(std::vector<char>(8, 1), kGpu, kNeverReset);
+    const uint64_t first = barrier.word(0);
+    gin.share(std::vector<char>(8));  // which no rank leaves before all have read that
+    uint64_t resets = 0;
+    fakeKernel() = [&] {
+      if (tail.word(0) != uint64_t{kRanks} * kAddsEach) return;
+      std::ranges::fill(tail.bytes, 0);
+      ++resets;
+    };
+    for (uint64_t round = 1; round <= 20; ++round) {
+      for (int add = 0; add < kRanks * kAddsEach; ++add) gin.signal(add % kRanks, tail, 0);
+      gin.await([&] { return resets == round; });
+      for (int peer = 0; peer < kRanks; ++peer) gin.signal(peer, barrier, 0);
+      gin.await([&] { return barrier.word(0) >= first + round * kRanks; });
+    }
+    fakeKernel() = nullptr;
+    EXPECT_EQ(tail.word(0), 0);
+    EXPECT_EQ(barrier.word(0), first + uint64_t{20} * kRanks);
+  });
+}
 
 TEST(OneSidedOnSoftRoce, SurvivesFivePercentLoss) {
   const ScopedVariable quickResend("NCCL_IB_TIMEOUT", "12");

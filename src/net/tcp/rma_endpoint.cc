@@ -21,8 +21,6 @@
 namespace epccl::net::tcp {
 namespace {
 
-// Less than this at a time is not worth a second thread.
-constexpr size_t kWorkerBytes = 64 << 10;
 // About twice what a GPU takes from its header to the rows of a small batch.
 constexpr double kLingerSeconds = 50e-6;
 constexpr int kMostAutomaticThreads = 4;
@@ -54,7 +52,7 @@ class TcpEndpoint final : public RmaEndpoint {
       expected_.clear();
       for (const int peer : addressed_) markDue(peer);
       addressed_.clear();
-      if (std::exchange(freshBytes_, 0) >= kWorkerBytes) workers_.engage();
+      if (std::exchange(freshBytes_, 0) >= WorkerPool::kWorthwhileBytes) workers_.engage();
     }
 
     bool heard = false;
@@ -62,7 +60,7 @@ class TcpEndpoint final : public RmaEndpoint {
       heard |= received_.takeAll([&](const Received& received) { deliver(received, handler); });
     };
     const size_t bytes = takeTurns(hear);
-    if (bytes >= kWorkerBytes) workers_.engage();
+    if (bytes >= WorkerPool::kWorthwhileBytes) workers_.engage();
     hear();
     return heard || bytes != 0 || lingers;
   }

@@ -12,6 +12,9 @@ namespace epccl::net::tcp {
 // commands them.
 class WorkerPool {
  public:
+  // Less than this at a time is not worth a second thread.
+  static constexpr size_t kWorthwhileBytes = 64 << 10;
+
   // `work` says whether it found anything to do.
   WorkerPool(int threads, std::function<bool()> work);
   WorkerPool(const WorkerPool&) = delete;
@@ -20,6 +23,8 @@ class WorkerPool {
 
   // Keeps them at work for a short while from now.
   void engage();
+  // How many are kept at work now.
+  [[nodiscard]] size_t engaged() const { return Clock::now() < engagedUntil_.load() ? threads_.size() : 0; }
   // Returns once none is at work.
   void dismiss();
 
