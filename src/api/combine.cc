@@ -34,10 +34,25 @@ void describeRows(CombineCall& call, const WorkspaceMap& map) {
   call.rowBytes = in.hidden * elementBytes;
   call.common.fields[kFieldType] = in.type;
   call.common.fields[kFieldHidden] = in.hidden;
+  checkRange(numberIn(in.quantize), epcclQuantizeNone, epcclQuantizeFp8Per128, "in->quantize",
+             "a combine takes only epcclQuantizeFp8Per128");
+  if (in.quantize != epcclQuantizeNone && in.type == ncclFloat32)
+    fail(ncclInvalidArgument, "in->quantize needs in->type to be ncclBfloat16 or ncclFloat16");
+  call.common.fields[kFieldScaleFormat] = in.quantize << 8;
   call.common.tiling =
       tileCombine(map, call.rowBytes, (in.flags & EPCCL_WEIGHT_GRADS) != 0 ? call.plan.topk : 0,
-                  (in.flags & EPCCL_SPLIT) != 0, call.plan.path);
+                  (in.flags & EPCCL_SPLIT) != 0, call.plan.path, quantFormat(in.quantize));
   checkItems(std::min<int64_t>(call.out.tokens, call.plan.maxTokens), call.common.tiling);
+}
+
+// A target of 0 is far more likely to have been forgotten than meant, and would let rows go unwritten.
+void checkCounters(const CombineCall& call) {
+  const epcclCombineIn_t& in = call.in;
+  if (in.counters == nullptr) return;
+  checkRange(in.counterTarget, 1, INT32_MAX, "in->counterTarget");
+  checkRange(in.counterRows, 0, kMaxIndex, "in->counterRows");
+  if (in.counterRows == 0 && call.plan.layout == epcclRankMajor)
+    fail(ncclInvalidArgument, "in->counterRows is 0, but a rank-major row belongs to no single expert");
 }
 
 void checkBuffers(CombineCall& call, const comm::Plan& plan, cudaStream_t stream) {
@@ -56,6 +71,7 @@ void checkBuffers(CombineCall& call, const comm::Plan& plan, cudaStream_t stream
   buffers.need(in.weightGrads, withGrads && (in.weightGrads != nullptr ? mayHoldRows : holdsRows),
                "in->weightGrads");
   buffers.need(in.tokenWeights, (in.flags & EPCCL_TOKEN_WEIGHTS) != 0 && out.tokens > 0, "in->tokenWeights");
+  buffers.allow(in.counters, true, "in->counters");
   buffers.need(out.rows, writesRows, "out->rows", elementBytes);
   buffers.allow(out.biases[0], writesRows, "out->biases[0]", elementBytes);
   buffers.allow(out.biases[1], writesRows, "out->biases[1]", elementBytes);
@@ -70,10 +86,10 @@ void checkBuffers(CombineCall& call, const comm::Plan& plan, cudaStream_t stream
 }
 
 void offerInPlace(CombineCall& call, const memory::BufferRegistry& registry) {
-  call.readableInPlace = call.plan.layout == epcclRankMajor &&
-                         (call.in.flags & (kWeightFlags | EPCCL_WEIGHT_GRADS)) == 0 &&
-                         call.in.rows != nullptr &&
-                         (reinterpret_cast<uint64_t>(call.in.rows) | call.rowBytes) % kInPlaceAlignment == 0;
+  call.readableInPlace =
+      call.plan.layout == epcclRankMajor && (call.in.flags & (kWeightFlags | EPCCL_WEIGHT_GRADS)) == 0 &&
+      call.in.quantize == epcclQuantizeNone && call.in.counters == nullptr && call.in.rows != nullptr &&
+      (reinterpret_cast<uint64_t>(call.in.rows) | call.rowBytes) % kInPlaceAlignment == 0;
   call.registeredRows = registry.find(call.in.rows);
 }
 
@@ -90,11 +106,10 @@ ncclResult_t epcclCombine(epcclPlan_t plan, const epcclCombineIn_t* in, const ep
                      .in = readStruct<epcclCombineIn_t>(in, EPCCL_COMBINE_IN_INITIALIZER, "in"),
                      .out = readStruct<epcclCombineOut_t>(out, EPCCL_COMBINE_OUT_INITIALIZER, "out")};
     checkFlags(call.in.flags, kCombineFlags);
-    checkEnum(call.in.quantize, epcclQuantizeNone, "in->quantize");
-    if (call.in.counters != nullptr) fail(ncclInvalidArgument, "in->counters is not supported yet");
     call.common = describeCall(*plan, Operation::kCombine, call.in.flags, call.in.sms);
     checkPlan(*plan, call);
     describeRows(call, plan->communicator().map());
+    checkCounters(call);
     checkBuffers(call, *plan, stream);
     offerInPlace(call, plan->communicator().registry());
     plan->combine(call, stream);

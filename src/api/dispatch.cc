@@ -7,7 +7,7 @@ namespace epccl::api {
 namespace {
 
 // Flags about rows. A route ignores them, so that one struct can serve it and the dispatch that follows.
-constexpr unsigned kRowFlags = EPCCL_WEIGHTED | EPCCL_SCALE_ROWS | EPCCL_DROP_OVERFLOW;
+constexpr unsigned kRowFlags = EPCCL_WEIGHTED | EPCCL_SCALE_ROWS | EPCCL_DROP_OVERFLOW | EPCCL_SWIZZLE_SCALES;
 constexpr unsigned kRouteFlags = kRowFlags | EPCCL_HOST_COUNTS;
 constexpr unsigned kDispatchFlags = kRouteFlags | EPCCL_REUSE_ROUTING | EPCCL_SPLIT;
 
@@ -93,13 +93,31 @@ void checkScaleRows(const DispatchCall& call) {
     fail(ncclInvalidArgument, "EPCCL_SCALE_ROWS excludes in->quantize and in->scales");
 }
 
+// Copied scales of 32-bit integers are taken as packed by fours.
+void checkSwizzle(const DispatchCall& call, const QuantFormat& format) {
+  const ncclDataType_t& type = call.in.scaleType;
+  const bool areBytes =
+      format.quantizes()
+          ? format.hasByteScales()
+          : call.scaleBytes == 1 || (call.scaleBytes != 0 && (type == ncclInt32 || type == ncclUint32));
+  if (!areBytes) {
+    fail(ncclInvalidArgument,
+         "in->flags: EPCCL_SWIZZLE_SCALES needs scales of one byte, or four of them packed in a 32-bit "
+         "integer");
+  }
+  if (call.out.scalePitch != 0)
+    fail(ncclInvalidArgument, "out->scalePitch must be 0 with EPCCL_SWIZZLE_SCALES");
+}
+
 void describeRows(DispatchCall& call, const WorkspaceMap& map) {
   epcclDispatchIn_t& in = call.in;
   const int elementBytes = typeBytes(in.type, "in->type");
   checkRange(in.hidden, 0, kMaxIndex / elementBytes, "in->hidden", "rows are below 2 GiB");
   call.inRowBytes = call.outRowBytes = in.hidden * elementBytes;
 
-  checkEnum(in.quantize, epcclQuantizeFp8PerToken, "in->quantize");
+  checkEnum(in.quantize, epcclQuantizeNvfp4, "in->quantize");
+  if (in.globalScale != nullptr && in.quantize != epcclQuantizeNvfp4)
+    fail(ncclInvalidArgument, "in->globalScale needs in->quantize to be epcclQuantizeNvfp4");
   QuantFormat format{};
   if (in.quantize != epcclQuantizeNone) {
     format = describeQuantizing(call);
@@ -108,6 +126,7 @@ void describeRows(DispatchCall& call, const WorkspaceMap& map) {
     if (in.scaleCount != 0) describeCopiedScales(call);
   }
   if (hasFlag(call, EPCCL_SCALE_ROWS)) checkScaleRows(call);
+  if (hasFlag(call, EPCCL_SWIZZLE_SCALES)) checkSwizzle(call, format);
 
   uint32_t* fields = call.common.fields;
   fields[kFieldType] = in.type;
@@ -124,6 +143,19 @@ int64_t outputRowsOf(const DispatchCall& call) {
   return call.out.capacity * (call.plan.layout == epcclMasked ? call.plan.localExperts : 1);
 }
 
+bool startsAtWord(const void* scales) { return reinterpret_cast<uintptr_t>(scales) % kScaleWordBytes == 0; }
+
+void checkScaleOutput(DispatchCall& call, const Buffers& buffers) {
+  epcclDispatchOut_t& out = call.out;
+  const bool swizzles = hasFlag(call, EPCCL_SWIZZLE_SCALES);
+  buffers.need(out.scales, out.capacity > 0 && call.scaleCount > 0, "out->scales",
+               swizzles ? kScaleWordBytes : call.scaleBytes);
+  if (call.scaleCount == 0) out.scalePitch = 0;
+  if (out.scalePitch != 0) checkRange(out.scalePitch, out.capacity, kMaxIndex, "out->scalePitch", "or 0");
+  call.storesScaleWords = swizzles || (out.scalePitch == 0 && startsAtWord(out.scales) &&
+                                       call.scaleCount * call.scaleBytes % kScaleWordBytes == 0);
+}
+
 void checkRowBuffers(DispatchCall& call, const Buffers& buffers) {
   epcclDispatchIn_t& in = call.in;
   epcclDispatchOut_t& out = call.out;
@@ -135,12 +167,11 @@ void checkRowBuffers(DispatchCall& call, const Buffers& buffers) {
   buffers.need(in.rows, sends && in.hidden > 0, "in->rows", elementBytes);
   buffers.need(in.weights, sends && weighted, "in->weights");
   buffers.need(in.scales, sends && in.scaleCount > 0, "in->scales", call.scaleBytes);
+  buffers.allow(in.globalScale, sends && in.scaleFormat == epcclScaleFloat32, "in->globalScale");
 
   buffers.need(out.rows, receives && in.hidden > 0, "out->rows",
                in.quantize != epcclQuantizeNone ? 1 : elementBytes);
-  buffers.need(out.scales, receives && call.scaleCount > 0, "out->scales", call.scaleBytes);
-  if (call.scaleCount == 0) out.scalePitch = 0;
-  if (out.scalePitch != 0) checkRange(out.scalePitch, out.capacity, kMaxIndex, "out->scalePitch", "or 0");
+  checkScaleOutput(call, buffers);
   buffers.allow(out.ids, receives, "out->ids", typeBytes(in.idType, "in->idType"));
   buffers.allow(out.weights, receives && weighted, "out->weights");
   buffers.allow(out.sourceRanks, receives, "out->sourceRanks");
@@ -152,9 +183,11 @@ void checkRowBuffers(DispatchCall& call, const Buffers& buffers) {
              "in->rows and out->rows");
 }
 
+// A sender stores scales to its peers' outputs as it would to its own, so all those must lie alike.
 void findRegisteredOutput(DispatchCall& call, const memory::BufferRegistry& registry) {
   call.registeredRows = registry.find(call.out.rows, outputRowsOf(call) * call.outRowBytes);
-  if (call.registeredRows.exists() && call.scaleCount != 0 && call.out.scalePitch == 0)
+  if (call.registeredRows.exists() && call.scaleCount != 0 && call.out.scalePitch == 0 &&
+      !hasFlag(call, EPCCL_SWIZZLE_SCALES) && startsAtWord(call.out.scales))
     call.registeredScales =
         registry.find(call.out.scales, outputRowsOf(call) * call.scaleCount * call.scaleBytes);
 }

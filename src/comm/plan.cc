@@ -56,7 +56,7 @@ void Plan::checkDestroyable() const {
 CallCommon Plan::describeCall(Operation operation, unsigned flags, int sms) const {
   CallCommon common{.half = (flags & EPCCL_SPLIT) != 0 ? Half::kFirst : Half::kWhole, .sms = sms};
   common.fields[kFieldOperation] = static_cast<uint32_t>(operation);
-  common.fields[kFieldFlags] = flags & ~(EPCCL_DROP_OVERFLOW | EPCCL_HOST_COUNTS);
+  common.fields[kFieldFlags] = flags & ~(EPCCL_DROP_OVERFLOW | EPCCL_HOST_COUNTS | EPCCL_SWIZZLE_SCALES);
   common.fields[kFieldExperts] = view_.experts | view_.localExperts << 16;
   common.fields[kFieldTopk] = view_.topk;
   common.fields[kFieldLayout] = view_.layout | static_cast<uint32_t>(view_.path) << 8;
@@ -127,14 +127,21 @@ void Plan::runBoth(const WeightsThenCombine& calls, cudaStream_t stream) {
   communicator_->launch(calls.combine, stream);
 }
 
+// With counters, `sms` is what the rows' writer leaves free, and the second half runs once that has ended.
+CombineCall Plan::forSecondHalf(CombineCall call) const {
+  if (call.in.counters != nullptr && call.common.half == Half::kFirst)
+    call.in.sms = call.common.sms = max(call.common.sms, communicator_->engine().defaultSms());
+  return call;
+}
+
 void Plan::combine(const CombineCall& call, cudaStream_t stream) {
   if (takesTwoSteps(call)) {
-    const WeightsThenCombine calls = inTwoSteps(call);
+    const WeightsThenCombine calls = inTwoSteps(forSecondHalf(call));
     if (call.common.half == Half::kWhole) runBoth(calls, stream);
     noteInFlight(calls, call.common.half);
   } else {
     communicator_->launch(call, stream);
-    noteInFlight(call, call.common.half);
+    noteInFlight(forSecondHalf(call), call.common.half);
   }
   content_.note(call);
   communicator_->finishCall();

@@ -62,6 +62,7 @@ class Plan {
   }
   [[nodiscard]] bool splitCallOwesCounts() const;
 
+  [[nodiscard]] CombineCall forSecondHalf(CombineCall call) const;
   [[nodiscard]] bool takesTwoSteps(const CombineCall& call) const;
   [[nodiscard]] WeightsThenCombine inTwoSteps(CombineCall combine) const;
   void runBoth(const WeightsThenCombine& calls, cudaStream_t stream);

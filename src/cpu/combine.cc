@@ -7,6 +7,7 @@
 #include "cpu/combine_relay.h"
 #include "cpu/routing/router.h"
 #include "cpu/rows/combine_rows.h"
+#include "cpu/rows/counter_watch.h"
 #include "cpu/step/header_exchange.h"
 
 namespace epccl::cpu {
@@ -43,7 +44,8 @@ void checkPlan(Step& step, const CombineCall& call) {
 // The tokens' side: adds the sums of this node's ranks and of the links to other nodes.
 class TokenSums {
  public:
-  TokenSums(Step& step, const CombineCall& call, const PairSums& own);  // the headers must have arrived
+  // The headers must have arrived.
+  TokenSums(Step& step, const CombineCall& call, const PairSums& own, CounterWatch& counters);
 
   // The next tile, if all its terms are there.
   void advance(Round& round);
@@ -77,7 +79,8 @@ class TokenSums {
   Step& step_;
   const CombineCall& call_;
   const PairSums& own_;
-  const RowKernels& kernels_;
+  CounterWatch& counters_;
+  const SumFormat format_;
   const OutputStores stores_;
   const int64_t items_;
   int64_t next_ = 0;
@@ -86,11 +89,12 @@ class TokenSums {
   alignas(64) std::byte ownRecord_[EPCCL_MAX_TOPK * sizeof(float) + kMaxTileBytes];  // bypasses the ring
 };
 
-TokenSums::TokenSums(Step& step, const CombineCall& call, const PairSums& own)
+TokenSums::TokenSums(Step& step, const CombineCall& call, const PairSums& own, CounterWatch& counters)
     : step_(step),
       call_(call),
       own_(own),
-      kernels_(rowKernels(call.in.type)),
+      counters_(counters),
+      format_(call),
       stores_(call.plan.state->tokens, call.rowBytes),
       items_(int64_t{call.plan.state->tokens} * call.common.tiling.tiles) {
   suppliers_.reserve(step.ranks());
@@ -142,6 +146,8 @@ std::span<const TokenSums::Part> TokenSums::findParts(int64_t token) {
 int TokenSums::awaitedPeer(std::span<const Part> parts, const CombineTile& tile) {
   for (const Part& part : parts) {
     Supplier& supplier = suppliers_[part.supplier];
+    if (supplier.supply == Supply::kOwn && !counters_.hasRows(own_.pairOf(step_.rank(), itemOf(part, tile))))
+      return step_.rank();
     if (supplier.supply != Supply::kRing || supplier.ring.hasArrived(itemOf(part, tile))) continue;
     if (!step_.membership().givesUpOn(part.supplier)) return part.supplier;
     supplier.supply = Supply::kMasked;
@@ -156,8 +162,8 @@ void TokenSums::sum(std::span<const Part> parts, const CombineTile& tile) {
     if (bias != nullptr) terms.add(tile.in(bias, tile.row));
   }
   for (const Part& part : parts) add(part, tile, terms);
-  kernels_.sum(static_cast<std::byte*>(call_.out.rows) + tile.offsetIn(tile.row), terms.sum(), tile.bytes,
-               stores_.kind());
+  format_.add(static_cast<std::byte*>(call_.out.rows) + tile.offsetIn(tile.row), terms.sum(), tile.bytes,
+              stores_.kind());
   for (const Part& part : parts) {
     const Supplier& supplier = suppliers_[part.supplier];
     if (supplier.supply == Supply::kRing) supplier.ring.release(itemOf(part, tile));
@@ -172,9 +178,9 @@ void TokenSums::add(const Part& part, const CombineTile& tile, Terms& terms) {
     terms.add(tile.in(reinterpret_cast<const void*>(supplier.header.wide), part.index));
   } else {
     const uint32_t item = itemOf(part, tile);
-    if (supplier.supply == Supply::kOwn) own_.fill(step_.rank(), item, ownRecord_);
+    if (supplier.supply == Supply::kOwn) own_.fill(own_.pairOf(step_.rank(), item), item, ownRecord_);
     const std::byte* record = supplier.supply == Supply::kOwn ? ownRecord_ : supplier.ring.record(item);
-    terms.add(record + step_.tiling().dataOffset);
+    terms.add(format_.termOf(record));
     takeGrads(part.supplier, tile, record);
   }
   if (part.supplier == step_.rank() || tile.index != 0) return;
@@ -227,11 +233,21 @@ void runCombine(Step& step, const CombineCall& call) {
 
   const PairSums pairSums(call);
   const bool relayed = step.map().spansNodes() && !step.isAlone();
-  RingWriter writer(step, [&](int reader, uint32_t item, std::byte* record) {
-    if (relayed && step.isRemote(reader)) return pairSums.fillForRelay(reader, item, record);
-    pairSums.fill(reader, item, record);
-    return true;
-  });
+  const auto pairOf = [&](int reader, uint32_t item) {
+    return relayed && step.isRemote(reader) ? pairSums.relayedPairOf(reader, item)
+                                            : pairSums.pairOf(reader, item);
+  };
+  CounterWatch counters(step, call);
+  RingWriter writer(
+      step,
+      [&](int reader, uint32_t item, std::byte* record) {
+        const int64_t pair = pairOf(reader, item);
+        if (pair >= 0) pairSums.fill(pair, item, record);
+        return pair >= 0;
+      },
+      [&](int reader, uint32_t item) {
+        return call.in.counters == nullptr || counters.hasRows(pairOf(reader, item));
+      });
   std::vector<Cursor> readersInPlace;
   for (int peer = 0; peer < step.ranks(); ++peer) {
     if (step.isRemote(peer)) {
@@ -244,15 +260,21 @@ void runCombine(Step& step, const CombineCall& call) {
       writer.open(peer, pairRing(step, step.rank(), peer), pairSums.items(peer));
     }
   }
-  if (call.common.half == Half::kFirst) return;
+  if (call.common.half == Half::kFirst) {
+    return step.pump([&](Round& round) {
+      writer.advanceDeferred(round);
+      counters.endRound();
+    });
+  }
 
   awaitHeaders(step);
-  TokenSums tokenSums(step, call, pairSums);
+  TokenSums tokenSums(step, call, pairSums, counters);
   CombineRelay relay(step, call);
   step.pump([&](Round& round) {
     tokenSums.advance(round);
     writer.advance(round);
     relay.advance(round);
+    counters.endRound();
   });
   awaitReaders(step, std::move(readersInPlace));
 }

@@ -3,12 +3,10 @@
 #include <cstring>
 
 #include "cpu/channel/proxy.h"
-#include "cpu/rows/combine_rows.h"
 
 namespace epccl::cpu {
 
-CombineRelay::CombineRelay(Step& step, const CombineCall& call)
-    : step_(step), call_(call), kernels_(rowKernels(call.in.type)) {
+CombineRelay::CombineRelay(Step& step, const CombineCall& call) : step_(step), call_(call), format_(call) {
   if (!step.map().spansNodes() || step.isAlone()) return;
   for (int peer = 0; peer < step.ranks(); ++peer) {
     const Link& link = step.link(peer);
@@ -37,7 +35,6 @@ int CombineRelay::pass(const RelayedLink& source) {
 
 void CombineRelay::sum(const RelayedLink& source) {
   const uint32_t item = source.next;
-  const uint32_t dataOffset = step_.tiling().dataOffset;
   const CombineTile tile(call_, item);
   std::byte* record = source.ring.record(item);
   // A slot's gradient comes from one member, and is +0 in the others' records.
@@ -47,14 +44,10 @@ void CombineRelay::sum(const RelayedLink& source) {
   for (const Ring& member : source.members) {
     if (!member.isFilled(item)) continue;
     const std::byte* partial = member.record(item);
-    terms_.push_back({partial + dataOffset, 1.0F});
+    terms_.push_back(format_.termOf(partial));
     for (size_t byte = 0; byte < gradBytes; ++byte) record[byte] |= partial[byte];
   }
-  if (terms_.size() == 1) {
-    copyBytes(record + dataOffset, terms_.front().data, tile.bytes, Store::kCached);
-  } else {
-    kernels_.sum(record + dataOffset, {terms_, terms_.empty() ? 0.0F : -0.0F}, tile.bytes, Store::kCached);
-  }
+  format_.write(record, {terms_, terms_.empty() ? 0.0F : -0.0F}, tile.bytes);
 }
 
 }  // namespace epccl::cpu

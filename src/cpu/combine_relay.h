@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/channel/relay.h"
-#include "cpu/simd/row_kernels.h"
+#include "cpu/rows/combine_rows.h"
 
 namespace epccl::cpu {
 
@@ -18,7 +18,7 @@ class CombineRelay {
 
   Step& step_;
   const CombineCall& call_;
-  const RowKernels& kernels_;
+  const SumFormat format_;
   std::vector<RelayedLink> sources_;
   std::vector<Term> terms_;
 };

@@ -36,7 +36,7 @@ OutgoingHeader headerFor(const Step& step, const DispatchCall& call, int peer) {
   return outgoing;
 }
 
-void markDispatched(const Step& step, const DispatchCall& call, const OutputLayout& layout) {
+void markDispatched(Step& step, const DispatchCall& call, const OutputLayout& layout) {
   const PlanView& plan = call.plan;
   for (int source = 0; source <= step.ranks(); ++source) {
     plan.rankOffsets[source] = layout.firstPair(source);
@@ -44,6 +44,10 @@ void markDispatched(const Step& step, const DispatchCall& call, const OutputLayo
   for (int source = 0; step.map().spansNodes() && source < step.ranks(); ++source) {
     plan.recvLinkCounts[source] = static_cast<int32_t>(headerOf(step, source).wide);
   }
+  for (int expert = 0; plan.layout == epcclExpertMajor && expert < plan.localExperts; ++expert)
+    plan.expertStarts[expert] = layout.start(expert);
+  step.faults().report(globalScaleFault(call.in));
+  plan.state->capacity = static_cast<int32_t>(call.out.capacity);
   plan.state->keptTokens = OutputRules(call).keptTokens(layout.pairs());
   plan.state->dispatchedCookie = plan.cookie;
 }

@@ -102,9 +102,18 @@ class GpuEngine final : public Engine {
   const char* latestKernel() const override { return latestKernel_; }
 
   void run(const DispatchCall& call, cudaStream_t stream) override { enqueue(call, stream); }
-  void run(const CombineCall& call, cudaStream_t stream) override { enqueue(call, stream); }
   void run(const AllToAllCall& call, cudaStream_t stream) override { enqueue(call, stream); }
   void run(const ReplicaTransferCall& call, cudaStream_t stream) override { enqueue(call, stream); }
+
+  void run(const CombineCall& call, cudaStream_t stream) override {
+    if (!runsInHalves(comm_, call)) return enqueue(call, stream);
+    CombineCall half = call;
+    half.common.half = Half::kFirst;
+    enqueue(half, stream);
+    half.common.half = Half::kSecond;
+    half.common.sms = std::max(call.common.sms, comm_.defaultSms);
+    enqueue(half, stream);
+  }
 
   void run(const BalanceCall& given, cudaStream_t stream) override {
     BalanceCall call = given;

@@ -54,6 +54,7 @@ struct DispatchCall {
   int64_t outRowBytes;
   int64_t scaleCount;  // as delivered, whether copied or made by quantising
   int32_t scaleBytes;
+  bool storesScaleWords;  // smaller scales may go to the output as whole words (protocol/scale_layout.h)
   uint32_t countsTicket;
   uint64_t* hostCounts;  // null unless asked for
   // The output's, if the whole of each lies in epcclMemAlloc memory.
@@ -73,7 +74,8 @@ struct CombineCall {
   epcclCombineIn_t in;    // EPCCL_TOKEN_WEIGHTS only on the GPU, and not through relays
   epcclCombineOut_t out;  // weightGrads null without its flag
   int64_t rowBytes;
-  // The rows could be read where they lie: rank-major, no weights or gradients, aligned to 16 bytes.
+  // The rows could be read where they lie: rank-major, aligned to 16 bytes, and with no weights, gradients,
+  // quantising or counters.
   bool readableInPlace;
   RegisteredPointer registeredRows;  // if they lie in epcclMemAlloc memory
 

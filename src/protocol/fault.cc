@@ -1,6 +1,7 @@
 #include "protocol/fault.h"
 
 #include <array>
+#include <bit>
 
 #include "base/error.h"
 #include "epccl.h"
@@ -55,14 +56,21 @@ std::string difference(Operation operation, int64_t field, uint32_t ours, uint32
   }
 }
 
-std::string awaited(int peer) {
+std::string nameCounter(LateCounter late) {
+  return fmt::format(
+      "in->counters[{}], the counter of {}, to reach in->counterTarget", late.number - 1,
+      late.expert < 0 ? "that block of rows" : fmt::format("rows of local expert {}", late.expert));
+}
+
+std::string awaited(int peer, LateCounter late) {
+  if (late.number != 0) return nameCounter(late) + "; do the SM budgets leave its writer room to run?";
   if (peer == kProxyPeer)
     return "its rows to leave for other nodes; if the network is slow, raise EPCCL_TIMEOUT";
   if (peer < 0) return "its own thread blocks; is the SM budget free on this GPU?";
   return fmt::format("rank {}; if it is only slow, raise EPCCL_TIMEOUT", peer);
 }
 
-Error explain(const Fault& fault) {
+Error explain(const Fault& fault, LateCounter late = {}) {
   const int64_t a = fault.a;
   const int64_t b = fault.b;
   const std::string peer = fmt::format("rank {}", fault.peer);
@@ -78,6 +86,12 @@ Error explain(const Fault& fault) {
     case FaultKind::kBadTokenCount:
       return {ncclInvalidArgument,
               fmt::format("*deviceTokens is {}, not between 0 and tokens ({}); nothing was sent", a, b)};
+    case FaultKind::kBadGlobalScale:
+      return {
+          ncclInvalidArgument,
+          fmt::format(
+              "*globalScale is {}, which is not positive and finite; the rows that this rank sent are wrong",
+              std::bit_cast<float>(static_cast<uint32_t>(a)))};
     case FaultKind::kBadSendCounts:
       return {ncclInvalidArgument,
               a < 0 ? fmt::format("sendCounts holds {}; nothing was sent", a)
@@ -115,7 +129,7 @@ Error explain(const Fault& fault) {
           fmt::format("rank {} is gone, so the replica in table[{}] was not filled; set that to -1", a, b)};
     case FaultKind::kTimeout:
       return {ncclRemoteError, fmt::format("timed out after {:.3g} s waiting for {}",
-                                           static_cast<double>(a) / 1e9, awaited(fault.peer))};
+                                           static_cast<double>(a) / 1e9, awaited(fault.peer, late))};
     case FaultKind::kMismatch: {
       const auto values = static_cast<uint64_t>(b);
       return {ncclInvalidUsage,
@@ -145,8 +159,14 @@ std::string nameCall(int rank, Operation operation, uint32_t step) {
                      step);
 }
 
-Error describe(const Fault& fault, int rank) {
-  const Error what = explain(fault);
+Error withLateCounter(const Error& error, LateCounter late) {
+  if (late.number == 0) return error;
+  return {error.code(), fmt::format("{}; this rank was waiting for {}", error.what(), nameCounter(late))};
+}
+
+Error describe(const Fault& fault, int rank, LateCounter late) {
+  const Error what =
+      fault.kind == FaultKind::kTimeout ? explain(fault, late) : withLateCounter(explain(fault), late);
   if (fault.peer == kNoStep)
     return {what.code(), fmt::format("rank {}, epcclReroute: {}", rank, what.what())};
   return {what.code(), nameCall(rank, fault.operation, fault.step) + ": " + what.what()};

@@ -15,19 +15,20 @@ class Error;
 enum class FaultKind : uint32_t {
   kNone,
   // The call completes and the communicator goes on.
-  kBadId,          // a: the id, b: token * K + slot
-  kBadPlacement,   // a: the table's entry, b: the expert
-  kBadTokenCount,  // a: *deviceTokens, b: tokens; the call then sends nothing
-  kBadSendCounts,  // a: the first negative count, or else their sum, b: sendCapacity
-  kOverflow,       // a: the demand, b: the capacity
-  kPlanOverflow,   // a: pairs received, b: maxRecvTokens
-  kRowsLost,       // a: the rank that an all-to-all has lost halfway
-  kBadReplica,     // a: the table's entry, b: its index
-  kBadQuota,       // a: the quota, b: the place
-  kBadLoad,        // a: the load, b: the expert
-  kSharedPlace,    // a: the place, b: the higher of its experts
-  kOtherTable,     // a: the rank whose tables differ from ours
-  kReplicaLost,    // a: the absent owner, b: the index of its replica in the table
+  kBadId,           // a: the id, b: token * K + slot
+  kBadPlacement,    // a: the table's entry, b: the expert
+  kBadTokenCount,   // a: *deviceTokens, b: tokens; the call then sends nothing
+  kBadGlobalScale,  // a: its bits
+  kBadSendCounts,   // a: the first negative count, or else their sum, b: sendCapacity
+  kOverflow,        // a: the demand, b: the capacity
+  kPlanOverflow,    // a: pairs received, b: maxRecvTokens
+  kRowsLost,        // a: the rank that an all-to-all has lost halfway
+  kBadReplica,      // a: the table's entry, b: its index
+  kBadQuota,        // a: the quota, b: the place
+  kBadLoad,         // a: the load, b: the expert
+  kSharedPlace,     // a: the place, b: the higher of its experts
+  kOtherTable,      // a: the rank whose tables differ from ours
+  kReplicaLost,     // a: the absent owner, b: the index of its replica in the table
   // Final.
   kTimeout,       // peer (-1: this rank's own blocks; or kProxyPeer); a: nanoseconds waited
   kMismatch,      // peer; a: the HeaderField, b: our value << 32 | theirs
@@ -97,21 +98,36 @@ struct Waits {
   Marks marks[EPCCL_MAX_RANKS - kProxyPeer];
 };
 
+// A counter that a combine has awaited for Waits::kLeastNs, and still does. Every wait of the call may stand
+// behind it, on any rank, so the host names it in whichever error comes first.
+struct LateCounter {
+  uint32_t number;  // 1 + its index; 0: there is none
+  int32_t expert;   // whose row waits for it; -1 in rank-major layout
+
+  EPCCL_HD uint64_t word() const { return uint64_t{static_cast<uint32_t>(expert)} << 32 | number; }
+  static LateCounter of(uint64_t word) {
+    return {static_cast<uint32_t>(word), static_cast<int32_t>(word >> 32)};
+  }
+};
+
 // One a communicator, in host memory that a GPU can reach. Waits read it only once they have lasted.
 struct StatusBlock {
   Fault final;        // written once, by the engine
   Fault recoverable;  // written by the engine while its kind is kNone; cleared by the host
   uint64_t timeoutNs;
-  uint32_t aborted;  // set by the host, which then knows the reason itself
-  uint64_t request;  // an HostRequest as one word, or 0
-  uint64_t answer;   // a signalWord() of its ticket and the word's value
+  uint32_t aborted;      // set by the host, which then knows the reason itself
+  uint64_t request;      // an HostRequest as one word, or 0
+  uint64_t answer;       // a signalWord() of its ticket and the word's value
+  uint64_t lateCounter;  // a LateCounter::word()
   Waits waits;
 };
 
 // "rank 1, combine at step 7"
 std::string nameCall(int rank, Operation operation, uint32_t step);
 // The code and the message that the user sees.
-Error describe(const Fault& fault, int rank);
+Error describe(const Fault& fault, int rank, LateCounter late = {});
+// The same error, and the counter that the rank was waiting for when it came, if any.
+Error withLateCounter(const Error& error, LateCounter late);
 // For a host that hears of it, whatever call is running.
 Error describeEviction(int rank, int by);
 

@@ -1,4 +1,4 @@
-// The formats that dispatch can quantise to. A new one is a row here and a codec in each engine.
+// The formats that rows can be quantised to. A new one is a row here and a codec in each engine.
 #pragma once
 
 #include <cstdint>
@@ -24,6 +24,7 @@ struct QuantFormat {
   // The rest is only for a format that quantises.
   EPCCL_HD constexpr uint32_t groupInputBytes() const { return groupElements * kQuantizeInputBytes; }
   EPCCL_HD constexpr uint32_t elementsPerScale() const { return groupElements * groupsPerScale; }
+  EPCCL_HD constexpr bool hasByteScales() const { return scaleBytes == groupsPerScale; }  // packed or not
   EPCCL_HD constexpr int64_t bytesOf(int64_t elements) const {
     return ceilDiv<int64_t>(elements * elementBits, 8);
   }
@@ -52,14 +53,20 @@ EPCCL_HD constexpr QuantFormat quantFormat(epcclQuantize_t quantize,
   return {};
 }
 
-// EPCCL_SWIZZLE_SCALES lays one-byte scales out in blocks of this many rows by one word of four scales.
-inline constexpr int64_t kSwizzleRows = 128;
-inline constexpr int64_t kSwizzleWordBytes = 4;
+EPCCL_HD constexpr bool isMicroscaled(epcclQuantize_t quantize) {
+  return quantize == epcclQuantizeMxfp8 || quantize == epcclQuantizeNvfp4;
+}
+
+// Scales travel in whole words of this size, padded with zeros.
+inline constexpr uint32_t kScaleWordBytes = 4;
+
+// EPCCL_SWIZZLE_SCALES lays one-byte scales out in blocks of this many rows by one word.
+inline constexpr uint32_t kSwizzleRows = 128;
 
 // The size of one swizzled matrix, whose rows have `rowBytes` of scales each.
 template <class Int = int64_t>
 EPCCL_HD constexpr Int swizzledBytes(std::type_identity_t<Int> rows, std::type_identity_t<Int> rowBytes) {
-  return roundUp<Int>(rows, kSwizzleRows) * roundUp<Int>(rowBytes, kSwizzleWordBytes);
+  return roundUp<Int>(rows, int64_t{kSwizzleRows}) * roundUp<Int>(rowBytes, int64_t{kScaleWordBytes});
 }
 
 }  // namespace epccl

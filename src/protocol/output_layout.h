@@ -1,11 +1,13 @@
-// Where a dispatch puts received rows and their scales, and which counts it tells the caller. An engine sums
-// the sources' counts in its own way, into these tables:
+// Where a dispatch puts received rows, and which counts it tells the caller. An engine sums the sources'
+// counts in its own way, into these tables:
 //   earlier [R, L]  an expert's slots from lower ranks
 //   totals  [L]     an expert's slots
 //   starts  [L + 1] sums of extentOf(total); the masked layout needs none
 #pragma once
 
+#include <cfloat>
 #include <cstdint>
+#include <cstring>
 #include <type_traits>
 
 #include "protocol/calls.h"
@@ -29,6 +31,14 @@ constexpr Int worstCapacityOf(epcclLayout_t layout, std::type_identity_t<Int> pa
   const Int slots = pairs * min(topk, localExperts);
   const Int padded = slots + min(localExperts, slots) * (alignment - 1);
   return padded / alignment * alignment;
+}
+
+// Only a running call can see the value.
+EPCCL_HD FoundFault globalScaleFault(const epcclDispatchIn_t& in) {
+  if (in.globalScale == nullptr || (*in.globalScale > 0.0F && *in.globalScale <= FLT_MAX)) return {};
+  uint32_t bits = 0;
+  memcpy(&bits, in.globalScale, sizeof bits);
+  return {FaultKind::kBadGlobalScale, bits, 0};
 }
 
 // Holds nothing but the call, so it costs a kernel no register.
@@ -57,15 +67,6 @@ class OutputRules {
     if (row >= call_.out.capacity) return kDropped;
     return static_cast<int32_t>(isMasked() ? row + expert * call_.out.capacity : row);
   }
-
-  // Where the first scale of `row` goes, and how far apart its scales are; in elements. Only the masked
-  // layout asks which expert has the row.
-  EPCCL_HD int64_t firstScaleOf(int32_t row, int expert) const {
-    const int64_t pitch = call_.out.scalePitch;
-    if (pitch == 0) return row * call_.scaleCount;
-    return isMasked() ? row + expert * (call_.scaleCount * pitch - call_.out.capacity) : row;
-  }
-  EPCCL_HD int64_t scaleStride() const { return max<int64_t>(call_.out.scalePitch, 1); }
 
   EPCCL_HD void storeId(int64_t index, int id) const {
     if (call_.in.idType == ncclInt64) {

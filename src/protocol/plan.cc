@@ -15,6 +15,7 @@ size_t PlanView::layOut(int ranks, bool spansNodes, std::byte* memory) {
   take(rankOffsets, ranks + 1);
   take(recvRows, maxRecvTokens * slots);
   take(recvWeights, maxRecvTokens * slots);
+  take(expertStarts, layout == epcclExpertMajor ? localExperts : 0);
   if (!spansNodes) {
     take(slotIndices, min<size_t>(maxTokens * slots, kMaxSmallBatchSlots));
     take(recvSlotCounts, ranks);

@@ -29,7 +29,10 @@ struct alignas(16) PlanState {
   // 1 + the largest batch of any rank, if the latest dispatch was routed, pushed by all, and dropped nothing
   // here. Else 0, and the arrays for pushed rows hold nothing.
   uint32_t pushedTokens;
-  uint64_t unused;  // padding would be copied byte by byte
+  int32_t capacity;  // of the latest dispatch
+  // Of the latest split combine with counters whose first half lacked some weights, and so left its sums to
+  // the second.
+  uint32_t unpushedStep;
 };
 
 inline constexpr int kMaxSmallBatchSlots = 2048;  // of a rank that pushes, or stages in one shot
@@ -50,9 +53,10 @@ struct PlanView {
   SlotRoute* routes;    // [maxTokens, K]
   int32_t* sentCounts;  // [R * L] slots for each place, then [R] tokens for each rank
   // As a destination; written by dispatch. Pairs are numbered by (source, pairIndex).
-  int32_t* rankOffsets;  // [R + 1]
-  int32_t* recvRows;     // [maxRecvTokens, K] each slot's output row; -1 if another rank's or dropped
-  float* recvWeights;    // [maxRecvTokens, K]
+  int32_t* rankOffsets;   // [R + 1]
+  int32_t* recvRows;      // [maxRecvTokens, K] each slot's output row; -1 if another rank's or dropped
+  float* recvWeights;     // [maxRecvTokens, K]
+  int32_t* expertStarts;  // [L] each expert's first row; only in expert-major layout
 
   // For pushed rows, on one node. A source's slots for one rank are numbered in order.
   int32_t* slotIndices;     // [maxTokens, K]

@@ -20,6 +20,11 @@ Tiling cut(int64_t rowBytes, int64_t minTiles, int64_t maxTileBytes, int64_t gra
   return tiling;
 }
 
+void narrow(Tiling& tiling, const QuantFormat& format) {
+  tiling.outTileBytes = format.outputOffset(tiling.tileBytes);
+  tiling.tileScales = format.scaleCount(tiling.tileBytes / kQuantizeInputBytes);
+}
+
 void finish(Tiling& tiling, const WorkspaceMap& map, uint32_t rings, uint32_t sharers, bool split,
             NetPath path) {
   tiling.recordBytes = std::max(kTileGranule, roundUp(tiling.dataOffset + tiling.outTileBytes, kTileGranule));
@@ -45,10 +50,11 @@ Tiling tileDispatch(const WorkspaceMap& map, const DispatchRow& row, bool split,
                       ? cut(row.bytes, 1, kMaxTileBytes, int64_t{format.tileElements} * kQuantizeInputBytes)
                       : cut(row.bytes, ceilDiv(row.scaleCount * row.scaleBytes, kMaxTileScaleBytes),
                             kMaxTileBytes, kTileGranule);
-  tiling.tileScales = ceilDiv<int64_t>(row.scaleCount, tiling.tiles);
   if (format.quantizes()) {
-    tiling.outTileBytes = format.outputOffset(tiling.tileBytes);
-    tiling.tileScales = format.scaleCount(tiling.tileBytes / kQuantizeInputBytes);
+    narrow(tiling, format);
+  } else if (row.scaleCount != 0) {
+    tiling.tileScales =
+        roundUp<int64_t>(ceilDiv<int64_t>(row.scaleCount, tiling.tiles), kScaleWordBytes / row.scaleBytes);
   }
   tiling.scalesOffset = row.topk * (sizeof(RecordSlot) + (map.spansNodes() ? sizeof(int32_t) : 0));
   tiling.dataOffset =
@@ -59,9 +65,13 @@ Tiling tileDispatch(const WorkspaceMap& map, const DispatchRow& row, bool split,
   return tiling;
 }
 
-Tiling tileCombine(const WorkspaceMap& map, int64_t rowBytes, int weightGrads, bool split, NetPath path) {
-  Tiling tiling = cut(rowBytes, 1, maxPairTileBytes(map), kTileGranule);
-  tiling.dataOffset = roundUp<uint32_t>(weightGrads * sizeof(float), kTileGranule);
+Tiling tileCombine(const WorkspaceMap& map, int64_t rowBytes, int weightGrads, bool split, NetPath path,
+                   const QuantFormat& format) {
+  // Rounding up to whole groups may take a tile past its room, but its record is still the smaller.
+  Tiling tiling = cut(rowBytes, 1, maxPairTileBytes(map), std::max(kTileGranule, format.groupInputBytes()));
+  if (format.quantizes()) narrow(tiling, format);
+  tiling.scalesOffset = roundUp<uint32_t>(weightGrads * sizeof(float), kTileGranule);
+  tiling.dataOffset = tiling.scalesOffset + roundUp(tiling.tileScales * format.scaleBytes, kTileGranule);
   finish(tiling, map, map.ranks, 1, split, path);
   return tiling;
 }

@@ -26,12 +26,12 @@ struct alignas(16) RecordSlot {
 
 // A record is [prefix][the tile's scales][the tile's data]. The prefix is RecordSlot[K] in dispatch, followed
 // across nodes by each slot's SlotRoute::pairIndex; in combine it is K weight gradients, which only tile 0
-// fills.
+// fills. A combine has scales only if it quantises, and a sum starts at `scalesOffset` either way.
 struct Tiling {
   uint32_t tiles;         // a row, at least 1
   uint32_t tileBytes;     // of an input row, a multiple of 16
   uint32_t outTileBytes;  // the same tile in a record and in the output, which is less when quantised
-  uint32_t tileScales;    // scales a tile
+  uint32_t tileScales;    // scales a tile, which fill whole words
   uint32_t scalesOffset;
   uint32_t dataOffset;
   uint32_t recordBytes;  // a cell
@@ -64,7 +64,7 @@ struct DispatchRow {
 Tiling tileDispatch(const WorkspaceMap& map, const DispatchRow& row, bool split,
                     NetPath path = NetPath::kRelay);
 Tiling tileCombine(const WorkspaceMap& map, int64_t rowBytes, int weightGrads, bool split,
-                   NetPath path = NetPath::kRelay);
+                   NetPath path = NetPath::kRelay, const QuantFormat& format = {});
 Tiling tileAllToAll(const WorkspaceMap& map);  // always direct
 
 // Ring bytes that a row takes at most in combine, whatever its prefix.

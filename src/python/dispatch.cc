@@ -281,8 +281,8 @@ class Dispatch {
   void receiveScales(int64_t count, nb::handle dtype) {
     Dims shape = routing_.sizes().rowShape().append(count);
     if ((payload_.flags & EPCCL_SWIZZLE_SCALES) != 0) {
-      shape[shape.size() - 2] = roundUp(out_.capacity, kSwizzleRows);
-      shape[shape.size() - 1] = roundUp(count, kSwizzleWordBytes);
+      shape[shape.size() - 2] = roundUp<int64_t>(out_.capacity, kSwizzleRows);
+      shape[shape.size() - 1] = roundUp(count, int64_t{kScaleWordBytes});
     }
     if (payload_.columnMajor) {
       out_.scalePitch = roundUp(out_.capacity, kScalePitch);

@@ -23,7 +23,9 @@ void Status::setTimeout(double seconds) {
 
 void Status::end(const Error& reason) {
   const std::lock_guard lock(mutex_);
-  if (!reason_) reason_ = block_ != nullptr && isSet(block_->final) ? describeFinal() : reason;
+  if (!reason_)
+    reason_ =
+        block_ != nullptr && isSet(block_->final) ? describeFinal() : withLateCounter(reason, lateCounter());
   ended_ = true;
   if (block_ != nullptr) std::atomic_ref(block_->aborted).store(1);
 }
@@ -43,7 +45,11 @@ Error Status::describeFinal() const {
       std::ranges::find(culprits_, fault.peer) == culprits_.end()) {
     fault.peer = culprits_.front();
   }
-  return describe(fault, rank_);
+  return describe(fault, rank_, lateCounter());
+}
+
+LateCounter Status::lateCounter() const {
+  return LateCounter::of(block_ != nullptr ? std::atomic_ref(block_->lateCounter).load() : 0);
 }
 
 void Status::blame(std::vector<int> culprits) {
@@ -56,6 +62,7 @@ void Status::revive() {
   reason_.reset();
   std::atomic_ref(block_->final.kind).store(FaultKind::kNone);
   std::atomic_ref(block_->aborted).store(0);
+  std::atomic_ref(block_->lateCounter).store(0);
   ended_ = false;
 }
 

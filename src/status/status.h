@@ -71,6 +71,7 @@ class Status {
  private:
   std::optional<Error> takeFromBlock();
   [[nodiscard]] Error describeFinal() const;
+  [[nodiscard]] LateCounter lateCounter() const;
 
   int rank_;
   bool masking_ = false;

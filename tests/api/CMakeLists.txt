@@ -2,7 +2,7 @@ epccl_add_test(api_test LABEL host FILTER "Cpu/*"
   SOURCES smoke_test.cc property_test.cc routing_test.cc ordering_test.cc all_to_all_test.cc graph_test.cc
           argument_test.cc failure_test.cc lifecycle_test.cc size_test.cc layer_test.cc masking_test.cc runtime_test.cc
           network_test.cc many_ranks_test.cc id_counts_test.cc push_test.cc zero_copy_test.cc balancing_test.cc
-          replica_transfer_test.cc
+          replica_transfer_test.cc formats_test.cc counters_test.cc
   LINK epccl_test_support epccl epccl::cudart)
 
 # Starting CUDA takes a second, so the GPU cases share two processes.

@@ -109,7 +109,19 @@ TEST_P(Arguments, OfDispatch) {
         REFUSED("scaleType", in.scaleType = ncclFloat64)
         REFUSED("scaleCount", in.scaleCount = -1)
         REFUSED("scaleStrides", in.scaleStrides[1] = INT64_MAX)
-        REFUSED("quantize", setNumber(in.quantize, 3))
+        REFUSED("quantize", setNumber(in.quantize, 5))
+        REFUSED("globalScale", in.globalScale = in.weights)
+        REFUSED("globalScale",
+                (in.quantize = epcclQuantizeNvfp4, in.scaleCount = 0, in.globalScale = offByOne(in.weights)))
+        REFUSED("EPCCL_SWIZZLE_SCALES", in.flags |= EPCCL_SWIZZLE_SCALES)
+        REFUSED("EPCCL_SWIZZLE_SCALES",
+                (in.flags |= EPCCL_SWIZZLE_SCALES, in.scaleType = ncclInt32, in.scaleCount = 0))
+        REFUSED("EPCCL_SWIZZLE_SCALES",
+                (in.flags |= EPCCL_SWIZZLE_SCALES, in.scaleCount = 0, in.quantize = epcclQuantizeFp8Per128))
+        REFUSED("scalePitch",
+                (in.flags |= EPCCL_SWIZZLE_SCALES, in.scaleType = ncclUint8, out.scalePitch = out.capacity))
+        REFUSED("out->scales", (in.flags |= EPCCL_SWIZZLE_SCALES, in.scaleType = ncclUint8,
+                                out.scales = offByOne(out.scales)))
         REFUSED("scaleCount", in.quantize = epcclQuantizeFp8Per128)
         REFUSED("type", (in.quantize = epcclQuantizeFp8Per128, in.scaleCount = 0, in.type = ncclFloat32))
         REFUSED("scaleFormat",
@@ -127,6 +139,8 @@ TEST_P(Arguments, OfDispatch) {
           int64_t onTheHost[256] = {};
           REFUSED("in->ids", in.ids = onTheHost)
           REFUSED("out->rows", out.rows = onTheHost)
+          REFUSED("globalScale", (in.quantize = epcclQuantizeNvfp4, in.scaleCount = 0,
+                                  in.globalScale = reinterpret_cast<float*>(onTheHost)))
           REFUSED("expertLoad", out.expertLoad = onTheHost)
         }
         REQUIRE_ERROR(epcclDispatch(nullptr, &validIn, &validOut, rank.stream), ncclInvalidArgument, "plan");
@@ -164,6 +178,20 @@ TEST_P(Arguments, OfCombine) {
       REFUSED("in->rows", in.rows = nullptr)
       REFUSED("in->type", in.type = ncclInt32)
       REFUSED("hidden", in.hidden = -1)
+      REFUSED("flags", in.flags |= EPCCL_SWIZZLE_SCALES)
+      REFUSED("in->quantize", in.quantize = epcclQuantizeMxfp8)
+      REFUSED("in->quantize", setNumber(in.quantize, -1))
+      REFUSED("in->type", (in.quantize = epcclQuantizeFp8Per128, in.type = ncclFloat32))
+      const int32_t* counters = step.dispatch.out.expertCounts;
+      const int32_t onTheHost[1] = {};
+      REFUSED("counterTarget", (in.counters = counters, in.counterRows = 64))
+      REFUSED("counterRows", (in.counters = counters, in.counterTarget = 1, in.counterRows = -1))
+      REFUSED("counterRows",
+              (in.counters = counters, in.counterTarget = 1, in.counterRows = int64_t{1} << 31))
+      REFUSED("rank-major", (in.counters = counters, in.counterTarget = 1))
+      REFUSED("in->counters", (in.counters = offByOne(counters), in.counterTarget = 1, in.counterRows = 64))
+      if (rank.onGpu)
+        REFUSED("in->counters", (in.counters = onTheHost, in.counterTarget = 1, in.counterRows = 64))
       REFUSED("in->weightGrads", in.weightGrads = nullptr)
       REFUSED("out->rows", out.rows = nullptr)
       REFUSED("overlap", in.rows = out.rows)

@@ -53,6 +53,17 @@ TEST_P(Mismatch, InADispatchNamesTheRankAndTheField) {
   }
 }
 
+TEST_P(Mismatch, OnlyOneRankQuantizesItsSums) {
+  run({.ranks = 2}, [](Rank& rank) {
+    Step step(rank, randomRouting({2, 8, 2}, {20}), {},
+              {.quantize = rank.id == 1 ? epcclQuantizeFp8Per128 : epcclQuantizeNone});
+    step.dispatch.run(step.plan);
+    rank.wait();
+    rank.barrier();
+    rank.expectReport(ncclInvalidUsage, {"quantize", "disagrees"}, [&] { step.combine.run(step.plan); });
+  });
+}
+
 TEST_P(Mismatch, RanksCombineDifferentPlans) {
   run({.ranks = 2}, [](Rank& rank) {
     Step first(rank, randomRouting({2, 8, 2}, {20}, 1));

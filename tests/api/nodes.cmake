@@ -22,9 +22,10 @@ function(epccl_test_on_nodes label name program)
 endfunction()
 
 set(small EPCCL_TEST_SMALL=1 EPCCL_TEST_KEEP=1)
-set(data Smoke. Property. Routing. Formats. Ordering. Split. TokenWeights. SharedMemory. Counting. AllToAllv. Sizes.
+set(data Smoke. Property. Routing. Formats. Counters.Rows Counters.AFirstHalf Ordering. Split. TokenWeights. SharedMemory. Counting. AllToAllv. Sizes.
          Balancing.RandomSteps ReplicaTransfer.Moves)
-set(own_size Smoke.OneRank Smoke.EightRanks Property.OneRank Property.ThirtyFive Formats.EverySixteenBit)
+set(own_size Smoke.OneRank Smoke.EightRanks Property.OneRank Property.ThirtyFive Formats.EverySixteenBit
+             Formats.ABadGlobalScale)
 # On the CPU these only repeat others.
 set(gpu_only Property.WithoutTma Sizes.OneLargeBatch)
 # Those that share one communicator: all operations, layouts and formats, whole and split.
@@ -49,7 +50,7 @@ epccl_test_on_nodes(host 3+5 api_test ENGINE Cpu NODES 3+5 CASES ${most} ENVIRON
 epccl_test_on_nodes(host 2x2 api_test ENGINE Cpu NODES 2x2 CASES ${data} Layer. Arguments. EXCEPT ${own_size}
                     ENVIRONMENT ${small})
 epccl_test_on_nodes(host 2x2.failures api_test ENGINE Cpu NODES 2x2
-                    CASES Mismatch. Waiting. Death. Masking. Processes. Lifecycle.
+                    CASES Mismatch. Counters.OneThat Counters.WithMasking Waiting. Death. Masking. Processes. Lifecycle.
                     ENVIRONMENT EPCCL_TEST_SMALL=1 EPCCL_LINK_RING_BYTES=256K)
 epccl_test_on_nodes(host interleaved.direct api_test ENGINE Cpu NODES 0,1,2,0,1 CASES ${most}
                     ENVIRONMENT ${small} EPCCL_TEST_DIRECT=1 EPCCL_SOCKET_THREADS=2)

@@ -1,4 +1,4 @@
-// Awkward routings and formats.
+// Awkward routings.
 #include <algorithm>
 #include <numeric>
 
@@ -9,24 +9,9 @@ namespace epccl::test {
 namespace {
 
 EPCCL_SUITE(Routing);
-EPCCL_SUITE(Formats);
 
 const DispatchOptions kWeightedDispatch{.flags = EPCCL_WEIGHTED};
 const CombineOptions kWeightedCombine{.flags = EPCCL_WEIGHTED};
-
-// Sixteen experts and top-4, in each layout.
-std::function<void(Rank&)> inEveryLayout(const std::function<void(Rank&, reference::Shape)>& body) {
-  return [body](Rank& rank) {
-    for (const epcclLayout_t layout : kLayouts) {
-      rank.note(nameOf(layout));
-      body(rank, {.ranks = rank.ranks,
-                  .experts = 16,
-                  .topk = 4,
-                  .layout = layout,
-                  .alignment = layout == epcclExpertMajor ? 4 : 1});
-    }
-  };
-}
 
 // Only the culprit is told; all ranks' outputs are right, and so is the next step.
 void runReported(Step& step, const reference::Shape& shape, int culprit, Words words) {
@@ -198,78 +183,6 @@ TEST_P(Routing, ResultsDependOnNeitherBatchNorSmBudget) {
                          {.flags = EPCCL_WEIGHTED, .sms = combine.sms}, combine);
         amongOthers.runAndCheck();
         REQUIRE(std::equal(alone.combine.result(0), alone.combine.result(1), amongOthers.combine.result(0)));
-      }));
-}
-
-TEST_P(Formats, EveryQuantizationIsBitExact) {
-  run({.ranks = ranksOr(2)}, inEveryLayout([](Rank& rank, const reference::Shape& shape) {
-        const RoutingPtr routing = randomRouting(shape, {repeats(24, 4)});
-        const Plan plan(rank, planShape(*routing, rank.id));
-        for (const auto quantize : {epcclQuantizeFp8Per128, epcclQuantizeFp8PerToken}) {
-          for (const auto format : {epcclScaleFloat32, epcclScalePowerOfTwo, epcclScalePackedUe8m0}) {
-            for (const auto type : {ncclBfloat16, ncclFloat16}) {
-              rank.note(join({nameOf(shape.layout), ", quantize ", int{quantize}, ", format ", int{format},
-                              ", type ", int{type}}));
-              Dispatch dispatch(rank, routing,
-                                {.type = type,
-                                 .hidden = type == ncclBfloat16 ? 7168 : 2880,
-                                 .quantize = quantize,
-                                 .scaleFormat = format,
-                                 .extremeValues = true,
-                                 .columnMajorScales = rank.id == 1},
-                                format);
-              dispatch.run(plan);
-              rank.wait();
-              dispatch.check();
-            }
-          }
-        }
-      }));
-}
-
-TEST_P(Formats, EverySixteenBitValueQuantizes) {
-  run({.ranks = 1}, [](Rank& rank) {
-    const RoutingPtr routing = randomRouting({1, 1, 1}, {64});
-    const auto everyValue = [](int /*source*/, int64_t token, void* row) {
-      // Steps of 13 put many binades in each group of 128.
-      for (int i = 0; i < 1024; ++i)
-        static_cast<uint16_t*>(row)[i] = static_cast<uint16_t>((token * 1024 + i) * 13);
-    };
-    for (const auto type : {ncclBfloat16, ncclFloat16}) {
-      for (const auto format : {epcclScaleFloat32, epcclScalePowerOfTwo}) {
-        Step(rank, routing,
-             {.type = type,
-              .hidden = 1024,
-              .quantize = epcclQuantizeFp8Per128,
-              .scaleFormat = format,
-              .makeRow = everyValue})
-            .runAndCheck();
-      }
-    }
-  });
-}
-
-TEST_P(Formats, NarrowFormatsPassThroughWithTheirScales) {
-  struct Format {
-    int64_t bytes;
-    ncclDataType_t scaleType;
-    int64_t scaleCount;
-  };
-  run({.ranks = ranksOr(3)}, inEveryLayout([](Rank& rank, const reference::Shape& shape) {
-        // FP8 with float and packed scales, MXFP8 and NVFP4, all of 7168 channels.
-        for (const Format format : {Format{7168, ncclFloat32, 56},
-                                    {7168, ncclInt32, 14},
-                                    {7168, ncclUint8, 224},
-                                    {3584, ncclUint8, 448}}) {
-          Step(rank, randomRouting(shape, {repeats(20, 3)}),
-               {.type = ncclUint8,
-                .hidden = format.bytes,
-                .scaleType = format.scaleType,
-                .scaleCount = format.scaleCount,
-                .scaleStrides = static_cast<Strides>(rank.id % 3),
-                .columnMajorScales = rank.id == 1})
-              .runAndCheck();
-        }
       }));
 }
 

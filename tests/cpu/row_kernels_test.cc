@@ -9,6 +9,7 @@
 
 #include "reference/arithmetic.h"
 #include "reference/numbers.h"
+#include "reference/quantizing.h"
 #include "reference/workload.h"
 
 namespace epccl::cpu {
@@ -104,6 +105,38 @@ TEST_P(RowKernelsTest, NarrowsEveryPatternToFp8AsTheReferenceDoes) {
     EXPECT_EQ(reference::compare(expected.data(), found.data(), ncclUint8, kCount + 1).first, -1)
         << multiplier;
   }
+}
+
+TEST_P(RowKernelsTest, NarrowsEveryPatternToNvfp4AsTheReferenceDoes) {
+  const Bytes row = everyPattern();
+  constexpr size_t kCount = (1 << 16) - 5;  // leaves a short group, and half a byte
+  for (const float globalScale : {1.0F, 0.37F, 2688e4F, 1e-36F}) {
+    Bytes expected((kCount + 1) / 2 + (1 << 12));
+    Bytes found = expected;
+    reference::quantizeRow(row.data(), type_, kCount, {epcclQuantizeNvfp4, epcclScaleFloat32, globalScale},
+                           reinterpret_cast<uint8_t*>(expected.data()), &expected[(kCount + 1) / 2]);
+    kernels_->toNvfp4(found.data(), &found[(kCount + 1) / 2], row.data(), kCount,
+                      Nvfp4Scaler({.globalScale = &globalScale}));
+    EXPECT_EQ(reference::compare(expected.data(), found.data(), ncclUint8, std::ssize(found)).first, -1)
+        << globalScale;
+  }
+}
+
+TEST_P(RowKernelsTest, WidensEveryFp8CodeUnderItsScale) {
+  constexpr size_t kCount = 256;
+  const float scales[] = {0.3F, 7.0F};
+  Bytes codes(kCount);
+  std::vector<float> values(kCount);
+  for (size_t i = 0; i < kCount; ++i) {
+    codes[i] = static_cast<std::byte>(i);
+    values[i] = scales[i / 128] * reference::fromFp8(i);
+  }
+  Bytes expected(kCount * elementBytes_);
+  Bytes found = expected;
+  reference::fromFloats(values, type_, expected.data());
+  const Term term{codes.data(), 1.0F, scales};
+  kernels_->sumWithFp8(found.data(), {{&term, 1}, -0.0F}, found.size());
+  EXPECT_EQ(reference::compare(expected.data(), found.data(), type_, kCount).first, -1);
 }
 
 TEST_P(RowKernelsTest, LargestMagnitudeIgnoresOnlyNan) {

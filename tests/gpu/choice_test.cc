@@ -213,6 +213,57 @@ TEST(KernelChoice, NorDoesAFormat) {
   expectKernel("one_shot_dispatch_general", &Case::dispatch, formats);
 }
 
+TEST(KernelChoice, MicroscaledFormatsHaveKernelsOfTheirOwn) {
+  const auto quantizesTo = [](epcclQuantize_t quantize) -> Change {
+    return [=](Case& c) {
+      c.dispatch.in.quantize = quantize;
+      c.dispatch.scaleCount = 64;
+      c.dispatch.scaleBytes = 1;
+    };
+  };
+  const std::initializer_list<Change> formats = {quantizesTo(epcclQuantizeMxfp8),
+                                                 quantizesTo(epcclQuantizeNvfp4), [](Case& c) {
+                                                   c.dispatch.scaleCount = c.dispatch.scaleBytes = 4;
+                                                   c.dispatch.in.flags = EPCCL_SWIZZLE_SCALES;
+                                                 }};
+  expectWhenPushing("push_dispatch_microscaled", &Case::dispatch, formats);
+  expectKernel("one_shot_dispatch_microscaled", &Case::dispatch, formats);
+  expectWith([](Case& c) { c.comm.oneShots = false; }, "pipelined_dispatch_microscaled", &Case::dispatch,
+             formats);
+  expectWith([](Case& c) { c.comm.map.linkBankBytes = c.comm.map.relayPairs = 1; },
+             "pipelined_dispatch_microscaled_general", &Case::dispatch, formats);
+}
+
+TEST(KernelChoice, QuantizedSumsAreStaged) {
+  const Change fp8 = [](Case& c) { c.combine.in.quantize = epcclQuantizeFp8Per128; };
+  expectWhenPushing("one_shot_combine_fp8", &Case::combine, {fp8});
+  expectWith(boundOf(4096), "pipelined_combine_fp8", &Case::combine, {fp8});
+}
+
+TEST(KernelChoice, WithCountersACallIsPushedOnlyInHalves) {
+  const Change counters = [](Case& c) {
+    c.comm.pushTokens = c.comm.splitPushTokens = kDepth;
+    c.combine.in.counters = static_cast<int32_t*>(kAligned);
+    c.combine.in.flags = EPCCL_TOKEN_WEIGHTS;
+  };
+  expectWith(counters, "push_combine_counters", &Case::combine,
+             {[](Case& c) { c.combine.common.half = Half::kFirst; },
+              [](Case& c) { c.combine.common.half = Half::kSecond; }});
+  expectWith(counters, "pipelined_combine_serving", &Case::combine,
+             {[](Case&) {}, [](Case& c) { c.comm.map.masking = true; },
+              [](Case& c) { /* it would also have to stage */
+                            c.combine.common.half = Half::kFirst;
+                            c.combine.in.flags = 0;
+                            c.comm.map.splitTokens = kDepth + 1;
+              }});
+  Case whole;
+  EXPECT_FALSE(runsInHalves(whole.comm, whole.combine));
+  counters(whole);
+  EXPECT_TRUE(runsInHalves(whole.comm, whole.combine));
+  --whole.comm.splitPushTokens;
+  EXPECT_FALSE(runsInHalves(whole.comm, whole.combine));
+}
+
 void large(Case& c) { c.comm.oneShots = false; }
 
 TEST(KernelChoice, EachOptionOfATrainingStepHasAKernelWithoutTheOthers) {
@@ -276,8 +327,11 @@ TEST(KernelChoice, RegisteredRowsOfExpertsAreReadInPlaceOnFewSms) {
       registered, "pipelined_combine", &Case::combine,
       {[](Case& c) { c.comm.defaultSms = 8; }, [](Case& c) { c.combine.common.half = Half::kFirst; },
        [](Case& c) { c.combine.plan.maxRecvTokens = 1 << 20; }, [](Case& c) { c.combine.plan.topk = 2; }});
+  expectWith(registered, "pipelined_combine_serving", &Case::combine,
+             {[](Case& c) { c.comm.map.masking = true; },
+              [](Case& c) { c.combine.in.counters = static_cast<int32_t*>(kAligned); }});
   expectWith(registered, "pipelined_combine_general", &Case::combine,
-             {[](Case& c) { c.comm.map.masking = true; }, [](Case& c) { c.comm.map.linkBankBytes = 1; }});
+             {[](Case& c) { c.comm.map.linkBankBytes = 1; }});
 }
 
 TEST(KernelChoice, ACallNeverGetsAKernelThatLacksWhatItNeeds) {

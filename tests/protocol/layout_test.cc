@@ -124,10 +124,11 @@ DispatchRow randomDispatchRow(Random& random) {
   DispatchRow row{.topk = static_cast<int>(random.between(1, EPCCL_MAX_TOPK)),
                   .bytes = randomRowBytes(random)};
   if (random.chance(0.5)) {
-    row.format = quantFormat(random.pick({epcclQuantizeFp8Per128, epcclQuantizeFp8PerToken}),
+    row.format = quantFormat(random.pick({epcclQuantizeFp8Per128, epcclQuantizeFp8PerToken,
+                                          epcclQuantizeMxfp8, epcclQuantizeNvfp4}),
                              random.pick({epcclScaleFloat32, epcclScalePackedUe8m0}));
     row.bytes = roundUp<int64_t>(row.bytes, 2);
-    row.scaleBytes = 4;
+    row.scaleBytes = static_cast<int>(row.format.scaleBytes);
     row.scaleCount = row.format.scaleCount(row.bytes / 2);
   } else {
     row.scaleBytes = random.pick({1, 2, 4});
@@ -159,7 +160,9 @@ TEST(Tiling, DispatchRecordsHoldTheirRowAndFitTheBank) {
     const WorkspaceMap map = randomMap(random, randomRanks(random));
     const DispatchRow row = randomDispatchRow(random);
     const Tiling tiling = tileDispatch(map, row, random.chance(0.5));
-    ASSERT_EQ(tiling.outTileBytes, tiling.tileBytes / (row.format.quantizes() ? 2 : 1));
+    ASSERT_EQ(tiling.outTileBytes,
+              tiling.tileBytes / (row.format.quantizes() ? 16 / row.format.elementBits : 1));
+    ASSERT_EQ(tiling.tileScales * row.scaleBytes % kScaleWordBytes, 0U);
     ASSERT_NO_FATAL_FAILURE(checkRing(tiling, map, row.bytes, tiling.outTileBytes, 1));
     ASSERT_EQ(sumOfShares(row.scaleCount, tiling.tileScales, tiling.tiles), row.scaleCount);
     ASSERT_GE(tiling.scalesOffset, row.topk * sizeof(RecordSlot));
@@ -181,6 +184,15 @@ TEST(Tiling, EveryReadersRingFitsTheBank) {
     const Tiling tiling = tileCombine(map, rowBytes, grads, random.chance(0.5));
     ASSERT_NO_FATAL_FAILURE(checkRing(tiling, map, rowBytes, tiling.tileBytes, map.ranks));
     ASSERT_GE(tiling.dataOffset, grads * sizeof(float));
+
+    const Tiling fp8 = tileCombine(map, rowBytes, grads, random.chance(0.5), NetPath::kDirect,
+                                   quantFormat(epcclQuantizeFp8Per128));
+    ASSERT_NO_FATAL_FAILURE(checkRing(fp8, map, rowBytes, fp8.tileBytes / 2, map.ranks));
+    ASSERT_EQ(fp8.tileScales * 256, fp8.tileBytes);
+    ASSERT_GE(fp8.scalesOffset, grads * sizeof(float));
+    ASSERT_LE(fp8.scalesOffset + fp8.tileScales * sizeof(float), fp8.dataOffset);
+    ASSERT_LE(fp8.dataOffset - fp8.scalesOffset + fp8.outTileBytes, fp8.tileBytes)
+        << "a sum must fit a stage";
 
     const Tiling plain = tileAllToAll(map);
     ASSERT_GT(plain.tileBytes, 0U);

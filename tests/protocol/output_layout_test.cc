@@ -5,6 +5,7 @@
 
 #include <vector>
 
+#include "protocol/scale_layout.h"
 #include "reference/workload.h"
 
 namespace epccl {
@@ -87,7 +88,9 @@ TEST_F(TwoSources, ARouteCountsEverything) {
 
 TEST_F(TwoSources, ScalesLieByRowOrByColumn) {
   call.scaleCount = 3;
-  const auto lastScaleOfRowNine = [&] { return rules.firstScaleOf(9, 2) + 2 * rules.scaleStride(); };
+  const auto lastScaleOfRowNine = [&] {
+    return ScaleLayout(call).firstOf(9, 2) + 2 * ScaleLayout(call).stride();
+  };
   layOut(epcclMasked, 4);
   EXPECT_EQ(lastScaleOfRowNine(), 9 * 3 + 2);
   call.out.scalePitch = 16;

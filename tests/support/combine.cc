@@ -42,6 +42,13 @@ Combine::Combine(Rank& rank, const RoutingPtr& routing, const CombineOptions& op
   in.rows = options.rowsAt != nullptr ? options.rowsAt : rows_.address();
   in.type = options.type;
   in.hidden = options.hidden;
+  in.quantize = options.quantize;
+  if (options.counterRows) {
+    in.counters =
+        writer_.emplace(rank, *routing, *options.counterRows, rows_, const_cast<void*>(in.rows)).counters();
+    in.counterTarget = RowWriter::kTarget;
+    in.counterRows = *options.counterRows;
+  }
   in.weightGrads = grads_.address<float>();
   in.tokenWeights = tokenWeights_.address<float>();
   out.rows = sums_.address();
@@ -104,14 +111,24 @@ void Combine::load(RoutingPtr routing, uint64_t seed) {
                         tokenWeights_.rows() * routing_->shape().topk, tokenWeights_.image());
   block_.upload();
   if (options_.rowsAt != nullptr) rank_.engine.copy(options_.rowsAt, rows_.image(), rows_.bytes());
+  if (writer_) writer_->reset(*routing_);
 }
 
 void Combine::run(epcclPlan_t plan, cudaStream_t stream) {
+  if (writer_ && !options_.testWritesRows) {
+    rank_.engine.synchronize();  // or the rows would mostly be there before the call starts
+    writing_ = writer_->writeSoon(reference::mix({seed_, static_cast<uint64_t>(rank_.id)}));
+  }
   rank_.launched(epcclCombine(plan, &in, &out, stream), "epcclCombine");
 }
 
-void Combine::check() {
+void Combine::download() {
+  if (writing_.valid()) writing_.get();
   block_.download();
+}
+
+void Combine::check() {
+  download();
   std::vector<std::byte> row(rows_.rowBytes());
   int64_t token = 0;
   const reference::Combine combine{
@@ -123,7 +140,8 @@ void Combine::check() {
         return row.data();
       },
       nodes_,
-      {reinterpret_cast<const float*>(tokenWeights_.image()), tokenWeights_.bytes() / sizeof(float)}};
+      {reinterpret_cast<const float*>(tokenWeights_.image()), tokenWeights_.bytes() / sizeof(float)},
+      options_.quantize != epcclQuantizeNone};
   for (; token < routing_->batch(rank_.id).tokens; ++token) {
     reference::combineToken(*routing_, combine, rank_.id, token, sums_.image(token),
                             options_.biases[0] ? firstBias_.image(token) : nullptr,
@@ -141,7 +159,7 @@ void Combine::check() {
 }
 
 bool Combine::flaggedIncomplete() {
-  block_.download();
+  download();
   return incomplete_.foundAt<int32_t>(0) == 1;
 }
 

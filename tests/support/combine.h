@@ -1,7 +1,10 @@
 // One rank's epcclCombine, with its buffers and the check of all that it writes.
 #pragma once
 
+#include <optional>
+
 #include "support/dispatch.h"
+#include "support/row_writer.h"
 
 namespace epccl::test {
 
@@ -10,6 +13,7 @@ struct CombineOptions {
   unsigned flags = 0;
   ncclDataType_t type = ncclBfloat16;
   int64_t hidden = 64;
+  epcclQuantize_t quantize = epcclQuantizeNone;
   bool extremeValues = false;
   // Instead of random rows. In rank-major layout the target is that of the row's first slot.
   std::function<void(const reference::Target&, int source, int64_t token, void* row)> makeRow;
@@ -21,6 +25,9 @@ struct CombineOptions {
   bool omitOptionalOutputs = false;
   int misalignment = 0;
   void* rowsAt = nullptr;  // the expert rows are copied here, and passed from here
+  // With counters. The rows are then written while the call runs, or else only by the test, through writer().
+  std::optional<int64_t> counterRows;
+  bool testWritesRows = false;
 };
 
 class Combine {
@@ -39,6 +46,7 @@ class Combine {
 
   bool flaggedIncomplete();
   Block& block() { return block_; }
+  RowWriter& writer() { return *writer_; }
 
   epcclCombineIn_t in = EPCCL_COMBINE_IN_INITIALIZER;
   epcclCombineOut_t out = EPCCL_COMBINE_OUT_INITIALIZER;
@@ -46,6 +54,7 @@ class Combine {
  private:
   void makeRow(const reference::Target& target, int source, int64_t token, void* row) const;
   float weightGrad(const reference::Target& target, int slot) const;
+  void download();
   std::string targetsOf(int64_t token) const;
 
   Rank& rank_;
@@ -59,6 +68,8 @@ class Combine {
   Block block_;
   Buffer &rows_, &grads_, &tokenWeights_, &firstBias_, &secondBias_;
   Buffer &sums_, &outGrads_, &waits_, &incomplete_;
+  std::optional<RowWriter> writer_;
+  std::future<void> writing_;
 };
 
 }  // namespace epccl::test

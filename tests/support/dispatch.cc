@@ -6,7 +6,6 @@
 
 #include "reference/arithmetic.h"
 #include "reference/numbers.h"
-#include "reference/quantizing.h"
 #include "reference/workload.h"
 
 namespace epccl::test {
@@ -16,7 +15,7 @@ using reference::elementBytes;
 
 constexpr int64_t kScalePadding = 3;
 
-enum Purpose : uint64_t { kRows = 11, kScales, kExpertRows };
+enum Purpose : uint64_t { kRows = 11, kScales, kExpertRows, kGlobalScale };
 
 uint64_t keyOf(uint64_t seed, Purpose purpose, int rank, int64_t row) {
   return reference::mix({seed, purpose, static_cast<uint64_t>(rank), static_cast<uint64_t>(row)});
@@ -58,9 +57,11 @@ Dispatch::Dispatch(Rank& rank, const RoutingPtr& routing, const DispatchOptions&
       tokens_(options.tokenRoom >= 0 ? options.tokenRoom : routing->batch(rank.id).tokens),
       outRows_(options.routeOnly ? 0 : arrivals().bufferRows),
       slots_(routing->shape().layout == epcclRankMajor ? routing->shape().topk : 1),
-      outScaleCount_(options.scaleCount +
-                     reference::Quantizing{options.quantize, options.scaleFormat}.scaleCount(options.hidden)),
-      scalePitch_(options.columnMajorScales ? arrivals().capacity + kScalePadding : 0),
+      outScaleCount_(options.scaleCount + quantizingOf(rank.id).scaleCount(options.hidden)),
+      outScaleBytes_(options.scaleCount != 0 ? elementBytes(options.scaleType)
+                                             : quantizingOf(rank.id).scaleBytes()),
+      scalePitch_(
+          options.columnMajorScales && !has(EPCCL_SWIZZLE_SCALES) ? arrivals().capacity + kScalePadding : 0),
       sentRow_(options.hidden * elementBytes(options.type)),
       sentScales_(outScaleCount_),
       block_(rank.engine, options.misalignment, options.place),
@@ -75,16 +76,12 @@ Dispatch::Dispatch(Rank& rank, const RoutingPtr& routing, const DispatchOptions&
       scales_(block_.add("in.scales", options.scaleType,
                          options.scaleCount == 0 ? 0 : tokens_ + kScalePadding,
                          options.scaleCount + kScalePadding)),
+      globalScale_(block_.add("in.globalScale", ncclFloat32, options.globalScales ? 1 : 0)),
       expertRows_(
           block_.add("out.expertRows", options.type, options.dotProducts ? outRows_ : 0, options.hidden)),
       outData_(block_.add("out.rows", options.quantize == epcclQuantizeNone ? options.type : ncclUint8,
-                          outRows_, options.hidden)),
-      outScales_(block_.add(
-          "out.scales", options.scaleCount != 0 ? options.scaleType : ncclUint32,
-          scalePitch_ == 0
-              ? outRows_
-              : outScaleCount_ * (routing->shape().layout == epcclMasked ? routing->shape().localExperts : 1),
-          scalePitch_ == 0 ? outScaleCount_ : scalePitch_)),
+                          outRows_, quantizingOf(rank.id).codeBytes(options.hidden))),
+      outScales_(addScaleOutput()),
       outIds_(addOptional("out.ids", options.idType, outRows_, slots_)),
       outWeights_(addOptional("out.weights", ncclFloat32, has(EPCCL_WEIGHTED) ? outRows_ : 0, slots_)),
       sourceRanks_(addOptional("out.sourceRanks", ncclInt32, outRows_)),
@@ -114,6 +111,28 @@ Buffer& Dispatch::addOptional(const char* name, ncclDataType_t type, int64_t row
   return block_.add(name, type, omitted ? 0 : rows, columns);
 }
 
+int64_t Dispatch::scaleMatrices() const {
+  return routing_->shape().layout == epcclMasked ? routing_->shape().localExperts : 1;
+}
+
+Buffer& Dispatch::addScaleOutput() {
+  if (has(EPCCL_SWIZZLE_SCALES)) {
+    return block_.add("out.scales", ncclUint32, scaleMatrices(),
+                      reference::swizzledBytes(arrivals().capacity, outScaleCount_ * outScaleBytes_) / 4);
+  }
+  const ncclDataType_t type = options_.scaleCount != 0 ? options_.scaleType
+                              : outScaleBytes_ == 1    ? ncclUint8
+                                                       : ncclUint32;
+  return scalePitch_ == 0 ? block_.add("out.scales", type, outRows_, outScaleCount_)
+                          : block_.add("out.scales", type, outScaleCount_ * scaleMatrices(), scalePitch_);
+}
+
+reference::Quantizing Dispatch::quantizingOf(int source) const {
+  reference::Random random(keyOf(seed_, kGlobalScale, source, 0));
+  const float globalScale = random.pick({0.25F, 2688.0F, 700.3F, 33.7F, 1e-3F, 3e37F, 1e-35F});
+  return {options_.quantize, options_.scaleFormat, options_.globalScales ? globalScale : 1};
+}
+
 void Dispatch::fillArguments() {
   in.flags = options_.flags;
   in.sms = options_.sms;
@@ -136,6 +155,7 @@ void Dispatch::fillArguments() {
   }
   in.quantize = options_.quantize;
   in.scaleFormat = options_.scaleFormat;
+  in.globalScale = globalScale_.address<float>();
 
   out.rows = outData_.address();
   out.capacity = arrivals().capacity;
@@ -174,6 +194,7 @@ void Dispatch::load(RoutingPtr routing, uint64_t seed) {
   block_.reset();
   for (Buffer* input : {&weights_, &rows_, &expertRows_}) input->fill(Block::kNan);
   deviceTokens_.setInteger(0, batch.tokens);
+  globalScale_.setFloat(0, quantizingOf(rank_.id).globalScale);
   setAll(placement_, routing_->shape().placement);
   for (int64_t slot = 0; slot < std::ssize(batch.ids); ++slot) {
     ids_.setInteger(slot, batch.ids[slot]);
@@ -229,9 +250,8 @@ void Dispatch::expectRow(const reference::Row& row) {
     std::ranges::fill(sentScales_, 0);
   } else if (options_.quantize != epcclQuantizeNone) {
     makeRow(row.source, row.token, sentRow_.data());
-    reference::quantizeRow(sentRow_.data(), options_.type, options_.hidden,
-                           {options_.quantize, options_.scaleFormat}, reinterpret_cast<uint8_t*>(expected),
-                           sentScales_.data());
+    reference::quantizeRow(sentRow_.data(), options_.type, options_.hidden, quantizingOf(row.source),
+                           reinterpret_cast<uint8_t*>(expected), sentScales_.data());
   } else {
     makeRow(row.source, row.token, has(EPCCL_SCALE_ROWS) ? sentRow_.data() : expected);
     makeScales(row.source, row.token, sentScales_.data());
@@ -240,16 +260,28 @@ void Dispatch::expectRow(const reference::Row& row) {
                           expected);
     }
   }
-  const int scaleBytes = options_.scaleCount != 0 ? elementBytes(options_.scaleType) : 4;
-  const int64_t expert = row.index / arrivals().capacity;  // 0 unless masked
-  for (int64_t i = 0; i < outScaleCount_; ++i) {
-    outScales_.set(scalePitch_ == 0
-                       ? row.index * outScaleCount_ + i
-                       : (expert * outScaleCount_ + i) * scalePitch_ + row.index % arrivals().capacity,
-                   reinterpret_cast<std::byte*>(sentScales_.data()) + i * scaleBytes);
-  }
+  expectScales(row);
   sourceRanks_.setInteger(row.index, row.source);
   sourceTokens_.setInteger(row.index, row.token);
+}
+
+// Of those in sentScales_.
+void Dispatch::expectScales(const reference::Row& row) {
+  const auto* sent = reinterpret_cast<const std::byte*>(sentScales_.data());
+  const int64_t expert = row.index / arrivals().capacity;  // 0 unless masked
+  const int64_t inner = row.index % arrivals().capacity;
+  if (has(EPCCL_SWIZZLE_SCALES)) {
+    const int64_t bytes = outScaleCount_ * outScaleBytes_;
+    for (int64_t i = 0; i < bytes || i % 4 != 0; ++i)
+      outScales_.image(expert)[reference::swizzledOffset(inner, i, bytes)] =
+          i < bytes ? sent[i] : std::byte{0};
+    return;
+  }
+  for (int64_t i = 0; i < outScaleCount_; ++i) {
+    outScales_.set(scalePitch_ == 0 ? row.index * outScaleCount_ + i
+                                    : (expert * outScaleCount_ + i) * scalePitch_ + inner,
+                   sent + i * outScaleBytes_);
+  }
 }
 
 // Follows expectRow(), which leaves the unscaled row in sentRow_.

@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "reference/quantizing.h"
 #include "reference/routing.h"
 #include "support/block.h"
 #include "support/rank.h"
@@ -25,6 +26,7 @@ struct DispatchOptions {
   int64_t scaleCount = 0;
   epcclQuantize_t quantize = epcclQuantizeNone;
   epcclScaleFormat_t scaleFormat = epcclScaleFloat32;
+  bool globalScales = false;  // with NVFP4: each rank has its own, which follows from the seed
   bool extremeValues = false;
   bool routeOnly = false;  // epcclRoute, of a routing that drops nothing
   std::function<void(int source, int64_t token, void* row)> makeRow;  // instead of random rows
@@ -34,9 +36,9 @@ struct DispatchOptions {
   ncclDataType_t idType = ncclInt64;
   int64_t tokenRoom = -1;  // if given, T; the token count is then in memory
   Strides scaleStrides = Strides::kDense;
-  bool columnMajorScales = false;
-  bool dotProducts = false;  // with EPCCL_SCALE_ROWS
-  uint32_t omitted = 0;      // a bit for each optional output that is NULL
+  bool columnMajorScales = false;  // unless the flags swizzle them
+  bool dotProducts = false;        // with EPCCL_SCALE_ROWS
+  uint32_t omitted = 0;            // a bit for each optional output that is NULL
   int misalignment = 0;
   std::span<std::byte> place;  // for all buffers, if they fit
 };
@@ -74,11 +76,15 @@ class Dispatch {
   const reference::Arrivals& arrivals() const { return routing_->arrivals(rank_.id); }
   bool has(unsigned flag) const { return (options_.flags & flag) != 0; }
   Buffer& addOptional(const char* name, ncclDataType_t type, int64_t rows, int64_t columns = 1);
+  Buffer& addScaleOutput();
+  reference::Quantizing quantizingOf(int source) const;
+  int64_t scaleMatrices() const;
   void fillArguments();
   void makeRow(int source, int64_t token, void* row) const;
   void makeScales(int source, int64_t token, void* scales) const;
   void expectCounts();
   void expectRow(const reference::Row& row);
+  void expectScales(const reference::Row& row);
   void expectSlots(const reference::Row& row);
 
   Rank& rank_;
@@ -90,12 +96,13 @@ class Dispatch {
   const int64_t outRows_;
   const int64_t slots_;  // in a row of a slot array
   const int64_t outScaleCount_;
+  const int outScaleBytes_;
   const int64_t scalePitch_;
   std::vector<std::byte> sentRow_;
   std::vector<uint32_t> sentScales_;
 
   Block block_;
-  Buffer &deviceTokens_, &ids_, &placement_, &weights_, &rows_, &scales_, &expertRows_;
+  Buffer &deviceTokens_, &ids_, &placement_, &weights_, &rows_, &scales_, &globalScale_, &expertRows_;
   Buffer &outData_, &outScales_, &outIds_, &outWeights_, &sourceRanks_, &sourceTokens_, &weightGrads_;
   Buffer &expertCounts_, &expertOffsets_, &rankOffsets_, &demand_, &expertLoad_, &waits_, &incomplete_;
 };

@@ -80,21 +80,22 @@ DispatchOptions drawDispatch(Random& random) {
   DispatchOptions options{.hidden = hiddenSize(random), .extremeValues = random.chance(0.3)};
   if (random.chance(0.6)) options.flags |= EPCCL_WEIGHTED;
   if (random.chance(0.2)) options.flags |= EPCCL_SPLIT;
-  switch (random.between(0, 5)) {
+  switch (random.pick({0, 1, 1, 1, 2, 3, 3})) {
     case 0:
       options.type = random.pick({ncclUint8, ncclBfloat16, ncclFloat32, ncclInt64});
       options.scaleType = random.pick({ncclUint8, ncclFloat16, ncclFloat32, ncclInt32});
       options.scaleCount = random.pick({1, 3, 14, 56, 224, 1100});
       break;
     case 1:
-    case 2:
       options.type = random.pick({ncclBfloat16, ncclFloat16});
       options.quantize =
-          random.pick({epcclQuantizeFp8Per128, epcclQuantizeFp8Per128, epcclQuantizeFp8PerToken});
+          random.pick({epcclQuantizeFp8Per128, epcclQuantizeFp8Per128, epcclQuantizeFp8PerToken,
+                       epcclQuantizeMxfp8, epcclQuantizeNvfp4, epcclQuantizeNvfp4});
+      options.globalScales = options.quantize == epcclQuantizeNvfp4 && random.chance(0.7);
       options.scaleFormat = random.pick({epcclScaleFloat32, epcclScalePowerOfTwo, epcclScalePackedUe8m0});
       options.hidden = std::max<int64_t>(options.hidden, 1);
       break;
-    case 3:
+    case 2:
       options.type = summableType(random);
       options.flags |= EPCCL_WEIGHTED | EPCCL_SCALE_ROWS;
       break;
@@ -109,7 +110,20 @@ CombineOptions drawCombine(Random& random, const DispatchOptions& dispatch) {
   if ((dispatch.flags & EPCCL_WEIGHTED) != 0 && random.chance(0.7)) options.flags |= EPCCL_WEIGHTED;
   if (random.chance(0.25)) options.flags |= EPCCL_WEIGHT_GRADS;
   if (random.chance(0.2)) options.flags |= EPCCL_SPLIT;
+  if (options.type != ncclFloat32 && random.chance(0.25)) options.quantize = epcclQuantizeFp8Per128;
   return options;
+}
+
+bool hasByteScales(const DispatchOptions& options) {
+  if (options.scaleCount != 0) return options.scaleType == ncclUint8 || options.scaleType == ncclInt32;
+  return options.quantize == epcclQuantizeMxfp8 || options.quantize == epcclQuantizeNvfp4 ||
+         options.scaleFormat == epcclScalePackedUe8m0;
+}
+
+// Each masked expert's swizzled scales take at least 128 rows.
+bool affordsSwizzle(const reference::Shape& shape, const DispatchOptions& options) {
+  const int64_t rowBytes = std::max(4 * options.scaleCount, options.hidden / 16);
+  return shape.layout != epcclMasked || shape.localExperts * rowBytes <= 16384;
 }
 
 // What ranks need not agree on.
@@ -143,6 +157,7 @@ void keepToDecode(Random& random, reference::Shape& shape, DispatchOptions& disp
   combine.flags &= ~EPCCL_WEIGHT_GRADS;
   for (int64_t* hidden : {&dispatch.hidden, &combine.hidden})
     *hidden = random.chance(0.5) ? 16 * random.between(1, 120) : *hidden / 16 * 16 + 16;
+  if (dispatch.quantize == epcclQuantizeNvfp4) dispatch.hidden += dispatch.hidden % 32;
 }
 
 // Waiting times take a slower way through the headers, so most of these calls ask for none.
@@ -187,11 +202,29 @@ std::string describe(const reference::Routing& routing, int rank, const Dispatch
                d.omitted & 0x7ffU}) +
          join({"\n  scales: ", d.scaleCount, " of type ", int{d.scaleType}, ", strides ",
                static_cast<int>(d.scaleStrides), ", quantize ", int{d.quantize}, ", format ",
-               int{d.scaleFormat}, ", column-major ", d.columnMajorScales, ", registered ",
-               !d.place.empty()}) +
-         join({"\n  combine: flags ", c.flags, ", type ", int{c.type}, ", H ", c.hidden, ", sms ", c.sms,
-               ", biases ", c.biases[0], c.biases[1], ", misaligned ", c.misalignment, ", extreme ",
-               c.extremeValues, ", shared memory ", c.rowsAt != nullptr});
+               int{d.scaleFormat}, ", global ", d.globalScales, ", column-major ", d.columnMajorScales,
+               ", registered ", !d.place.empty()}) +
+         join({"\n  combine: flags ",
+               c.flags,
+               ", type ",
+               int{c.type},
+               ", H ",
+               c.hidden,
+               ", sms ",
+               c.sms,
+               ", biases ",
+               c.biases[0],
+               c.biases[1],
+               ", misaligned ",
+               c.misalignment,
+               ", extreme ",
+               c.extremeValues,
+               ", shared memory ",
+               c.rowsAt != nullptr,
+               ", quantize ",
+               int{c.quantize},
+               ", counter rows ",
+               c.counterRows.value_or(-1)});
 }
 
 RandomStep drawStep(const Rank& rank, uint64_t seed, int64_t budget, std::span<std::byte> registered,
@@ -204,6 +237,7 @@ RandomStep drawStep(const Rank& rank, uint64_t seed, int64_t budget, std::span<s
   const bool isZeroCopy = kind == StepKind::kZeroCopy;
   if (decodes || isZeroCopy) keepToDecode(agreed, shape, dispatch, combine);
   if (isZeroCopy) dispatch.flags &= ~EPCCL_SPLIT;
+  if (decodes && agreed.chance(0.2)) combine.flags |= EPCCL_SPLIT;
   const int64_t hidden = std::max({dispatch.hidden, combine.hidden, dispatch.scaleCount});
   const auto batches = drawBatches(agreed, shape, hidden, budget, decodes ? 24 : INT32_MAX);
   const RoutingPtr unbounded = makeRouting(shape, batches);
@@ -221,6 +255,12 @@ RandomStep drawStep(const Rank& rank, uint64_t seed, int64_t budget, std::span<s
   Random own(reference::mix({seed, static_cast<uint64_t>(rank.id)}));
   drawOwnChoices(own, rank, batches[rank.id].tokens, dispatch, combine);
   if (decodes) keepOwnChoicesToDecode(own, dispatch, combine);
+  if (hasByteScales(dispatch) && affordsSwizzle(shape, dispatch) && own.chance(isZeroCopy ? 0.1 : 0.35))
+    dispatch.flags |= EPCCL_SWIZZLE_SCALES;
+  // In a step that has counters, most ranks do.
+  if (agreed.chance(isZeroCopy ? 0.1 : 0.25) && own.chance(0.85))
+    combine.counterRows =
+        shape.layout != epcclRankMajor && own.chance(0.5) ? 0 : own.pick({1, 3, 64, INT32_MAX});
   const size_t half = registered.size() / 2;
   if (own.chance(isZeroCopy ? 0.9 : 0.5) &&
       arrivals.bufferRows * combine.hidden * 4 < static_cast<int64_t>(half) - 16) {

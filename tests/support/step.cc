@@ -43,6 +43,19 @@ RoutingPtr randomRouting(const reference::Shape& shape, const std::vector<int64_
   return makeRouting(shape, makeBatches(shape, tokens, seed), capacities);
 }
 
+std::function<void(Rank&)> inEveryLayout(const std::function<void(Rank&, reference::Shape)>& body) {
+  return [body](Rank& rank) {
+    for (const epcclLayout_t layout : kLayouts) {
+      rank.note(nameOf(layout));
+      body(rank, {.ranks = rank.ranks,
+                  .experts = 16,
+                  .topk = 4,
+                  .layout = layout,
+                  .alignment = layout == epcclExpertMajor ? 4 : 1});
+    }
+  };
+}
+
 epcclShape_t planShape(const reference::Shape& shape, int64_t maxTokens, int64_t maxRecvTokens) {
   epcclShape_t result = EPCCL_SHAPE_INITIALIZER;
   result.experts = shape.experts;

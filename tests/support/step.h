@@ -19,6 +19,9 @@ RoutingPtr makeRouting(const reference::Shape& shape, std::vector<reference::Bat
 RoutingPtr randomRouting(const reference::Shape& shape, const std::vector<int64_t>& tokens, uint64_t seed = 0,
                          const std::vector<int64_t>& capacities = {});
 
+// A test's body that runs `body` with sixteen experts and top-4, in each layout.
+std::function<void(Rank&)> inEveryLayout(const std::function<void(Rank&, reference::Shape)>& body);
+
 epcclShape_t planShape(const reference::Shape& shape, int64_t maxTokens, int64_t maxRecvTokens = 0);
 // The least that takes this routing on this rank.
 epcclShape_t planShape(const reference::Routing& routing, int rank, int64_t tokenRoom = 0);

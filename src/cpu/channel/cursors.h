@@ -35,39 +35,55 @@ void advanceEach(Step& step, std::vector<AnyCursor>& cursors, Round& round, Move
   if (!cursors.empty()) round.await(step.rank());
 }
 
+struct AlwaysReady {
+  bool operator()(int /*peer*/, uint32_t /*item*/) const { return true; }
+};
+
 // Stages items for several peers. `fill(peer, item, record)` writes one, and returns false if it has none to
-// write.
-template <class Fill>
+// write. It is called only once `isReady(peer, item)`.
+template <class Fill, class IsReady = AlwaysReady>
 class RingWriter {
  public:
-  RingWriter(Step& step, Fill fill) : step_(step), fill_(fill) {}
+  RingWriter(Step& step, Fill fill, IsReady isReady = {}) : step_(step), fill_(fill), isReady_(isReady) {}
 
-  // Stages the items that need no credit, unless the call's first half has.
+  // Stages the items that need no credit, unless the call's first half has. Any that is not ready is
+  // deferred.
   void open(int peer, const Ring& ring, uint32_t items) {
     if (step_.membership().isEvicted(peer)) return;
     const uint32_t free = min(items, ring.depth());
     for (uint32_t item = 0; step_.common().half != Half::kSecond && item < free; ++item)
-      stage(peer, ring, item);
+      isReady_(peer, item) ? stage(peer, ring, item) : deferred_.push_back({{peer, item, item + 1}, ring});
     if (free < items) cursors_.push_back({{peer, free, items}, ring});
   }
 
+  // Those go in whatever order they become ready.
+  void advanceDeferred(Round& round) { advance(deferred_, round); }
+
   void advance(Round& round) {
-    advanceEach(step_, cursors_, round, [&](const RingCursor& cursor) {
+    advanceDeferred(round);
+    advance(cursors_, round);
+  }
+
+ private:
+  void advance(std::vector<RingCursor>& cursors, Round& round) {
+    advanceEach(step_, cursors, round, [&](const RingCursor& cursor) {
       if (step_.membership().isEvicted(cursor.peer) || !cursor.ring.hasRoom(cursor.next))
         return cursor.ring.reader();
+      if (!isReady_(cursor.peer, cursor.next)) return step_.rank();
       stage(cursor.peer, cursor.ring, cursor.next);
       return Round::kNobody;
     });
   }
 
- private:
   void stage(int peer, const Ring& ring, uint32_t item) {
     ring.announce(item, fill_(peer, item, ring.record(item)));
   }
 
   Step& step_;
   Fill fill_;
+  IsReady isReady_;
   std::vector<RingCursor> cursors_;
+  std::vector<RingCursor> deferred_;  // of one item each
 };
 
 }  // namespace epccl::cpu

@@ -4,9 +4,34 @@
 
 namespace epccl::cpu {
 
-void PairSums::fill(int reader, uint32_t item, std::byte* record) const {
+void SumFormat::write(std::byte* record, const Sum& sum, uint32_t bytes) const {
+  std::byte* data = record + tiling_.dataOffset;
+  const bool isOneRow =
+      sum.terms.size() == 1 && sum.terms[0].weight == 1.0F && sum.terms[0].scales == nullptr;
+  if (isOneRow) {
+    const std::byte* row = sum.terms[0].data;
+    return quantizes_ ? quantize(record, row, bytes) : copyBytes(data, row, bytes, Store::kCached);
+  }
+  if (!quantizes_) return kernels_.sum(data, sum, bytes, Store::kCached);
+  alignas(64) std::byte rounded[kMaxTileBytes];
+  kernels_.sumWithFp8(rounded, sum, bytes);
+  quantize(record, rounded, bytes);
+}
+
+void SumFormat::quantize(std::byte* record, const std::byte* values, uint32_t bytes) const {
+  constexpr QuantFormat kFormat = quantFormat(epcclQuantizeFp8Per128);
+  auto* scales = reinterpret_cast<float*>(record + tiling_.scalesOffset);
+  for (uint32_t offset = 0; offset < bytes; offset += kFormat.groupInputBytes()) {
+    const uint32_t count = min(kFormat.groupInputBytes(), bytes - offset) / kQuantizeInputBytes;
+    const Fp8Scale scale = fp8Scale(kernels_.largestMagnitude(values + offset, count), epcclScaleFloat32);
+    *scales++ = scale.scale;
+    kernels_.toFp8(record + tiling_.dataOffset + kFormat.outputOffset(offset), values + offset, count,
+                   scale.multiplier);
+  }
+}
+
+void PairSums::fill(int64_t pair, uint32_t item, std::byte* record) const {
   const CombineTile tile(call_, item);
-  const int64_t pair = plan_.rankOffsets[reader] + tile.row;
   if (carriesGrads(call_, tile)) {
     for (int slot = 0; slot < plan_.topk; ++slot) reinterpret_cast<float*>(record)[slot] = gradOf(pair, slot);
   }
@@ -17,24 +42,15 @@ void PairSums::fill(int reader, uint32_t item, std::byte* record) const {
   } else {
     addSlotRows(pair, tile, terms);
   }
-  const Sum sum = terms.sum();
-  std::byte* data = record + call_.common.tiling.dataOffset;
-  if (sum.terms.size() == 1 && !weighted()) {
-    copyBytes(data, sum.terms[0].data, tile.bytes, Store::kCached);
-  } else {
-    kernels_.sum(data, sum, tile.bytes, Store::kCached);
-  }
+  format_.write(record, terms.sum(), tile.bytes);
 }
 
-bool PairSums::fillForRelay(int source, uint32_t linkItem, std::byte* record) const {
-  const uint32_t tiles = call_.common.tiling.tiles;
-  const auto linkIndex = static_cast<int32_t>(linkItem / tiles);
+int64_t PairSums::relayedPairOf(int source, uint32_t linkItem) const {
+  const auto linkIndex = static_cast<int32_t>(linkItem / call_.common.tiling.tiles);
   const int32_t* first = plan_.recvLinkIndices + min(plan_.rankOffsets[source], plan_.maxRecvTokens);
   const int32_t* end = plan_.recvLinkIndices + min(plan_.rankOffsets[source + 1], plan_.maxRecvTokens);
   const int32_t* found = std::lower_bound(first, end, linkIndex);
-  if (found == end || *found != linkIndex) return false;
-  fill(source, static_cast<uint32_t>(found - first) * tiles + linkItem % tiles, record);
-  return true;
+  return found != end && *found == linkIndex ? found - plan_.recvLinkIndices : -1;
 }
 
 float PairSums::gradOf(int64_t pair, int slot) const {

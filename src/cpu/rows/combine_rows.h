@@ -41,9 +41,36 @@ inline uint32_t linkItems(const CombineCall& call, int source) {
   return call.plan.recvLinkCounts[source] * call.common.tiling.tiles;
 }
 
+// How a sum lies in a record: as it is, or as FP8 behind its scales.
+class SumFormat {
+ public:
+  explicit SumFormat(const CombineCall& call)
+      : tiling_(call.common.tiling),
+        kernels_(rowKernels(call.in.type)),
+        quantizes_(call.in.quantize != epcclQuantizeNone) {}
+
+  Term termOf(const std::byte* record) const {
+    return {record + tiling_.dataOffset, 1.0F,
+            quantizes_ ? reinterpret_cast<const float*>(record + tiling_.scalesOffset) : nullptr};
+  }
+  // Some of the terms may be from termOf().
+  void add(std::byte* out, const Sum& sum, uint32_t bytes, Store store) const {
+    quantizes_ ? kernels_.sumWithFp8(out, sum, bytes) : kernels_.sum(out, sum, bytes, store);
+  }
+  void write(std::byte* record, const Sum& sum, uint32_t bytes) const;
+
+ private:
+  void quantize(std::byte* record, const std::byte* values, uint32_t bytes) const;
+
+  const Tiling& tiling_;
+  const RowKernels& kernels_;
+  bool quantizes_;
+};
+
 class Terms {
  public:
-  void add(const std::byte* data, float weight = 1.0F) { terms_[count_++] = {data, weight}; }
+  void add(const Term& term) { terms_[count_++] = term; }
+  void add(const std::byte* data, float weight = 1.0F) { add(Term{data, weight}); }
   // All that adding +0 does, anywhere in a sum, is to turn a result of -0 into +0.
   void addZero() { start_ = 0.0F; }
   Sum sum() const { return {{terms_.data(), count_}, count_ == 0 ? 0.0F : start_}; }
@@ -58,16 +85,19 @@ class Terms {
 
 class PairSums {
  public:
-  explicit PairSums(const CombineCall& call)
-      : call_(call), plan_(call.plan), kernels_(rowKernels(call.in.type)) {}
+  explicit PairSums(const CombineCall& call) : call_(call), plan_(call.plan), format_(call) {}
 
   uint32_t items(int reader) const {
     return (plan_.rankOffsets[reader + 1] - plan_.rankOffsets[reader]) * call_.common.tiling.tiles;
   }
 
-  void fill(int reader, uint32_t item, std::byte* record) const;
-  // The same for an item of the link from `source`. False if this rank has no part in that token.
-  bool fillForRelay(int source, uint32_t linkItem, std::byte* record) const;
+  int64_t pairOf(int reader, uint32_t item) const {
+    return plan_.rankOffsets[reader] + int64_t{item / call_.common.tiling.tiles};
+  }
+  // The same for an item of the link from `source`: -1 if this rank has no part in that token.
+  int64_t relayedPairOf(int source, uint32_t linkItem) const;
+
+  void fill(int64_t pair, uint32_t item, std::byte* record) const;
 
  private:
   bool weighted() const { return (call_.in.flags & EPCCL_WEIGHTED) != 0; }
@@ -83,7 +113,7 @@ class PairSums {
 
   const CombineCall& call_;
   const PlanView& plan_;
-  const RowKernels& kernels_;
+  const SumFormat format_;
 };
 
 }  // namespace epccl::cpu

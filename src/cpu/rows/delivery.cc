@@ -11,6 +11,7 @@ Delivery::Delivery(int rank, const DispatchCall& call, const OutputLayout& layou
       layout_(layout),
       kernels_(rowKernels(call.in.type)),
       rules_(call),
+      scales_(call),
       stores_(layout.keptRows(), call.outRowBytes) {}
 
 void Delivery::deliver(int source, uint32_t item, const std::byte* record, const std::byte* data) const {
@@ -91,11 +92,10 @@ void Delivery::storeTile(int32_t row, int expert, const Tile& tile, float weight
     copyBytes(to, tile.data, tile.bytes, stores_.kind());
   }
 
-  const uint32_t tileScales = call_.common.tiling.tileScales;
-  const uint32_t scales = Tiling::share(call_.scaleCount, tileScales, tile.index);
-  if (scales == 0) return;
-  copyStrided(scaleAt(row, expert, int64_t{tile.index} * tileScales), rules_.scaleStride(), tile.scales, 1,
-              scales, call_.scaleBytes);
+  const uint32_t elements = Tiling::share(scales_.perRow(), scales_.perTile(), tile.index);
+  if (elements == 0) return;
+  copyStrided(scaleAt(row, expert, int64_t{tile.index} * scales_.perTile()), scales_.stride(), tile.scales, 1,
+              elements, scales_.elementBytes());
 }
 
 float Delivery::dotWithExpertRow(int64_t row, const Tile& tile) const {
@@ -114,9 +114,9 @@ void Delivery::labelSlot(int64_t index, int id, float weight) const {
   if (out_.weightGrads != nullptr) out_.weightGrads[index] = 0.0F;
 }
 
-std::byte* Delivery::scaleAt(int32_t row, int expert, int64_t scale) const {
-  const int64_t index = rules_.firstScaleOf(row, expert) + scale * rules_.scaleStride();
-  return static_cast<std::byte*>(out_.scales) + index * call_.scaleBytes;
+std::byte* Delivery::scaleAt(int32_t row, int expert, int64_t element) const {
+  const int64_t index = scales_.firstOf(row, expert) + element * scales_.stride();
+  return static_cast<std::byte*>(out_.scales) + index * scales_.elementBytes();
 }
 
 void Delivery::zeroRow(int32_t row, int expert) const {
@@ -127,7 +127,8 @@ void Delivery::zeroRow(int32_t row, int expert) const {
   }
   if (call_.scaleCount > 0) {
     constexpr std::byte kZero[sizeof(float)] = {};
-    copyStrided(scaleAt(row, expert, 0), rules_.scaleStride(), kZero, 0, call_.scaleCount, call_.scaleBytes);
+    copyStrided(scaleAt(row, expert, 0), scales_.stride(), kZero, 0, scales_.perRow(),
+                scales_.elementBytes());
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include "cpu/rows/output_layout.h"
 #include "cpu/simd/row_kernels.h"
+#include "protocol/scale_layout.h"
 
 namespace epccl::cpu {
 
@@ -42,7 +43,7 @@ class Delivery {
   float dotWithExpertRow(int64_t row, const Tile& tile) const;
   void labelRow(int64_t row, int source, int32_t token) const;
   void labelSlot(int64_t index, int id, float weight) const;
-  std::byte* scaleAt(int32_t row, int expert, int64_t scale) const;
+  std::byte* scaleAt(int32_t row, int expert, int64_t element) const;
   void zeroRow(int32_t row, int expert) const;
 
   const int rank_;
@@ -51,6 +52,7 @@ class Delivery {
   const OutputLayout& layout_;
   const RowKernels& kernels_;
   const OutputRules rules_;
+  const ScaleLayout scales_;
   const OutputStores stores_;
 };
 

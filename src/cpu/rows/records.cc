@@ -8,13 +8,21 @@
 namespace epccl::cpu {
 namespace {
 
-// Four exponents share a word, so the place of any scale follows from its group's number.
-void writeScale(std::byte* scales, uint32_t group, const Fp8Scale& scale, epcclScaleFormat_t format) {
-  if (format == epcclScalePackedUe8m0) {
+// Writes the scale of a group of FP8, and gives its multiplier. Four exponents share a word, so the place of
+// any scale follows from its group's number.
+float scaleGroup(const epcclDispatchIn_t& in, std::byte* scales, uint32_t group, float largest) {
+  if (in.quantize == epcclQuantizeMxfp8) {
+    const ByteScale scale = mxfp8Scale(largest);
+    scales[group] = static_cast<std::byte>(scale.code);
+    return scale.multiplier;
+  }
+  const Fp8Scale scale = fp8Scale(largest, in.scaleFormat);
+  if (in.scaleFormat == epcclScalePackedUe8m0) {
     scales[group] = std::byte{scale.exponent};
   } else {
     std::memcpy(scales + group * sizeof(float), &scale.scale, sizeof(float));
   }
+  return scale.multiplier;
 }
 
 }  // namespace
@@ -24,6 +32,7 @@ RecordWriter::RecordWriter(const Step& step, const DispatchCall& call)
       tiling_(call.common.tiling),
       kernels_(rowKernels(call.in.type)),
       format_(quantFormat(call.in.quantize, call.in.scaleFormat)),
+      scaler_(call.in),
       spansNodes_(step.map().spansNodes()) {}
 
 void RecordWriter::write(int64_t token, uint32_t tile, std::byte* record) {
@@ -67,6 +76,8 @@ void RecordWriter::writeSlots(int64_t token, std::byte* record) const {
 void RecordWriter::copyScales(int64_t token, uint32_t tile, std::byte* scales) const {
   const uint32_t count = Tiling::share(call_.scaleCount, tiling_.tileScales, tile);
   if (count == 0) return;
+  const uint32_t bytes = count * call_.scaleBytes;
+  std::memset(scales + bytes, 0, roundUp(bytes, kScaleWordBytes) - bytes);
   const int64_t* strides = call_.in.scaleStrides;
   const int64_t first = token * strides[0] + int64_t{tile} * tiling_.tileScales * strides[1];
   copyStrided(scales, 1, static_cast<const std::byte*>(call_.in.scales) + first * call_.scaleBytes,
@@ -74,28 +85,27 @@ void RecordWriter::copyScales(int64_t token, uint32_t tile, std::byte* scales) c
 }
 
 void RecordWriter::quantize(int64_t token, uint32_t tile, std::byte* record) {
-  const epcclScaleFormat_t scaleFormat = call_.in.scaleFormat;
   const uint32_t channels = Tiling::share(call_.inRowBytes, tiling_.tileBytes, tile) / kQuantizeInputBytes;
   const std::byte* input = inputOf(token, tile);
   std::byte* scales = record + tiling_.scalesOffset;
   std::byte* data = record + tiling_.dataOffset;
   std::memset(scales, 0, size_t{tiling_.tileScales} * call_.scaleBytes);
 
+  if (call_.in.quantize == epcclQuantizeNvfp4)
+    return kernels_.toNvfp4(data, scales, input, channels, scaler_);
   if (format_.groupElements == 0) {
     if (measuredToken_ != token)
       tokenMagnitude_ = kernels_.largestMagnitude(inputOf(token, 0), call_.in.hidden);
     measuredToken_ = token;
-    const Fp8Scale scale = fp8Scale(tokenMagnitude_, scaleFormat);
-    writeScale(scales, 0, scale, scaleFormat);
-    kernels_.toFp8(data, input, channels, scale.multiplier);
+    kernels_.toFp8(data, input, channels, scaleGroup(call_.in, scales, 0, tokenMagnitude_));
     return;
   }
   for (uint32_t first = 0; first < channels; first += format_.groupElements) {
     const uint32_t count = min(format_.groupElements, channels - first);
     const std::byte* group = input + size_t{first} * kQuantizeInputBytes;
-    const Fp8Scale scale = fp8Scale(kernels_.largestMagnitude(group, count), scaleFormat);
-    writeScale(scales, first / format_.groupElements, scale, scaleFormat);
-    kernels_.toFp8(data + format_.bytesOf(first), group, count, scale.multiplier);
+    const float multiplier =
+        scaleGroup(call_.in, scales, first / format_.groupElements, kernels_.largestMagnitude(group, count));
+    kernels_.toFp8(data + format_.bytesOf(first), group, count, multiplier);
   }
 }
 

@@ -27,6 +27,7 @@ class RecordWriter {
   const Tiling& tiling_;
   const RowKernels& kernels_;
   const QuantFormat format_;
+  const Nvfp4Scaler scaler_;
   const bool spansNodes_;
 
   // A scale for each token spans the tiles of a row.

@@ -81,6 +81,23 @@ struct Fp8 {
     const uint32_t rounded = narrowMagnitude<kMantissaBits, kBias>(std::min(magnitude, kLargest));
     return static_cast<uint8_t>(magnitude > kFloatInfinity ? kNan : rounded | (bits >> 24 & 0x80));
   }
+  static float widen(uint32_t code) {
+    const uint32_t magnitude = code & kNan;
+    const auto subnormal = std::bit_cast<uint32_t>(static_cast<float>(static_cast<int>(magnitude)) * 0x1p-9F);
+    const uint32_t normal = (magnitude << 20) + ((kFloatBias - kBias) << kFloatMantissaBits);
+    const uint32_t bits = magnitude == kNan ? ~kFloatSign : magnitude < 8 ? subnormal : normal;
+    return std::bit_cast<float>(bits | (code & 0x80) << 24);
+  }
+};
+
+// e2m1, which has no NaN either.
+struct Fp4 {
+  static uint8_t narrow(float value) {
+    const auto bits = std::bit_cast<uint32_t>(value);
+    const uint32_t rounded =
+        narrowMagnitude<1, 1>(std::min(bits & ~kFloatSign, std::bit_cast<uint32_t>(6.0F)));
+    return static_cast<uint8_t>(rounded | (bits >> 28 & 8));
+  }
 };
 
 }  // namespace epccl::cpu

@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <span>
 
+#include "protocol/quantize.h"
+
 namespace epccl::cpu {
 
 // Streaming stores neither read their target first nor push the rings out of the cache.
@@ -34,6 +36,8 @@ void copyStrided(std::byte* to, int64_t toStride, const std::byte* from, int64_t
 struct Term {
   const std::byte* data;
   float weight;
+  // Only for sumWithFp8: `data` holds FP8, and the weights are these, one for each 128 elements.
+  const float* scales = nullptr;
 };
 
 // For each element: from `start`, a fused multiply-add of each term in turn, then one rounding.
@@ -48,6 +52,10 @@ struct RowKernels {
   float (*dot)(const std::byte* a, const std::byte* b, size_t bytes);
   float (*largestMagnitude)(const std::byte* values, size_t count);  // that is not NaN
   void (*toFp8)(std::byte* out, const std::byte* values, size_t count, float multiplier);
+  // From the start of a group, with a scale for each.
+  void (*toNvfp4)(std::byte* out, std::byte* scales, const std::byte* values, size_t count,
+                  const Nvfp4Scaler& scaler);
+  void (*sumWithFp8)(std::byte* out, const Sum& sum, size_t bytes);
 };
 
 // Types other than BF16 and FP16 get the kernels for float32.

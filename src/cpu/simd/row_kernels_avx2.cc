@@ -135,12 +135,19 @@ struct Avx2Loops {
     Portable::sumRange(out, sum, done / kElementBytes, bytes / kElementBytes);
   }
 
-  // The compiler vectorises these two well enough.
+  // The compiler vectorises these four well enough.
   EPCCL_AVX2 static float dot(const std::byte* a, const std::byte* b, size_t bytes) {
     return Portable::dot(a, b, bytes);
   }
   EPCCL_AVX2 static float largestMagnitude(const std::byte* values, size_t count) {
     return Portable::largestMagnitude(values, count);
+  }
+  EPCCL_AVX2 static void toNvfp4(std::byte* out, std::byte* scales, const std::byte* values, size_t count,
+                                 const Nvfp4Scaler& scaler) {
+    Portable::toNvfp4(out, scales, values, count, scaler);
+  }
+  EPCCL_AVX2 static void sumWithFp8(std::byte* out, const Sum& sum, size_t bytes) {
+    Portable::sumWithFp8(out, sum, bytes);
   }
 
   EPCCL_AVX2 static void toFp8(std::byte* out, const std::byte* values, size_t count, float multiplier) {

@@ -7,24 +7,37 @@
 
 namespace epccl::gpu {
 
+// For PeerCursors::drain().
+struct FromTheStart {
+  __device__ uint32_t operator()(int /*peer*/) const { return 0; }
+};
+struct BlamesThePeer {
+  __device__ int operator()(int peer) const { return peer; }
+};
+
 // A peer's items are dealt to the workers one by one, or a whole row at a time.
 struct PeerCursors {
   Worker worker;
-  uint32_t* next;  // this warp's [perWarp(R)], in shared memory
+  uint32_t* next;  // this warp's [perWarp(max(R, reach))], in shared memory
   bool wholeRows;
+  // The items that the warp follows at once, unless there are more peers; a multiple of kLanes. Each may be
+  // served before the others. Only a kernel with kCounters can have more than one a lane.
+  int reach = kLanes;
 
   EPCCL_HD static int perWarp(int ranks) { return roundUp<uint32_t>(ranks, kLanes); }
 
   // A peer's items are those from `first(peer)` to `end(peer)`, and `isDue(peer, item)` is whether one can be
   // served. The whole warp then calls `serve(lanes, peer, item)`, with the lanes whose item it is. The items
-  // of an evicted peer are dropped, which spoils the call's output if they are `needed`.
-  template <class First, class End, class IsDue, class Serve>
+  // of an evicted peer are dropped, which spoils the call's output if they are `needed`. After each
+  // isDue() that is false, `blame(peer)` says who is awaited.
+  template <class First, class End, class IsDue, class Serve, class Blame = BlamesThePeer>
   __device__ __forceinline__ void drain(const StepContext& step, bool needed, First first, End end,
-                                        IsDue isDue, Serve serve) const {
+                                        IsDue isDue, Serve serve, Blame blame = {}) const {
     const Divisor& ranks = step.byRanks();
-    const uint32_t lanesPerPeer = max(1U, kLanes / ranks);
+    const uint32_t lanesPerPeer = max(1U, reach / ranks);
     // With no more peers than lanes the loops over cursors vanish, and a lane's stays in a register.
-    const uint32_t passes = step.has(kWide) ? perWarp(step.ranks()) / kLanes : 1;
+    const bool hasPasses = step.has(kWide) || step.has(kCounters);
+    const uint32_t passes = hasPasses ? perWarp(max(step.ranks(), reach)) / kLanes : 1;
     uint32_t only = 0;
     const uint32_t run = wholeRows ? step.byTiles().value() : 1;
 #pragma unroll 1
@@ -36,7 +49,7 @@ struct PeerCursors {
       const uint32_t unit =
           worker.index - shift + (cursor / ranks + (worker.index < shift ? 1 : 0)) * worker.count;
       only = cursor / ranks < lanesPerPeer ? first(peer) + unit * run : ~0U;
-      if (step.has(kWide)) next[cursor] = only;
+      if (hasPasses) next[cursor] = only;
     }
     const uint32_t skipped = (worker.count * lanesPerPeer - 1) * run;
     for (SpinTimeout timeout;;) {
@@ -46,7 +59,7 @@ struct PeerCursors {
       for (uint32_t pass = 0; pass < passes; ++pass) {
         const uint32_t cursor = pass * kLanes + laneId();
         const int peer = cursor % ranks;
-        const uint32_t item = step.has(kWide) ? next[cursor] : only;
+        const uint32_t item = hasPasses ? next[cursor] : only;
         uint32_t items = end(peer);
         if (item < items && isEvicted(step, peer)) {
           if (needed) noteLoss(step, peer);
@@ -55,11 +68,11 @@ struct PeerCursors {
         const bool due = item < items && isDue(peer, item);
         const bool endsRun = !wholeRows || (item + 1) % step.byTiles() == 0;
         const uint32_t following = !due ? item : item + 1 + (endsRun ? skipped : 0);
-        if (following < items) awaited = peer;
+        if (following < items) awaited = blame(peer);
         const uint32_t lanes = ballot(due);
         if (lanes == 0) continue;
         only = following;
-        if (step.has(kWide)) next[cursor] = following;
+        if (hasPasses) next[cursor] = following;
         served = true;
         __syncwarp();  // what one lane acquired now holds for all
         serve(lanes, peer, item);
@@ -73,11 +86,6 @@ struct PeerCursors {
       }
     }
   }
-};
-
-// For PeerCursors::drain().
-struct FromTheStart {
-  __device__ uint32_t operator()(int /*peer*/) const { return 0; }
 };
 
 }  // namespace epccl::gpu

@@ -67,15 +67,22 @@ class CombineChannel : public PairChannel {
     return spansNodes(step_) && RelayGroup(step_).relaysFor(source) ? linkItemsOf(source) : 0;
   }
 
-  // The whole warp, for the `lanes` that have reserved an item. Leaves in `pair` which of ours, from `first`
-  // to `end`, it is. The lanes that have none answer for it at once, and the others are returned.
+  // Which of our pairs, from `first` to `end`, an item of `source` is. Behind a relay it may be none: -1.
+  __device__ __forceinline__ int32_t pairOf(int source, uint32_t item, int32_t first, int32_t end) const {
+    const auto index = static_cast<int32_t>(item / step_.byTiles());
+    return hasRelays() && isRemote(step_, source) ? search(index, first, min(end, plan_.maxRecvTokens))
+                                                  : first + index;
+  }
+
+  // The whole warp, for the `lanes` that have reserved an item. Leaves its pairOf() in `pair`. The lanes
+  // that have none answer for it at once, and the others are returned.
   __device__ __forceinline__ uint32_t findPairs(uint32_t lanes, int source, uint32_t item, int32_t first,
                                                 int32_t end, int32_t& pair) const {
     pair = static_cast<int32_t>(first + item / step_.byTiles());
     if (!hasRelays()) return lanes;
     const bool isDue = (lanes >> laneId() & 1) != 0;
     if (isDue && isRemote(step_, source)) {
-      pair = search(pair - first, first, min(end, plan_.maxRecvTokens));
+      pair = pairOf(source, item, first, end);
       if (pair < 0) post(RelayedPairRings(step_).commit(source, item, false));
     }
     return ballot(isDue && pair >= 0);

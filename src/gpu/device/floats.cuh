@@ -71,6 +71,12 @@ __device__ __forceinline__ void withFloats(ncclDataType_t type, Use use) {
   }
 }
 
+// The same where the type is BF16 or FP16.
+template <class Use>
+__device__ __forceinline__ void withHalves(ncclDataType_t type, Use use) {
+  type == ncclBfloat16 ? use(Floats<ncclBfloat16>{}) : use(Floats<ncclFloat16>{});
+}
+
 // The sum of a thread's kVectors vectors of each row. Every combine adds with this, so all round alike.
 template <class Row, int kVectors>
 class Accumulator {
@@ -84,12 +90,12 @@ class Accumulator {
 
   __device__ __forceinline__ void add(float weight, const uint4 (&vectors)[kVectors]) {
 #pragma unroll
-    for (int index = 0; index < kVectors; ++index) {
-      const Row term = Row::unpack(vectors[index]);
-      float* sum = sums_[index].values;
+    for (int index = 0; index < kVectors; ++index) add(index, weight, Row::unpack(vectors[index]));
+  }
+  __device__ __forceinline__ void add(int index, float weight, const Row& term) {
+    float* sum = sums_[index].values;
 #pragma unroll
-      for (int i = 0; i < Row::kCount; ++i) sum[i] = __fmaf_rn(weight, term.values[i], sum[i]);
-    }
+    for (int i = 0; i < Row::kCount; ++i) sum[i] = __fmaf_rn(weight, term.values[i], sum[i]);
   }
 
   __device__ __forceinline__ uint4 rounded(int index) const { return sums_[index].pack(); }

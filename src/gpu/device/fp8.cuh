@@ -1,4 +1,4 @@
-// The codec for FP8 e4m3: vectors of BF16 or FP16 become bytes and a scale.
+// The codec for FP8 e4m3: vectors of BF16 or FP16 become bytes and a scale, and back.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -43,15 +43,18 @@ __device__ __forceinline__ float largestOf(const Row& row) {
   return fmaxf(fmaxf(pairs[0], pairs[1]), fmaxf(pairs[2], pairs[3]));
 }
 
-// The same of two vectors as they are packed, in half the instructions.
-template <class Row>
+// The same of two vectors as they are packed, in half the instructions. With `kHeedsNan` it is NaN if any
+// value is.
+template <class Row, bool kHeedsNan = false>
 __device__ __forceinline__ float largestOfPair(uint4 first, uint4 second) {
   using Pair = std::conditional_t<std::is_same_v<Row, Floats<ncclBfloat16>>, __nv_bfloat162, __half2>;
-  const auto larger = [](uint32_t a, uint32_t b) {
-    return __hmax2(__habs2(sameBits<Pair>(a)), __habs2(sameBits<Pair>(b)));
+  const auto most = [](Pair a, Pair b) { return kHeedsNan ? __hmax2_nan(a, b) : __hmax2(a, b); };
+  const auto larger = [&](uint32_t a, uint32_t b) {
+    return most(__habs2(sameBits<Pair>(a)), __habs2(sameBits<Pair>(b)));
   };
-  const Pair largest = __hmax2(__hmax2(larger(first.x, first.y), larger(first.z, first.w)),
-                               __hmax2(larger(second.x, second.y), larger(second.z, second.w)));
+  const Pair largest = most(most(larger(first.x, first.y), larger(first.z, first.w)),
+                            most(larger(second.x, second.y), larger(second.z, second.w)));
+  if (kHeedsNan) return __low2float(most(largest, __lowhigh2highlow(largest)));
   return fmaxf(__low2float(largest), __high2float(largest));
 }
 
@@ -64,6 +67,23 @@ __device__ __forceinline__ uint2 toFp8(const Row& row, float multiplier) {
     pairs[i] = __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3);
   }
   return make_uint2(pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16);
+}
+
+// Two codes, which is exact.
+__device__ __forceinline__ float2 widenFp8(uint32_t pair) {
+  return __half22float2(__half2(__nv_cvt_fp8x2_to_halfraw2(static_cast<uint16_t>(pair), __NV_E4M3)));
+}
+
+template <class Row>
+__device__ __forceinline__ Row fromFp8(uint2 codes) {
+  Row row;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float2 pair = widenFp8((i < 2 ? codes.x : codes.y) >> i % 2 * 16);
+    row.values[2 * i] = pair.x;
+    row.values[2 * i + 1] = pair.y;
+  }
+  return row;
 }
 
 // Quantises a thread's vectors, which `load(round)` gives twice, and hands each to `store(round, bytes)`.

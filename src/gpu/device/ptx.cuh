@@ -97,6 +97,15 @@ __device__ __forceinline__ void swapIfEqual(T* word, T expected, T value) {
 // Not __threadfence_system(), which is sequentially consistent and slower.
 __device__ __forceinline__ void fenceSystem() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
+// Makes this thread's earlier relaxed loads acquire. From SM90 on it does not wait for any store.
+__device__ __forceinline__ void fenceAcquire() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.acquire.sys;" ::: "memory");
+#else
+  fenceSystem();
+#endif
+}
+
 // Two words in one access.
 __device__ __forceinline__ void storeRelaxedPair(uint64_t* words, uint64_t first, uint64_t second) {
   asm volatile("{.reg .b128 s; mov.b128 s, {%1, %2}; st.relaxed.sys.global.b128 [%0], s;}" ::"l"(words),

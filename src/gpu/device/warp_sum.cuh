@@ -8,26 +8,38 @@ namespace epccl::gpu {
 inline constexpr int kPieceRounds = 2;
 inline constexpr uint32_t kPieceBytes = kPieceRounds * kLanes * kVectorBytes;
 
+// The whole warp calls `visit(batch)` with up to kBatch of the `lanes` at a time, in order.
+template <int kBatch, class Visit>
+__device__ __forceinline__ void forEachBatch(uint32_t lanes, Visit visit) {
+  const int batch = __popc(lanes & lanesBelow()) / kBatch;
+#pragma unroll 1
+  for (uint32_t left = lanes, turn = 0; left != 0; ++turn) {
+    const uint32_t now = left & ballot(batch == static_cast<int>(turn));
+    visit(now);
+    left ^= now;
+  }
+}
+
 // The sum of one piece of the rows that lanes point to, with up to kBatch terms in flight.
 template <class Row, int kRounds, int kBatch>
 class PieceSum {
  public:
   // A vector beyond the rows' `bytes` repeats their last one, so that no load needs a predicate.
   __device__ __forceinline__ PieceSum(const std::byte* from, float weight, uint32_t start, uint32_t bytes)
+      : PieceSum(from, weight, bytes,
+                 [=](int round) { return start + (round * kLanes + laneId()) * kVectorBytes; }) {}
+
+  // The same for vectors that lie at `offsetOf(round)`.
+  template <class OffsetOf>
+  __device__ __forceinline__ PieceSum(const std::byte* from, float weight, uint32_t bytes, OffsetOf offsetOf)
       : from_(from), weight_(weight) {
 #pragma unroll
     for (int round = 0; round < kRounds; ++round)
-      offsets_[round] = min(start + (round * kLanes + laneId()) * kVectorBytes, bytes - kVectorBytes);
+      offsets_[round] = min(offsetOf(round), bytes - kVectorBytes);
   }
 
   __device__ __forceinline__ void add(uint32_t lanes) {
-    const int batch = __popc(lanes & lanesBelow()) / kBatch;
-#pragma unroll 1
-    for (uint32_t left = lanes, turn = 0; left != 0; ++turn) {
-      const uint32_t now = left & ballot(batch == static_cast<int>(turn));
-      addBatch<kBatch>(now);
-      left ^= now;
-    }
+    forEachBatch<kBatch>(lanes, [&](uint32_t batch) { addBatch<kBatch>(batch); });
   }
 
   __device__ __forceinline__ uint4 rounded(int round) const { return sum_.rounded(round); }

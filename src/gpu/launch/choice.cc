@@ -26,11 +26,13 @@ Traits needsOf(const DeviceComm& comm) {
 Traits needsOf(const DispatchCall& call) {
   const bool aligned = isAligned(call.in.rows, call.inRowBytes) && call.hasAlignedOutput();
   const bool rareScales =
-      call.scaleCount != 0 &&
+      call.scaleCount != 0 && !isMicroscaled(call.in.quantize) &&
       (call.scaleBytes != sizeof(float) ||
        call.scaleCount > kWarpLanes * std::max<int64_t>(1, ceilDiv<int64_t>(call.outRowBytes, kStripBytes)));
   return traitIf(call.plan.topk > kWarpLanes, kWide) | traitIf(!aligned, kUnaligned) |
          traitIf(rareScales || call.in.quantize == epcclQuantizeFp8PerToken, kRareFormats) |
+         traitIf(isMicroscaled(call.in.quantize) || (call.in.flags & EPCCL_SWIZZLE_SCALES) != 0,
+                 kMicroscaling) |
          traitIf((call.in.flags & (EPCCL_SCALE_ROWS | kWeightsOnly)) != 0, kRowOptions);
 }
 
@@ -43,7 +45,9 @@ Traits needsOf(const CombineCall& call) {
   const bool hasBias = call.out.biases[0] != nullptr || call.out.biases[1] != nullptr;
   return traitIf(call.plan.topk > kWarpLanes, kWide) | traitIf(!aligned, kUnaligned) |
          traitIf(hasBias || (flags & EPCCL_WEIGHT_GRADS) != 0, kRowOptions) |
-         traitIf(weightsRankRows || (flags & EPCCL_TOKEN_WEIGHTS) != 0, kRareWeights);
+         traitIf(weightsRankRows || (flags & EPCCL_TOKEN_WEIGHTS) != 0, kRareWeights) |
+         traitIf(call.in.quantize != epcclQuantizeNone, kFp8Sums) |
+         traitIf(call.in.counters != nullptr, kCounters);
 }
 
 bool fitsRings(int64_t tokens, const Tiling& tiling) {
@@ -117,6 +121,12 @@ bool suitsPush(const DeviceComm& comm, const CombineCall& call) {
          !mayHoldPrefill(comm, call.plan);
 }
 
+// A kernel that pushes would read, or stage as well, only once it has pushed all. With counters that is after
+// the rows' writer has ended, and on the few SMs that the writer left free.
+bool overlapsByPushing(const DeviceComm& comm, const CombineCall& call) {
+  return call.common.half != Half::kWhole && !alsoStages(comm, call);
+}
+
 // In the expert layouts zero-copy only pays where the SMs are the limit. A dispatch makes the copies for a
 // token's other experts after all the rest, and in a combine a row crosses a link for each slot.
 bool hasFewSms(const DeviceComm& comm, const CallCommon& call) {
@@ -187,7 +197,7 @@ bool alsoStages(const DeviceComm& comm, CombineCall call) {
 }
 
 int64_t scaleWordsOf(const DispatchCall& call) {
-  return ceilDiv<int64_t>(call.scaleCount * call.scaleBytes, sizeof(uint32_t));
+  return ceilDiv<int64_t>(call.scaleCount * call.scaleBytes, kScaleWordBytes);
 }
 
 InboxCells inboxCellsOf(const DeviceComm& comm, const DispatchCall& call) {
@@ -212,9 +222,17 @@ KernelId chooseKernel(const DeviceComm& comm, const CombineCall& call) {
   return firstWith(needsOf(comm) | needsOf(call), [&](Algorithm algorithm) {
     return algorithm == Algorithm::kPipelinedCombine ||
            (algorithm == Algorithm::kZeroCopyCombine && suitsZeroCopy(comm, call)) ||
-           (algorithm == Algorithm::kPushCombine && suitsPush(comm, call)) ||
+           (algorithm == Algorithm::kPushCombine && suitsPush(comm, call) &&
+            (call.in.counters == nullptr || overlapsByPushing(comm, call))) ||
            (algorithm == Algorithm::kOneShotCombine && suitsOneShot(comm, call));
   });
+}
+
+bool runsInHalves(const DeviceComm& comm, const CombineCall& call) {
+  if (call.in.counters == nullptr || call.common.half != Half::kWhole) return false;
+  CombineCall first = call;
+  first.common.half = Half::kFirst;
+  return kKernels[chooseKernel(comm, first)].algorithm == Algorithm::kPushCombine;
 }
 
 // It learns its addresses only as it runs.

@@ -20,6 +20,10 @@ KernelId chooseKernel(const DeviceComm& comm, const AllToAllCall& call);
 KernelId chooseKernel(const DeviceComm& comm, const BalanceCall& call);
 KernelId chooseKernel(const DeviceComm& comm, const ReplicaTransferCall& call);
 
+// Whether a whole call is launched as the halves of a split one, which its peers cannot tell. That lets a
+// small batch with counters be pushed.
+bool runsInHalves(const DeviceComm& comm, const CombineCall& call);
+
 // The SM budget that fills a link of so many GB/s each way, if that is known, on a GPU with `sms`.
 int automaticSms(std::optional<int> linkRate, bool hasTma, int sms);
 

@@ -1,7 +1,7 @@
 // The work of a one-shot combine (combine.cu), to which one that has pushed may also fall back.
 #pragma once
 
-#include "gpu/device/warp_sum.cuh"
+#include "gpu/device/warp_fp8_sum.cuh"
 #include "gpu/launch/choice.h"
 #include "gpu/one_shot/roles.cuh"
 #include "gpu/rows/in_place.cuh"
@@ -59,7 +59,7 @@ class OneShotCombiner {
       return;
     hasHeaders_ |= weights == TokenWeights::Outcome::kHasHeaders;
     const auto exceedsRing = [&](int source) {
-      return source != step_.rank() && itemsFor(source) > channel_.depth(source);
+      return (source != step_.rank() || stagesOwn()) && itemsFor(source) > channel_.depth(source);
     };
     if (mostOfPeers(step_, exceedsRing) != 0) [[unlikely]]
       return sendWhileReading();
@@ -74,18 +74,21 @@ class OneShotCombiner {
     return hasHeaders_ || inPlace_.learnOffers(readers);
   }
 
+  // A quantised sum could not wait in the output, where its scales would lie under another warp's part.
+  __device__ bool stagesOwn() const { return rows_.quantizes(); }
+
   __device__ uint32_t itemsFor(int source) const {
     return inPlace_.areReadBy(source) ? 0 : rows_.pairsFrom(source) * tiling_.tiles;
   }
 
   // All threads, if no source has to read anything before we have sent it all. A block's items are cut into
-  // parts for its warps. Our own experts' sums skip the ring, which is too large for the L2 as it is: they
-  // wait in the output.
+  // parts for its warps. Unless stagesOwn(), our own experts' sums skip the ring, which is too large for the
+  // L2 as it is: they wait in the output.
   __device__ __forceinline__ bool sendAll() const {
     const bool stages = !inPlace_.areOffered() || spansNodes(step_);
     const uint32_t staged =
         ourShare(stages ? rows_.firstPairOf(step_.ranks()) * tiling_.tiles - ownItems() : 0, blockIdx.x);
-    const bool sumsOwn = half_ != Half::kFirst && !inPlace_.areReadBy(step_.rank());
+    const bool sumsOwn = half_ != Half::kFirst && !inPlace_.areReadBy(step_.rank()) && !stagesOwn();
     const uint32_t places = staged + (sumsOwn ? collected() : 0);
     const Parts parts = partsFor(places);
 #pragma unroll 1
@@ -120,6 +123,7 @@ class OneShotCombiner {
               forEachLane(lanes, [&](int lane) {
                 sumPair(inRing(fromLane(source, lane), fromLane(item, lane)), 0, kMaxTileBytes);
                 __syncwarp();
+                if (hasCounters(step_, call_) && ballot(gaveUp(step_)) != 0) return;  // there is no sum
                 fenceSystem();  // orders the warp's stores to the ring before the signal
                 if (laneId() == lane) channel_.post(channel_.commit(source, rows_.leadTo(source) + item));
               });
@@ -181,7 +185,9 @@ class OneShotCombiner {
   __device__ uint32_t collected() const {
     return ourShare(step_.state().plan.tokens * tiling_.tiles, tokenItemAt(0));
   }
-  __device__ uint32_t ownItems() const { return rows_.pairsFrom(step_.rank()) * tiling_.tiles; }
+  __device__ uint32_t ownItems() const {
+    return stagesOwn() ? 0 : rows_.pairsFrom(step_.rank()) * tiling_.tiles;
+  }
   // Numbered over all sources.
   __device__ uint32_t itemAt(uint32_t place) const {
     const uint32_t number = place * gridDim.x + blockIdx.x;
@@ -219,19 +225,30 @@ class OneShotCombiner {
            rows_.offsetOf(item / step_.byTiles(), item % step_.byTiles());
   }
 
-  __device__ __forceinline__ void add(uint32_t lanes, const std::byte* from, float weight, std::byte* to,
-                                      uint32_t bytes) const {
+  enum class Into : bool { kSum, kOutput };
+
+  // The part at `offset` of the tiles that the `lanes` point to.
+  __device__ __forceinline__ void add(Into into, uint32_t lanes, const std::byte* from, float weight,
+                                      std::byte* to, uint32_t offset, uint32_t bytes) const {
     if (lanes == 0) {
       lanes = 1;
       from = rows_.zeros();
       weight = 1.0F;
     }
-    withFloats(call_.in.type, [&]<class Row>(Row) { sumRows<Row>(lanes, from, weight, to, bytes); });
+    if (rows_.quantizes()) {
+      const Fp8Part part{offset, offset + bytes, rows_.codesOffset()};
+      return withHalves(call_.in.type, [&]<class Row>(Row) {
+        into == Into::kSum ? sumRowsToFp8<Row>(lanes, from, weight, to, part)
+                           : sumRowsFromFp8<Row>(lanes, from, to, part);
+      });
+    }
+    withFloats(call_.in.type,
+               [&]<class Row>(Row) { sumRows<Row>(lanes, from + offset, weight, to + offset, bytes); });
   }
 
   __device__ __forceinline__ Sum inRing(int source, uint32_t item) const {
     return {source, rows_.firstPairOf(source) + item / step_.byTiles(), item % step_.byTiles(),
-            channel_.outbound(source, rows_.leadTo(source) + item) + tiling_.dataOffset};
+            channel_.outbound(source, rows_.leadTo(source) + item) + tiling_.scalesOffset};
   }
 
   // Only the weights that lead a ring can be in the way.
@@ -255,9 +272,10 @@ class OneShotCombiner {
     CombineRows::Slot slot = rows_.slotOf(sum.pair, laneId());
     if (offset >= rows_.bytesOf(sum.tile)) return;
     if (rows_.takesTokenWeights() && !rows_.awaitWeight(sum.source, sum.pair, laneId(), slot)) return;
+    if (!CounterWatch::await(step_, call_, slot.row)) return;
     const uint32_t lanes = rows_.termsOf(slot);
-    add(lanes, static_cast<const std::byte*>(call_.in.rows) + rows_.offsetOf(slot.row, sum.tile) + offset,
-        slot.weight, sum.to + offset, min(rows_.bytesOf(sum.tile) - offset, partBytes));
+    add(Into::kSum, lanes, static_cast<const std::byte*>(call_.in.rows) + rows_.offsetOf(slot.row, sum.tile),
+        slot.weight, sum.to, offset, min(rows_.bytesOf(sum.tile) - offset, partBytes));
   }
 
   __device__ __forceinline__ PendingSignal signalFor(uint32_t place, uint32_t end) const {
@@ -284,10 +302,10 @@ class OneShotCombiner {
     const bool isLast = route.isLast != 0;
     const uint32_t item = (isLast ? rows_.leadFrom(peer) : 0) + route.pairIndex * tiling_.tiles + tile;
     const bool isInPlace = isLast && inPlace_.areOfferedBy(peer);
-    bool staged = isLast && !isInPlace && (peer != step_.rank() || !ownSumsWait);
+    bool staged = isLast && !isInPlace && (peer != step_.rank() || !ownSumsWait || stagesOwn());
     const std::byte* from = outputOf(part.item);
     if (isInPlace) from = inPlace_.tileOf(route, tile);
-    if (staged) from = channel_.inbound(peer, item) + tiling_.dataOffset;
+    if (staged) from = channel_.inbound(peer, item) + tiling_.scalesOffset;
 
     // A sum that has come from a rank that was still in is sound, so the mask need not be read after the
     // signal.
@@ -302,7 +320,7 @@ class OneShotCombiner {
     Wire::Load load;
     load.start(step_, peer, isLast && from != nullptr ? bytes : 0);
     if (from == nullptr) from = rows_.zeros();
-    add(ballot(isLast), from + part.offset, 1.0F, outputOf(part.item) + part.offset, bytes);
+    add(Into::kOutput, ballot(isLast), from, 1.0F, outputOf(part.item), part.offset, bytes);
     load.finish();
     __syncwarp();  // every lane has stored what it loaded, so nothing that the peer writes next can change it
     if (staged && credits) channel_.post(channel_.release(peer, item), item);

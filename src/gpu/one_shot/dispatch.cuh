@@ -51,6 +51,7 @@ class Stager {
   // Each reader, first of all. Rows beyond a count in memory are staged too, and never announced.
   __device__ __forceinline__ void prefetch() {
     if (static_cast<uint32_t>(warpId()) < units()) next_ = load(warpId());
+    scaler_ = scalerOf(step_, call_);
   }
 
   // All threads, once the block has entered.
@@ -76,6 +77,11 @@ class Stager {
     for (uint32_t unit = warpId(); unit < units(); unit += kReaderWarps) {
       Vectors chunk = next_;
       if (unit + kReaderWarps < units()) next_ = load(unit + kReaderWarps);
+      if (microscales(step_, call_)) {
+        const uint32_t cell = cellOfUnit(unit);
+        recordAt(cell).writeMicroscaled(scaler_, threadIn(unit), inputFor(cell).bytes, chunk);
+        continue;
+      }
       Fp8Scale scale{};
       if (call_.in.quantize != epcclQuantizeNone) {
         scale = call_.in.type == ncclBfloat16 ? quantize<Floats<ncclBfloat16>>(unit, chunk)
@@ -131,7 +137,8 @@ class Stager {
     Vectors chunk;
 #pragma unroll
     for (int round = 0; round < kThreadVectors; ++round) {
-      const uint32_t offset = groupedOffset(threadIn(unit), round);
+      const uint32_t offset = microscales(step_, call_) ? twinnedOffset(threadIn(unit), round)
+                                                        : groupedOffset(threadIn(unit), round);
       chunk.of[round] = offset < input.bytes ? loadVector(input.data + offset, rowPolicy()) : uint4{};
     }
     return chunk;
@@ -180,6 +187,7 @@ class Stager {
   const DispatchCall& call_;
   const SinglePassRouter& router_;
   Vectors next_{};
+  Nvfp4Scaler scaler_{};
 };
 
 // Each reader that has a stage. It watches all sources at once, so that all their ports are busy, and a

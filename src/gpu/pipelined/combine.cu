@@ -4,6 +4,8 @@
 //   relays      across nodes: queue their group's sums of a token for its link (combine_relay.cuh)
 //   readers     at the source: wait for a token's partial sums, and queue them behind its biases
 //   consumers   add up any of these lists (terms.cuh), and store the sum to a cell or to the output
+//
+// With counters, senders and readers both follow many tokens at once, and take them as they become ready.
 #include "gpu/launch/instances.cuh"
 #include "gpu/pipelined/combine.cuh"
 #include "gpu/pipelined/launch.h"
@@ -26,7 +28,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     pipeline.init();
   };
   if (enterStep(step, call.plan.state, prepare) && planIsUsable(step, call.plan, true, call.out.tokens)) {
-    const Combiner combiner(channel, pipeline, call, rows, inPlace);
+    const Combiner combiner(channel, pipeline, params, rows, inPlace);
     inPlace.offer();
     static_assert(TokenWeights::kFirstWarp == kFirstProducerWarp, "it borrows their cursors");
     const TokenWeights::Outcome weights =

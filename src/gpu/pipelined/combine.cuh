@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gpu/pipelined/combine_relay.cuh"
+#include "gpu/pipelined/item_window.cuh"
 #include "gpu/rows/in_place.cuh"
 #include "gpu/step/step.cuh"
 
@@ -13,6 +14,11 @@ struct CombineParams {
   CombineCall call;
   CombineRows::Tables rows;
   InPlaceRows::Tables inPlace;
+  SharedArray<uint32_t> farCursors;  // with counters, for each sender warp
+
+  // The items that each sender then follows. Three blocks reach all of a decode batch.
+  static constexpr int kReach = 4 * kLanes;
+  EPCCL_HD static int farCursorsPerWarp(int ranks) { return PeerCursors::perWarp(max(ranks, int{kReach})); }
 
   // Last, since the stages take what is left of the arena.
   void place(const DeviceComm& comm, const CombineCall& given, SharedArena& arena) {
@@ -23,32 +29,53 @@ struct CombineParams {
     pipeline.place(step.comm, kSenderWarps, arena);
     rows.place(comm.map, call.plan, arena);
     inPlace.place(comm.map, arena);
+    if (call.in.counters != nullptr)
+      arena.place(farCursors, size_t{kSenderWarps} * farCursorsPerWarp(comm.map.ranks));
     pipeline.placeStages(tiling.tileBytes, tiling.tileBytes, 1, arena);
   }
 };
 
 class Combiner {
  public:
-  __device__ Combiner(const CombineChannel& channel, const Pipeline& pipeline, const CombineCall& call,
+  __device__ Combiner(const CombineChannel& channel, const Pipeline& pipeline, const CombineParams& params,
                       const CombineRows& rows, const InPlaceRows& inPlace)
       : step_(channel.step()),
         channel_(channel),
         pipeline_(pipeline),
-        call_(call),
-        tiling_(call.common.tiling),
+        params_(params),
+        call_(params.call),
+        tiling_(call_.common.tiling),
         rows_(rows),
         inPlace_(inPlace) {}
 
   __device__ __forceinline__ void send(Worker worker) const {
     const Half half = call_.common.half;
     const auto atOnce = [&](int source) { return rows_.stagedAtOnce(channel_.depth(source)); };
-    pipeline_.cursors(worker).drain(
+    PeerCursors cursors = pipeline_.cursors(worker);
+    if (hasCounters(step_, call_)) {
+      cursors.next =
+          &params_
+               .farCursors[(warpId() - kFirstProducerWarp) * CombineParams::farCursorsPerWarp(step_.ranks())];
+      // Nothing beyond a ring's depth can be due.
+      const uint32_t cells = step_.ranks() * max(tiling_.depth, tiling_.linkDepth);
+      cursors.reach =
+          min<int>(CombineParams::kReach, roundUp<uint32_t>(ceilDiv(cells, worker.count), kLanes));
+    }
+    CounterWatch watch(step_, call_);
+    bool lacksRows = false;
+    cursors.drain(
         step_, false, [&](int source) { return firstStaged(half, atOnce(source)); },
         [&](int source) {
           const uint32_t items = channel_.itemsFor(source, rows_.pairsFrom(source));
           return inPlace_.areReadBy(source) ? 0 : endStaged(half, atOnce(source), items);
         },
-        [&](int source, uint32_t item) { return channel_.reserve(source, rows_.leadTo(source) + item); },
+        [&](int source, uint32_t item) {
+          const bool hasRoom = channel_.reserve(source, rows_.leadTo(source) + item);
+          lacksRows = hasCounters(step_, call_) && hasRoom &&
+                      !watch.hasRows(channel_.pairOf(source, item, rows_.firstPairOf(source),
+                                                     rows_.firstPairOf(source + 1)));
+          return hasRoom && !lacksRows;
+        },
         [&](uint32_t lanes, int source, uint32_t item) {
           int32_t pair = 0;
           lanes = channel_.findPairs(lanes, source, item, rows_.firstPairOf(source),
@@ -56,7 +83,8 @@ class Combiner {
           forEachLane(lanes, [&](int lane) {
             stage(fromLane(source, lane), fromLane(item, lane), fromLane(pair, lane));
           });
-        });
+        },
+        [&](int source) { return lacksRows ? step_.rank() : source; });
   }
 
   __device__ __forceinline__ void read(Readers readers, bool hasHeaders) const {
@@ -65,13 +93,19 @@ class Combiner {
     if (pipeline_.isRelay(readers)) return CombineRelay(channel_, pipeline_, rows_).run(worker);
     const uint32_t items = step_.state().plan.tokens * tiling_.tiles;
     RowCounts counts;
-    for (uint32_t item = worker.index; item < items; item += worker.count) {
-      if (!collect(item / step_.byTiles(), item % step_.byTiles(), counts)) break;
+    ItemWindow window(worker, items);
+    for (uint32_t item = worker.index;; item += worker.count) {
+      if (hasCounters(step_, call_))
+        item = window.next(step_, [&](uint32_t which) { return awaitedSender(which); });
+      if (item >= items || !collect(item / step_.byTiles(), item % step_.byTiles(), counts)) break;
     }
     channel_.publish(counts);
   }
 
   __device__ __forceinline__ void consume() const {
+    if (rows_.quantizes())
+      return withHalves(call_.in.type,
+                        [&]<class Row>(Row) { addFp8Terms<Row>(pipeline_, rows_.codesOffset()); });
     withFloats(call_.in.type, [&]<class Row>(Row) {
       pipeline_.withConsumers([&](Team team) { addTerms<Row>(pipeline_, team); });
     });
@@ -84,7 +118,7 @@ class Combiner {
     if (pair >= static_cast<uint32_t>(call_.plan.maxRecvTokens) || laneId() != 0) return;
     prefetchLine(call_.plan.recvRows + pair * topk());
     if (rows_.hasFlag(EPCCL_WEIGHTED)) prefetchLine(call_.plan.recvWeights + pair * topk());
-    if (rows_.carriesGrads() && call_.plan.layout == epcclRankMajor &&
+    if (rows_.carriesGrads() && call_.plan.layout == epcclRankMajor && !hasCounters(step_, call_) &&
         pair < static_cast<uint32_t>(step_.state().plan.keptTokens))
       prefetchLine(call_.in.weightGrads + pair * topk());
   }
@@ -106,7 +140,7 @@ class Combiner {
     const auto* rows = static_cast<const std::byte*>(call_.in.rows);
     std::byte* record = channel_.outbound(source, ringItem);
     prefetchFor(pair + kPrefetchDistance);
-    Terms terms;
+    Terms terms(rows_.sumBytesOf(tile));
     bool hasRow = false;
     bool hasWeights = true;
     float rowWeight = weightsRow ? -0.0F : 1.0F;
@@ -129,8 +163,27 @@ class Combiner {
     });
     if (!hasWeights) return;
     if (hasRow) terms.add(kFirstSlotRound, laneId() == 0, {rows + rows_.offsetOf(pair, tile), rowWeight});
-    terms.pushForRing(pipeline_, blankJob(0, rows_.bytesOf(tile), rows_.zeros(), record + tiling_.dataOffset),
+    terms.pushForRing(pipeline_,
+                      blankJob(0, rows_.bytesOf(tile), rows_.zeros(), record + tiling_.scalesOffset),
                       channel_.commit(source, ringItem));
+  }
+
+  __device__ SlotRoute routeOf(uint32_t token, int slot) const {
+    return slot < topk() ? call_.plan.routes[token * topk() + slot] : SlotRoute{kUnrouted, 0, 0, 0};
+  }
+
+  // The whole warp: a rank whose sum collect() would have to wait for, or -1.
+  __device__ __forceinline__ int awaitedSender(uint32_t item) const {
+    const uint32_t token = item / step_.byTiles();
+    int awaited = -1;
+    step_.forEachRound(topk(), [&](int /*round*/, int slot) {
+      const CombineChannel::Sum sum = channel_.sumOf(routeOf(token, slot), token, slot, false);
+      if (sum.isLast && !inPlace_.areOfferedBy(sum.sender) &&
+          !channel_.poll(sum.sender, firstItemOf(sum) + item % step_.byTiles()) &&
+          !isEvicted(step_, sum.sender))
+        awaited = sum.sender;
+    });
+    return __reduce_max_sync(kAllLanes, awaited);
   }
 
   // Queues the final sum for one tile of one of our tokens.
@@ -140,7 +193,7 @@ class Combiner {
     const uint64_t offset = rows_.offsetOf(token, tile);
     const Job blank = blankJob(kJobReads, rows_.bytesOf(tile), rows_.zeros(),
                                static_cast<std::byte*>(call_.out.rows) + offset);
-    Terms terms;
+    Terms terms(rows_.sumBytesOf(tile));
     const auto* bias =
         static_cast<const std::byte*>(laneId() == 0 ? call_.out.biases[0] : call_.out.biases[1]);
     const bool addsBias = laneId() < 2 && bias != nullptr;
@@ -149,8 +202,7 @@ class Combiner {
     CombineChannel::Sum sums[kSlotRounds] = {};
     bool arrived = true;
     step_.forEachRound(topk(), [&](int round, int slot) {
-      const SlotRoute route =
-          slot < topk() ? call_.plan.routes[token * topk() + slot] : SlotRoute{kUnrouted, 0, 0, 0};
+      const SlotRoute route = routeOf(token, slot);
       const CombineChannel::Sum sum = sums[round] = channel_.sumOf(route, token, slot, rows_.carriesGrads());
       const uint32_t item = firstItemOf(sum) + tile;
       const bool staged = sum.isLast && !inPlace_.areOfferedBy(sum.sender);
@@ -159,7 +211,7 @@ class Combiner {
       Terms::Term term{nullptr};
       const bool hasTerm = sum.isLast && !channel_.goesWithout(sum.sender);
       if (hasTerm && staged) {
-        term = {channel_.inbound(sum.sender, item) + tiling_.dataOffset, 1.0F,
+        term = {channel_.inbound(sum.sender, item) + tiling_.scalesOffset, 1.0F,
                 channel_.release(sum.sender, item), item};
       } else if (hasTerm) {
         term.from = inPlace_.tileOf(route, tile);
@@ -192,6 +244,7 @@ class Combiner {
   const StepContext& step_;
   const CombineChannel& channel_;
   const Pipeline& pipeline_;
+  const CombineParams& params_;
   const CombineCall& call_;
   const Tiling& tiling_;
   const CombineRows& rows_;

@@ -36,10 +36,10 @@ class CombineRelay {
   // Queues the sum of our group's sums for one of the items of `source`.
   __device__ __forceinline__ void sumGroup(int source, uint32_t item) const {
     const uint32_t tile = item % step_.byTiles();
-    const uint32_t dataOffset = step_.tiling().dataOffset;
+    const uint32_t sumOffset = step_.tiling().scalesOffset;
     const bool hasGrads = rows_.carriesGrads() && tile == 0;
     std::byte* record = links_.outbound(source, item);
-    Terms terms;
+    Terms terms(rows_.sumBytesOf(tile));
     uint32_t grads[kSlotRounds] = {};  // one member has a slot's, and the others +0
 #pragma unroll
     for (int round = 0; round < Terms::kRounds; ++round) {
@@ -50,7 +50,7 @@ class CombineRelay {
       const std::byte* theirs = rings_.inbound(peer, source, item);
       const SignalAddress credit = rings_.release(peer, source, item);
       if (exists && !hasTerm) channel_.post(credit, item);
-      terms.add(round, hasTerm, {theirs + dataOffset, 1.0F, credit, item});
+      terms.add(round, hasTerm, {theirs + sumOffset, 1.0F, credit, item});
       if (!hasGrads) continue;
       forEachLane(ballot(hasTerm), [&](int lane) {
         const auto* prefix = reinterpret_cast<const uint32_t*>(fromLane(theirs, lane));
@@ -62,7 +62,7 @@ class CombineRelay {
     step_.forEachRound(rows_.topk(), [&](int round, int slot) {
       if (hasGrads && slot < rows_.topk()) reinterpret_cast<uint32_t*>(record)[slot] = grads[round];
     });
-    terms.pushForRing(pipeline_, blankJob(0, rows_.bytesOf(tile), rows_.zeros(), record + dataOffset),
+    terms.pushForRing(pipeline_, blankJob(0, rows_.bytesOf(tile), rows_.zeros(), record + sumOffset),
                       links_.commit(source, item));
   }
 

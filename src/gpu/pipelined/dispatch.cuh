@@ -19,7 +19,8 @@ struct DispatchParams {
   SharedArray<float> warpMaxima;  // for the Quantizer
 
   // Last, since the stages take what is left of the arena. Gives the shared memory that a block needs.
-  uint32_t place(const DeviceComm& comm, const DispatchCall& given, int blocks, SharedArena& arena) {
+  uint32_t place(const DeviceComm& comm, const DispatchCall& given, int blocks, SharedArena& arena,
+                 bool needsEqualStages = false) {
     constexpr int kSenderWarps = 4;
     const Tiling& tiling = given.common.tiling;
     call = given;
@@ -31,9 +32,12 @@ struct DispatchParams {
     layout.place(comm.map, call.plan, arena);
     // A row's tiles may be pinned to one consumer, which takes a single queue. A tile has a signal for each
     // of its slots, or at a relay for each member of the group.
-    pipeline.placeStages(tiling.tiles > 1 ? kMaxTileBytes : tiling.tileBytes,
-                         max(tiling.tileBytes, tiling.recordBytes), max(call.plan.topk, step.comm.groupRanks),
-                         arena);
+    const int signals = max(call.plan.topk, step.comm.groupRanks);
+    const uint32_t loadedBytes = max(tiling.tileBytes, tiling.recordBytes);
+    const bool isSlowToFill = isMicroscaled(call.in.quantize) && tiling.tileBytes > kMaxTileBytes / 2;
+    if (needsEqualStages || !isSlowToFill ||
+        !pipeline.placeStagesByKind(loadedBytes, tiling.recordBytes, signals, arena))
+      pipeline.placeStages(tiling.tiles > 1 ? kMaxTileBytes : tiling.tileBytes, loadedBytes, signals, arena);
     return max(arena.used(), whileRouting);
   }
 };
@@ -84,11 +88,14 @@ class Dispatcher {
   __device__ __forceinline__ void consume() const {
     Quantizer<Floats<ncclBfloat16>> fromBfloat16(step_, pipeline_, call_, params_.warpMaxima.get());
     Quantizer<Floats<ncclFloat16>> fromFloat16(step_, pipeline_, call_, params_.warpMaxima.get());
+    const Nvfp4Scaler scaler = scalerOf(step_, call_);
     pipeline_.serve([&](const Job& job, const std::byte* stage) {
       if ((job.flags & kJobReads) != 0) {
         if (warpId() == job.consumer) delivery_.deliver(job.source, job.item, stage);
       } else if (call_.in.quantize == epcclQuantizeNone || DispatchRelay::owns(channel_, job)) {
         pipeline_.copy(job, stage);
+      } else if (microscales(step_, call_)) {
+        microscale(step_, pipeline_, call_, scaler, job, stage);
       } else if (call_.in.type == ncclBfloat16) {
         fromBfloat16(job, stage);
       } else {

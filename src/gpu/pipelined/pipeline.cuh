@@ -8,7 +8,9 @@
 // moves data ever stalls on a link's round trip or on a fence.
 //
 // A job takes its consumers about as long however short its tile. So where half or a quarter of them can hold
-// a tile, they split into two or four queues, which the producers fill in turn.
+// a tile, they split into two or four queues, which the producers fill in turn. They also split where
+// filling a cell takes so long that the jobs which read would lose their time behind it: each kind then has a
+// queue of its own.
 #pragma once
 
 #include <algorithm>
@@ -83,6 +85,7 @@ class Pipeline {
     SharedArray<std::byte> stages;
     Divisor signalsPerCommit;
     uint32_t stageBytes;
+    uint32_t readingStageBytes;  // of the second queue, if it has the jobs that read; else 0
     uint32_t queues;
     uint32_t queueWarps;  // consumers of each
     Divisor queueStages;
@@ -107,6 +110,25 @@ class Pipeline {
           std::clamp(min(kMaxTileBytes / max(tileBytes, 1U), count / kFewestStages), 1U, kMaxQueues));
       queueWarps = kConsumerWarps / queues;
       queueStages = Divisor(count / queues);
+    }
+
+    // In its place, for a queue of each kind, if there is room. Only kernels with kMicroscaling can do so,
+    // and their consumers must take a tile in several rounds.
+    bool placeStagesByKind(uint32_t fillingBytes, uint32_t readingBytes, int signalsPerTile,
+                           SharedArena& arena) {
+      constexpr uint32_t kFewestPairs = 3;
+      SharedArena tried = arena;
+      tried.place(signals, size_t{kCommits} * signalsPerTile);
+      if (tried.room(1) < kFewestPairs * (fillingBytes + readingBytes) + SharedArena::kStageAlignment)
+        return false;
+      arena = tried;
+      signalsPerCommit = Divisor(signalsPerTile);
+      stageBytes = fillingBytes;
+      readingStageBytes = readingBytes;
+      queues = 2;
+      queueWarps = kConsumerWarps / queues;
+      queueStages = Divisor(arena.placeStages(stages, fillingBytes + readingBytes, kMaxStages / queues));
+      return true;
     }
 
     uint32_t stagesInAll() const { return queues * queueStages.value(); }
@@ -173,10 +195,7 @@ class Pipeline {
   }
 
   // Consecutive places in one queue.
-  __device__ __forceinline__ Place reserve(uint32_t jobs) const {
-    const uint32_t queue = ++turn_ & (params_.queues - 1);
-    return {queue, take(state().jobsReserved[queue], jobs)};
-  }
+  __device__ __forceinline__ Place reserve(uint32_t jobs) const { return reserveIn(nextQueue(), jobs); }
 
   // Queues the jobs of these lanes in lane order, from place `first` on, each as soon as its stage is free.
   __device__ __forceinline__ void push(Place first, uint32_t lanes, Job job) const {
@@ -212,7 +231,9 @@ class Pipeline {
   }
 
   __device__ __forceinline__ void push(uint32_t lanes, const Job& job) const {
-    push(reserve(__popc(lanes)), lanes, job);
+    const uint32_t queue =
+        splitsByKind() && (job.flags & kJobStop) == 0 ? job.flags & kJobReads : nextQueue();
+    push(reserveIn(queue, __popc(lanes)), lanes, job);
   }
 
   // All threads, after the __syncthreads() that follows init(). Senders run `send(worker)` and
@@ -258,7 +279,11 @@ class Pipeline {
     }
   }
 
-  __device__ std::byte* stageOf(uint32_t stage) const { return &params_.stages[stage * params_.stageBytes]; }
+  __device__ std::byte* stageOf(uint32_t stage) const {
+    const uint32_t reading =
+        splitsByKind() ? max(stage, params_.queueStages.value()) - params_.queueStages.value() : 0;
+    return &params_.stages[(stage - reading) * params_.stageBytes + reading * params_.readingStageBytes];
+  }
 
   // A consumer's queue, and the threads that serve it.
   __device__ uint32_t ownQueue() const { return warpId() * params_.queues / kConsumerWarps; }
@@ -303,20 +328,25 @@ class Pipeline {
     return vectors;
   }
 
-  // Cells are padded, so the last vector for one is always stored whole.
   __device__ __forceinline__ void store(Team team, const Job& job, const Vectors& vectors) const {
+    store(job, vectors, [&](int round) { return offsetOf(team, round); });
+  }
+
+  // Of vectors that lie at `placeOf(round)`. Cells are padded, so the last vector for one is always stored
+  // whole.
+  template <class PlaceOf>
+  __device__ __forceinline__ void store(const Job& job, const Vectors& vectors, PlaceOf placeOf) const {
     const bool toRing = (job.flags & kJobReads) == 0;
     if (!step_.has(kUnaligned) || toRing || isVectorAligned(job.to, job.bytes)) [[likely]] {
       const uint64_t policy = toRing ? ringPolicy() : rowPolicy();
 #pragma unroll
       for (int round = 0; round < kThreadVectors; ++round) {
-        if (offsetOf(team, round) < job.bytes)
-          storeVector(job.to + offsetOf(team, round), vectors.of[round], policy);
+        if (placeOf(round) < job.bytes) storeVector(job.to + placeOf(round), vectors.of[round], policy);
       }
     } else {
 #pragma unroll
       for (int round = 0; round < kThreadVectors; ++round) {
-        const uint32_t offset = offsetOf(team, round);
+        const uint32_t offset = placeOf(round);
         if (offset < job.bytes) storeOdd(job.to + offset, job.bytes - offset, vectors.of[round]);
       }
     }
@@ -328,6 +358,12 @@ class Pipeline {
 
  private:
   static constexpr uint32_t kStop = SignalAddress::kNobody - 1;  // ends the signal warp
+
+  __device__ bool splitsByKind() const { return step_.has(kMicroscaling) && params_.readingStageBytes != 0; }
+  __device__ uint32_t nextQueue() const { return ++turn_ & (params_.queues - 1); }
+  __device__ __forceinline__ Place reserveIn(uint32_t queue, uint32_t jobs) const {
+    return {queue, take(state().jobsReserved[queue], jobs)};
+  }
 
   __device__ int relayWarps() const { return channel_.hasRelays() ? kRelayWarps : 0; }
   __device__ PipelineState& state() const { return params_.state[0]; }

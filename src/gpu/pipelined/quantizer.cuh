@@ -1,4 +1,4 @@
-// The consumers' job when dispatch quantises: a tile of BF16 or FP16 becomes FP8 and scales in its record.
+// The consumers' job when dispatch quantises: a tile of BF16 or FP16 becomes codes and scales in its record.
 #pragma once
 
 #include "gpu/pipelined/pipeline.cuh"
@@ -6,6 +6,24 @@
 
 namespace epccl::gpu {
 
+// All consumers, for MXFP8 and NVFP4. `job.to` is the record's data.
+__device__ __forceinline__ void microscale(const StepContext& step, const Pipeline& pipeline,
+                                           const DispatchCall& call, const Nvfp4Scaler& scaler,
+                                           const Job& job, const std::byte* stage) {
+  const Team team = pipeline.consumers();
+#pragma unroll 1
+  for (uint32_t thread = team.thread; twinnedOffset(thread - laneId(), 0) < job.bytes;
+       thread += team.threads) {
+    Vectors vectors;
+#pragma unroll
+    for (int round = 0; round < kThreadVectors; ++round)
+      vectors.of[round] = pipeline.vectorAt(job, stage, twinnedOffset(thread, round));
+    RecordWriter(step, call, job.to - step.tiling().dataOffset)
+        .writeMicroscaled(scaler, thread, job.bytes, vectors);
+  }
+}
+
+// For the other formats.
 template <class Row>
 class Quantizer {
  public:

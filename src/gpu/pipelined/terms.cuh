@@ -2,7 +2,7 @@
 // registers.
 #pragma once
 
-#include "gpu/device/floats.cuh"
+#include "gpu/device/fp8.cuh"
 #include "gpu/pipelined/pipeline.cuh"
 
 namespace epccl::gpu {
@@ -30,6 +30,9 @@ class Terms {
   static constexpr int kRounds = 1 + kSlotRounds;
   static_assert(kMaxGroupRanks <= kRounds * kLanes);
 
+  // A term that lies in a ring has `ringBytes`, which differ from the tile's if sums are quantised.
+  __device__ explicit Terms(uint32_t ringBytes) : ringBytes_(ringBytes) {}
+
   // The whole warp.
   __device__ __forceinline__ void add(int round, bool counts, Term term) {
     lanes_[round] = ballot(counts);
@@ -53,7 +56,10 @@ class Terms {
       job.weight = term.weight;
       job.credit = term.credit;
       job.item = term.item;
-      if (term.credit.exists()) job.flags |= kJobCredits;
+      if (term.credit.exists()) {
+        job.flags |= kJobCredits;
+        job.bytes = ringBytes_;
+      }
       left -= __popc(lanes_[round]);
       if (left == 0 && laneId() == lastLane(lanes_[round])) job.flags |= lastFlags;
       pipeline.push(place, lanes_[round], job);
@@ -70,6 +76,7 @@ class Terms {
  private:
   Term terms_[kRounds] = {};
   uint32_t lanes_[kRounds] = {};
+  uint32_t ringBytes_;
 };
 
 // All consumers.
@@ -90,6 +97,56 @@ __device__ __forceinline__ void addTerms(const Pipeline& pipeline, Team team) {
       sum.clear();
     }
     pipeline.store(team, job, vectors);
+  });
+}
+
+// The same where sums are quantised. What lies in a ring is then a tile's scales, and `codesOffset` behind
+// them its FP8. A thread's vectors are all under one scale.
+template <class Row>
+__device__ __forceinline__ void addFp8Terms(const Pipeline& pipeline, uint32_t codesOffset) {
+  const uint32_t thread = pipeline.consumers().thread;
+  const uint32_t group = thread / kGroupThreads;
+  const auto offsetOf = [&](int round) { return groupedOffset(thread, round); };
+  const auto codesOf = [&](int round) { return codesOffset + offsetOf(round) / kQuantizeInputBytes; };
+  Accumulator<Row, kThreadVectors> sum;
+  bool isFirst = true;
+  pipeline.serve([&](Job job, const std::byte* stage) {
+    const bool isLast = (job.flags & kJobLast) != 0;
+    const bool isQuantized = (job.flags & kJobCredits) != 0;
+    const bool isOwnSum = isFirst && isLast && !isQuantized && job.weight == 1.0F;
+    Vectors vectors;
+    if (isQuantized) {
+      job.bytes = (job.bytes - codesOffset) * kQuantizeInputBytes;
+      const float scale =
+          group * kGroupBytes < job.bytes ? reinterpret_cast<const float*>(stage)[group] : 0.0F;
+#pragma unroll
+      for (int round = 0; round < kThreadVectors; ++round) {
+        const uint2 codes =
+            offsetOf(round) < job.bytes ? *reinterpret_cast<const uint2*>(stage + codesOf(round)) : uint2{};
+        sum.add(round, scale, fromFp8<Row>(codes));
+      }
+    } else {
+#pragma unroll
+      for (int round = 0; round < kThreadVectors; ++round)
+        vectors.of[round] = pipeline.vectorAt(job, stage, offsetOf(round));
+      if (!isOwnSum) sum.add(job.weight, vectors.of);
+    }
+    isFirst = isLast;
+    if (!isLast) return;
+    if (!isOwnSum) {
+#pragma unroll
+      for (int round = 0; round < kThreadVectors; ++round) vectors.of[round] = sum.rounded(round);
+      sum.clear();
+    }
+    if ((job.flags & kJobReads) != 0) return pipeline.store(job, vectors, offsetOf);
+    const Fp8Scale scale = quantizeToFp8<Row, kThreadVectors>(
+        epcclScaleFloat32, [&](int round) { return vectors.of[round]; },
+        [](float largest) { return largestOfGroup(largest); },
+        [&](int round, uint2 codes) {
+          if (offsetOf(round) < job.bytes) *reinterpret_cast<uint2*>(job.to + codesOf(round)) = codes;
+        });
+    if (thread % kGroupThreads == 0 && group * kGroupBytes < job.bytes)
+      reinterpret_cast<float*>(job.to)[group] = scale.scale;
   });
 }
 

@@ -8,7 +8,11 @@
 // would show, in a very small batch or in the first half of a split call, they push their rows as they are.
 // The token's rank then adds and rounds each rank's as that rank would have, which gives the same bits.
 //
+// With counters a call comes here in halves, split or not. The first half pushes each sum as soon as its rows
+// are written. The weights' trip hides behind that wait.
+//
 // If some rank has not pushed, or not alike, all go on as a one-shot combine does.
+#include "gpu/device/tma.cuh"
 #include "gpu/launch/instances.cuh"
 #include "gpu/one_shot/combine.cuh"
 #include "gpu/push/agreement.cuh"
@@ -22,6 +26,10 @@ namespace {
 
 // Up to this batch, the further rows cost a link less time than the weights' trip would.
 constexpr uint32_t kMaxUnsummedTokens = 8;
+
+// With counters there are few blocks, and a turn starts with polls. So it takes a run of up to this many
+// strips.
+constexpr uint32_t kMaxRunStrips = 3;
 
 // What we hold of one source's tokens.
 struct alignas(16) Held {
@@ -43,6 +51,7 @@ struct CombineParams {
   InboxCells cells;
   Divisor strips;
   Divisor rounds;        // of a row
+  Divisor runs;          // of a row, with counters
   uint32_t likelySlots;  // that we hold, if all ranks have a batch like ours
   bool alsoStages;
   SharedArray<Choice> choice;
@@ -71,7 +80,8 @@ class Pusher {
     });
     mostRows = __reduce_max_sync(kAllLanes, mostRows);
     const bool pushesRows =
-        rows_.takesTokenWeights() && plan.pushedTokens != 0 && mostRows <= params_.cells.count &&
+        rows_.takesTokenWeights() && !hasCounters(step_, call_) && plan.pushedTokens != 0 &&
+        mostRows <= params_.cells.count &&
         (call_.common.half != Half::kWhole || plan.pushedTokens - 1 <= kMaxUnsummedTokens);
     const bool pushes = holdsRouting(plan, call_.plan, true) && plan.tokens <= call_.out.tokens &&
                         mostPairs <= params_.cells.count;
@@ -142,20 +152,83 @@ class Pusher {
         const bool isOneRow = call_.plan.layout == epcclRankMajor && !rows_.weightsPairs() && lanes != 0;
         strip = isOneRow ? copy(pair, turn.strip) : sum(lanes, slot, turn.strip);
       }
-      InboxCell::at(step_, params_.cells, turn.peer, turn.cell)
-          .push(turn.peer, {turn.strip}, tagged(strip, tagOf(step_.number())));
+      pushStrip(turn, turn.strip, strip);
+    }
+  }
+
+  // All threads, in a first half with counters. It waits for no peer: if any weights have not come by the
+  // time that the rows are written, the second half pushes all sums again.
+  //
+  // A Turn's `strip` is here a run. Each lane watches up to 32 of the warp's turns, with a bit for each.
+  __device__ __forceinline__ void pushAsWritten(int warp, Choice choice) const {
+    const Worker worker = Worker::of(warp, kBlockWarps);
+    const uint32_t turns = choice.turns / params_.strips * params_.runs.value();
+    const uint32_t stride = kLanes * worker.count;
+    CounterWatch watch(step_, call_);
+#pragma unroll 1
+    for (uint32_t start = worker.index; start < turns; start += 32 * stride) {
+      const uint32_t first = start + laneId() * worker.count;
+      const uint32_t count = first < turns ? min(ceilDiv(turns - first, stride), 32U) : 0;
+      auto pending = static_cast<uint32_t>((uint64_t{1} << count) - 1);
+      for (SpinTimeout timeout;;) {
+        bool lacksRows = false;
+#pragma unroll 1
+        for (uint32_t bits = __reduce_or_sync(kAllLanes, pending); bits != 0; bits &= bits - 1) {
+          const uint32_t bit = bits & -bits;
+          const uint32_t number = first + firstLane(bit) * stride;
+          const Turn turn = Turn::at(step_, number, params_.runs);
+          const Held held = params_.held[turn.peer];
+          if (turn.cell >= held.pairs) pending &= ~bit;
+          const bool isDue = (pending & bit) != 0 && watch.hasRows(held.firstPair + turn.cell);
+          lacksRows |= (pending & bit) != 0 && !isDue;
+          __syncwarp();  // what one lane acquired now holds for all
+          forEachLane(ballot(isDue), [&](int lane) {
+            if (!pushRun(Turn::at(step_, fromLane(number, lane), params_.runs))) return;
+            if (laneId() == lane) pending &= ~bit;
+            timeout.renew();
+          });
+        }
+        const uint32_t late = ballot(lacksRows);
+        if (late == 0) break;
+        if (timeout.runsOut(step_, late, step_.rank())) return;
+      }
+      if (pending != 0) storeRelaxed(&call_.plan.state->unpushedStep, step_.number());
     }
   }
 
  private:
-  __device__ __forceinline__ Wait awaitWeight(Turn turn, CombineRows::Slot& slot) const {
+  __device__ __forceinline__ void pushStrip(Turn turn, uint32_t index, const Strip<>& strip) const {
+    InboxCell::at(step_, params_.cells, turn.peer, turn.cell)
+        .push(turn.peer, {index}, tagged(strip, tagOf(step_.number())));
+  }
+
+  // False if its weights have not come.
+  __device__ __forceinline__ bool pushRun(Turn turn) const {
+    CombineRows::Slot slot = rows_.slotOf(params_.held[turn.peer].firstPair + turn.cell, laneId());
+    const uint32_t first = turn.strip * params_.cells.strips / params_.runs;
+    const uint32_t end = (turn.strip + 1) * params_.cells.strips / params_.runs;
+    // A warp's own loads are too few to wait for memory once for each strip.
+    if (step_.usesTma() && slot.row >= 0) {
+      tmaPrefetch(rowAt(slot.row) + first * kStripBytes,
+                  min(end * kStripBytes, params_.cells.rowBytes) - first * kStripBytes, rowPolicy());
+    }
+    if (rows_.takesTokenWeights() && ballot(!peekWeight(turn, slot)) != 0) return false;
+    const uint32_t lanes = rows_.termsOf(slot);
+#pragma unroll 1
+    for (uint32_t index = first; index < end; ++index) pushStrip(turn, index, sum(lanes, slot, index));
+    return true;
+  }
+
+  __device__ __forceinline__ bool peekWeight(Turn turn, CombineRows::Slot& slot) const {
     const InboxCell weights = InboxCell::from(step_, params_.cells, turn.peer, turn.cell);
     const uint32_t tag = tagOf(step_.number());
-    return awaitPushed(step_, turn.peer, [&] {
-      const uint2 word = slot.row >= 0 ? weights.peekExtraWord(laneId()) : make_uint2(0, tag);
-      slot.weight = __uint_as_float(word.x);
-      return hasTag(word.y, tag);
-    });
+    const uint2 word = slot.row >= 0 ? weights.peekExtraWord(laneId()) : make_uint2(0, tag);
+    slot.weight = __uint_as_float(word.x);
+    return hasTag(word.y, tag);
+  }
+
+  __device__ __forceinline__ Wait awaitWeight(Turn turn, CombineRows::Slot& slot) const {
+    return awaitPushed(step_, turn.peer, [&] { return peekWeight(turn, slot); });
   }
 
   __device__ const std::byte* rowAt(int32_t row) const {
@@ -377,7 +450,10 @@ __device__ __forceinline__ bool combine(StepContext& step, const CombineParams& 
   const Choice choice = params.choice[0];
   const HeaderWords words(step, params.words, false);
   const bool pushes = choice.pushed != Pushed::kNothing;
-  const bool needsWeights = choice.pushed == Pushed::kSums && rows.takesTokenWeights();
+  // A first half with counters has mostly had them already.
+  const bool hadWeights =
+      hasCounters(step, call) && half == Half::kSecond && step.state().plan.unpushedStep != step.number();
+  const bool needsWeights = choice.pushed == Pushed::kSums && rows.takesTokenWeights() && !hadWeights;
   if (pushes && half != Half::kSecond) {
     if (blockIdx.x == 0) {
       words.post([&](int peer, int field) {
@@ -388,6 +464,11 @@ __device__ __forceinline__ bool combine(StepContext& step, const CombineParams& 
       if (threadIdx.x == 0 && half == Half::kFirst) call.plan.state->splitStep = step.number();
     }
     if (needsWeights) pusher.pushWeights();
+    if (hasCounters(step, call)) {
+      pusher.pushAsWritten(warp, choice);
+      __syncthreads();  // a block that leaves lets the next kernel take SMs, which the rows' writer may need
+      return false;
+    }
   }
   // The work goes ahead while the headers are checked, and is done again if they first need an Agreement.
   Outcome outcome = Outcome::kAllPushed;
@@ -423,7 +504,7 @@ __device__ __forceinline__ bool combine(StepContext& step, const CombineParams& 
 template <Traits kTraits>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     pushCombine(const __grid_constant__ CombineParams params) {
-  static_assert((kTraits & (kNetwork | kUnaligned | kRowOptions)) == 0, "it has none of these");
+  static_assert((kTraits & (kNetwork | kUnaligned | kRowOptions | kFp8Sums)) == 0, "it has none of these");
   pinSharedMemory();
   gridDependencyWait();
   StepContext step(params.staged.step, params.staged.call.common, kTraits);
@@ -453,6 +534,7 @@ void launchPush(KernelId kernel, const DeviceComm& comm, const CombineCall& call
       .cells = cells,
       .strips = Divisor(cells.strips),
       .rounds = Divisor(ceilDiv(cells.rowBytes, kRoundBytes)),
+      .runs = Divisor(ceilDiv(cells.strips, kMaxRunStrips)),
       .likelySlots = static_cast<uint32_t>(
           call.plan.topk *
           std::min<int64_t>(

@@ -47,6 +47,11 @@ struct PushedSlot {
   }
 };
 
+// Of a strip. NVFP4 has more than a warp has lanes, and a wait of their own would be another trip to the L2.
+__device__ __forceinline__ uint32_t scaleWordsAtOnce(const StepContext& step) {
+  return step.has(kMicroscaling) ? 2 * kLanes : kLanes;
+}
+
 // A unit is a strip of one of the block's tokens.
 class Pusher {
  public:
@@ -94,16 +99,23 @@ class Pusher {
     const TaggedStrip<> strip = tagged(output.strip, tagOf(step_.number()));
     const ScaleWords& scales = params_.scaleWords;
     const uint32_t scale = scales.indexOf(place.strip, laneId());
+    const uint32_t laterScale = scales.indexOf(place.strip, kLanes + laneId());
+    uint32_t laterScaleWord = output.laterScaleWord;
+    if (step_.has(kMicroscaling) && step_.has(kRareFormats) && call_.in.quantize == epcclQuantizeNone &&
+        scales.perStrip > kLanes)
+      laterScaleWord = encoder_.givenScaleWord(token, laterScale);
     const bool fits = static_cast<uint32_t>(route.pairIndex) < params_.cells.count;
     forEachLane(ballot(hasSlot && route.isLast != 0 && fits), [&](int lane) {
       const int peer = rankOf(fromLane(route.target, lane));
       const InboxCell cell = InboxCell::at(step_, params_.cells, peer, fromLane(route.pairIndex, lane));
       cell.pushExtraPacket(laneId(), slot, hasSlot && place.strip == 0);
       cell.pushExtraWord(scale, output.scaleWord, scale != ScaleWords::kNone);
+      if (step_.has(kMicroscaling))
+        cell.pushExtraWord(laterScale, laterScaleWord, laterScale != ScaleWords::kNone);
       cell.push(peer, place, strip);
 #pragma unroll 1
-      for (uint32_t nth = kLanes + laneId(); step_.has(kRareFormats) && nth < scales.perStrip;
-           nth += kLanes) {
+      for (uint32_t nth = scaleWordsAtOnce(step_) + laneId();
+           step_.has(kRareFormats) && nth < scales.perStrip; nth += kLanes) {
         const uint32_t more = scales.indexOf(place.strip, nth);
         if (more != ScaleWords::kNone) cell.pushExtraWord(more, encoder_.givenScaleWord(token, more));
       }
@@ -195,15 +207,21 @@ class Receiver {
     const uint32_t tag = tagOf(step_.number());
     const bool hasSlot = laneId() < call_.plan.topk;
     const uint32_t scale = params_.scaleWords.indexOf(turn.strip, laneId());
+    const uint32_t laterScale = step_.has(kMicroscaling)
+                                    ? params_.scaleWords.indexOf(turn.strip, kLanes + laneId())
+                                    : ScaleWords::kNone;
     const StripReader<> reader(step_, params_.cells, place);
     TaggedStrip<> found;
     uint4 slot;
     uint2 scaleWord;
+    uint2 laterScaleWord;
     const Wait wait = awaitPushed(step_, turn.peer, [&] {
       slot = cell.peekExtraPacket(hasSlot ? laneId() : 0);
       scaleWord = scale != ScaleWords::kNone ? cell.peekExtraWord(scale) : make_uint2(0, tag);
+      laterScaleWord = laterScale != ScaleWords::kNone ? cell.peekExtraWord(laterScale) : make_uint2(0, tag);
       found = reader.peek(cell.offsets());
-      return found.hasCome(tag) && hasTag(slot.w, tag) && hasTag(scaleWord.y, tag);
+      return found.hasCome(tag) && hasTag(slot.w, tag) && hasTag(scaleWord.y, tag) &&
+             hasTag(laterScaleWord.y, tag);
     });
     if (wait != Wait::kCame) return wait;
 
@@ -213,7 +231,7 @@ class Receiver {
     const int32_t slotRow = isOurs ? layout_.rowOf(turn.peer, pair, mine.slot) : kDropped;
     const int32_t row = layout_.isRankMajor() ? layout_.pairRow(pair) : slotRow;
     const uint32_t writers = ballot(row >= 0 && (!layout_.isRankMajor() || laneId() == 0));
-    const int64_t firstScale = layout_.firstScaleOf(row, localExpertOf(mine.slot.target));
+    const int64_t firstScale = scaleLayoutOf(step_, call_).firstOf(row, localExpertOf(mine.slot.target));
     const Strip<> strip = reader.untagged(found);
     forEachLane(writers, [&](int lane) {
       std::byte* to = static_cast<std::byte*>(call_.out.rows) +
@@ -223,7 +241,9 @@ class Receiver {
         const uint32_t offset = place.offsetOf(round);
         if (offset < params_.cells.rowBytes) storeVector(to + offset, strip.of[round], rowPolicy());
       }
-      storeScaleWord(fromLane(firstScale, lane), scale, scaleWord.x);
+      const int64_t theirFirst = fromLane(firstScale, lane);
+      storeScaleWord(theirFirst, scale, scaleWord.x);
+      storeScaleWord(theirFirst, laterScale, laterScaleWord.x);
     });
     // The last strip is the shortest.
     if (hasSlot && turn.strip == params_.cells.strips - 1) {
@@ -234,12 +254,12 @@ class Receiver {
     return deliverMoreScales(turn, cell, writers, firstScale);
   }
 
-  // For a strip with more scale words than a warp has lanes.
+  // For a strip with more than scaleWordsAtOnce().
   __device__ __forceinline__ Wait deliverMoreScales(Turn turn, const InboxCell& cell, uint32_t writers,
                                                     int64_t firstScale) const {
 #pragma unroll 1
-    for (uint32_t first = kLanes; step_.has(kRareFormats) && first < params_.scaleWords.perStrip;
-         first += kLanes) {
+    for (uint32_t first = scaleWordsAtOnce(step_);
+         step_.has(kRareFormats) && first < params_.scaleWords.perStrip; first += kLanes) {
       const uint32_t scale = params_.scaleWords.indexOf(turn.strip, first + laneId());
       uint2 word{};
       const Wait wait = awaitPushed(step_, turn.peer, [&] {
@@ -253,12 +273,18 @@ class Receiver {
   }
 
   __device__ __forceinline__ void storeScaleWord(int64_t firstScale, uint32_t index, uint32_t word) const {
-    const int bytes = scaleBytesOf(step_, call_);
+    const ScaleLayout layout = scaleLayoutOf(step_, call_);
+    const int bytes = layout.elementBytes();
+    if (step_.has(kMicroscaling) && bytes == kScaleWordBytes) [[likely]] {
+      if (index != ScaleWords::kNone)
+        storeScale(call_.out.scales, firstScale + index * layout.stride(), bytes, word);
+      return;
+    }
 #pragma unroll 1
     for (int byte = 0; index != ScaleWords::kNone && byte < 4; byte += bytes) {
-      const uint32_t scale = (4 * index + byte) >> bytes / 2;
-      if (scale < call_.scaleCount)
-        storeScale(call_.out.scales, firstScale + scale * layout_.scaleStride(), bytes, word >> 8 * byte);
+      const uint32_t element = (4 * index + byte) >> bytes / 2;
+      if (element < layout.perRow())
+        storeScale(call_.out.scales, firstScale + element * layout.stride(), bytes, word >> 8 * byte);
     }
   }
 

@@ -3,6 +3,7 @@
 
 #include "gpu/channel/pair_channel.cuh"
 #include "gpu/device/vectors.cuh"
+#include "gpu/rows/counter_watch.cuh"
 
 namespace epccl::gpu {
 
@@ -46,6 +47,9 @@ class CombineRows {
     return step_.has(kRareWeights) && call_.plan.layout == epcclRankMajor &&
            hasFlag(EPCCL_WEIGHTED | EPCCL_TOKEN_WEIGHTS);
   }
+  __device__ bool quantizes() const { return step_.has(kFp8Sums) && call_.in.quantize != epcclQuantizeNone; }
+  // Of a quantised sum: how far its codes lie behind its scales.
+  __device__ uint32_t codesOffset() const { return step_.tiling().dataOffset - step_.tiling().scalesOffset; }
   __device__ const Divisor& byTopk() const { return tables_.topk; }
   __device__ const std::byte* zeros() const { return step_.own() + step_.map().zerosOffset; }
   __device__ int32_t firstPairOf(int source) const { return tables_.rankOffsets[source]; }
@@ -60,6 +64,11 @@ class CombineRows {
   }
   __device__ uint32_t bytesOf(uint32_t tile) const {
     return shareOf(call_.rowBytes, step_.tiling().tileBytes, tile);
+  }
+
+  // That the same tile has as a sum in a record.
+  __device__ uint32_t sumBytesOf(uint32_t tile) const {
+    return quantizes() ? codesOffset() + bytesOf(tile) / kQuantizeInputBytes : bytesOf(tile);
   }
 
   __device__ __forceinline__ Slot slotOf(uint32_t pair, int slot) const {

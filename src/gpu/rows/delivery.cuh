@@ -52,7 +52,7 @@ class Delivery {
       } else {
         copy(data, writers, offset);
       }
-      if (call_.scaleCount != 0) copyScales(record, tile, writers, layout_.firstScaleOf(row, expert));
+      if (call_.scaleCount != 0) copyScales(record, tile, writers, scales().firstOf(row, expert));
       if (slot >= topk()) continue;
 
       if (tile == 0) layout_.noteSlot(source, pair, slot, mine, slotRow, row);
@@ -75,6 +75,7 @@ class Delivery {
   __device__ bool scalesRows() const {
     return step_.has(kRowOptions) && (call_.in.flags & EPCCL_SCALE_ROWS) != 0;
   }
+  __device__ ScaleLayout scales() const { return scaleLayoutOf(step_, call_); }
   __device__ bool isAligned() const { return !step_.has(kUnaligned) || call_.hasAlignedOutput(); }
   __device__ uint32_t dataBytes(uint32_t tile) const {
     return shareOf(call_.outRowBytes, tiling_.outTileBytes, tile);
@@ -127,10 +128,19 @@ class Delivery {
 
   __device__ __forceinline__ void copyScales(const std::byte* record, uint32_t tile, uint32_t lanes,
                                              int64_t first) const {
-    first += int64_t{tile} * tiling_.tileScales * layout_.scaleStride();
-    std::byte* to =
-        static_cast<std::byte*>(call_.out.scales) + max<int64_t>(first, 0) * scaleBytesOf(step_, call_);
-    spreadScales(step_, call_, record + tiling_.scalesOffset, tile, lanes, to, layout_.scaleStride());
+    const int elementBytes = scales().elementBytes();
+    first += int64_t{tile} * scales().perTile() * scales().stride();
+    std::byte* to = static_cast<std::byte*>(call_.out.scales) + max<int64_t>(first, 0) * elementBytes;
+    const std::byte* from = record + tiling_.scalesOffset;
+    // Small groups have too many scales for a warp to store them in passing.
+    if (step_.has(kMicroscaling) && step_.usesTma() && scales().stride() == 1) {
+      const uint32_t bytes = shareOf(scales().perRow(), scales().perTile(), tile) * elementBytes;
+      const uint32_t movers = lanes & ballot(bytes != 0 && isVectorAligned(to, bytes | tiling_.scalesOffset));
+      if ((movers >> laneId() & 1) != 0) tmaStore(to, from, bytes, rowPolicy());
+      lanes ^= movers;
+      if (lanes == 0) return;
+    }
+    spreadScales(step_, call_, from, tile, lanes, to);
   }
 
   template <bool kAligned>

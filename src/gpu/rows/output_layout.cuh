@@ -5,11 +5,19 @@
 #include "gpu/channel/dispatch_channel.cuh"
 #include "gpu/device/vectors.cuh"
 #include "protocol/output_layout.h"
+#include "protocol/scale_layout.h"
 
 namespace epccl::gpu {
 
 __device__ __forceinline__ bool isWeightsOnly(const StepContext& step, const DispatchCall& call) {
   return step.has(kRowOptions) && (call.in.flags & kWeightsOnly) != 0;
+}
+
+__device__ __forceinline__ ScaleLayout scaleLayoutOf(const StepContext& step, const DispatchCall& call) {
+  using Serves = ScaleLayout::Serves;
+  return ScaleLayout(call, step.has(kMicroscaling)  ? Serves::kWordsAndSwizzle
+                           : step.has(kRareFormats) ? Serves::kAnySize
+                                                    : Serves::kFourBytes);
 }
 
 class OutputLayout : public OutputRules {
@@ -105,6 +113,7 @@ class OutputLayout : public OutputRules {
     for (int expert = laneId(); expert < experts(); expert += kLanes) {
       const int32_t total = tables_.totals[expert];
       if (out.expertOffsets != nullptr) out.expertOffsets[expert] = expertOffset(expert, starts);
+      if (isExpertMajor() && delivers()) call_.plan.expertStarts[expert] = expertOffset(expert, starts);
       if (out.expertCounts != nullptr) out.expertCounts[expert] = expertCount(expert, total, starts);
       if (out.expertLoad != nullptr) addTo(reinterpret_cast<uint64_t&>(out.expertLoad[expert]), total);
       tellHost(kCountsExperts + expert, total);
@@ -148,6 +157,10 @@ class OutputLayout : public OutputRules {
     plan.dispatchedCookie = call_.plan.cookie;
     plan.keptTokens = keptTokens(pairs);
     plan.pushedTokens = keepsAll ? pushedTokens : 0;
+    plan.capacity = static_cast<int32_t>(call_.out.capacity);
+    if (const FoundFault fault = step_.has(kMicroscaling) ? globalScaleFault(call_.in) : FoundFault{};
+        fault.found())
+      reportFault(step_, fault.kind, fault.a, fault.b);
     if (keepsAll) return;
     if (const FoundFault fault = overflow(demand, pairs); fault.found())
       reportFault(step_, fault.kind, fault.a, fault.b);
@@ -236,9 +249,10 @@ class OutputLayout : public OutputRules {
         storeOdd(data + offset, static_cast<uint32_t>(min<int64_t>(kVectorBytes, call_.outRowBytes - offset)),
                  make_uint4(0, 0, 0, 0));
       }
-      for (int64_t column = laneId(); column < call_.scaleCount; column += kLanes) {
-        storeScale(out.scales, firstScaleOf(row, expert) + column * scaleStride(), call_.scaleBytes, 0);
-      }
+      const ScaleLayout scales = scaleLayoutOf(step_, call_);
+      for (uint32_t column = laneId(); column < scales.perRow(); column += kLanes)
+        storeScale(out.scales, scales.firstOf(row, expert) + column * scales.stride(), scales.elementBytes(),
+                   0);
       if (laneId() != 0) continue;
       describeSlot(row, kUnrouted, 0.0F);
       describeRow(row, -1, -1);

@@ -126,7 +126,7 @@ __device__ __forceinline__ void combine(StepContext& step, const ZeroCopyParams&
   channel.learnWhoTakesPart(true);
   __syncthreads();
   if (!channel.allTakePart()) {
-    const Combiner combiner(staged, pipeline, call, rows, headers);
+    const Combiner combiner(staged, pipeline, params.staged, rows, headers);
     pipeline.run([&](Worker worker) { combiner.send(worker); },
                  [&](Readers readers) { combiner.read(readers, true); }, [&] { combiner.consume(); });
     return headers.close();

@@ -231,7 +231,7 @@ __device__ __forceinline__ void dispatch(StepContext& step, const ZeroCopyParams
 template <Traits kTraits>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     zeroCopyDispatch(const __grid_constant__ ZeroCopyParams params) {
-  static_assert((kTraits & ~(kWide | kRareFormats)) == 0, "a call that needs more is staged");
+  static_assert((kTraits & ~(kWide | kAllFormats)) == 0, "a call that needs more is staged");
   StepContext step(params.staged.step, params.staged.call.common, kTraits);
   dispatch(step, params);
   leaveStep(step);
@@ -257,7 +257,7 @@ void launchZeroCopy(KernelId kernel, const DeviceComm& comm, const DispatchCall&
   arena.place(params.full, kBlockWarps);
   arena.place(params.outputs, comm.map.ranks);
   arena.place(params.firstRows, static_cast<size_t>(comm.map.ranks) * call.plan.localExperts);
-  const uint32_t sharedBytes = params.staged.place(comm, call, grid.blocks, arena);
+  const uint32_t sharedBytes = params.staged.place(comm, call, grid.blocks, arena, true);
   params.writers = min<int32_t>(kMostWriterWarps, params.staged.pipeline.stagesInAll());
   DispatchKernels::launch(kernel, params, sharedBytes, grid, where.stream);
 }

@@ -11,7 +11,7 @@ namespace epccl::gpu {
 class FanOut {
  public:
   __device__ FanOut(const StepContext& step, const DispatchCall& call, std::byte* stage, Mbarrier& full)
-      : step_(step), call_(call), stage_(stage), full_(full) {
+      : step_(step), call_(call), stage_(stage), full_(full), scaler_(scalerOf(step, call)) {
     if (laneId() == 0) full_.init(1);
   }
 
@@ -23,9 +23,10 @@ class FanOut {
     startLoad(quantizes ? stage_ : record().data(), input.data, input.bytes);
     record().copyScales(token, tile);
     finishLoad();
-    if (quantizes) {
-      call_.in.type == ncclBfloat16 ? quantize<Floats<ncclBfloat16>>(token, input.bytes)
-                                    : quantize<Floats<ncclFloat16>>(token, input.bytes);
+    if (microscales(step_, call_)) {
+      microscale(input.bytes);
+    } else if (quantizes) {
+      withHalves(call_.in.type, [&]<class Row>(Row) { quantize<Row>(token, input.bytes); });
     }
     store(tile, stage_ + step_.tiling().scalesOffset, output, row);
   }
@@ -71,22 +72,43 @@ class FanOut {
     parity_ ^= 1;
   }
 
-  // In place. The record's prefix and a chunk's result end before the next chunk begins.
+  // In place: the record's prefix and a chunk's result end before the next chunk begins. Each of `threads`
+  // has its vectors at `offsetOf(thread, round)`, and gives them to `convert(thread, chunk)`.
+  template <class OffsetOf, class Convert>
+  __device__ __forceinline__ void convertChunks(uint32_t threads, uint32_t bytes, OffsetOf offsetOf,
+                                                Convert convert) const {
+#pragma unroll 1
+    for (uint32_t thread = laneId(); thread < roundUp<uint32_t>(threads, kLanes); thread += kLanes) {
+      Vectors chunk;
+#pragma unroll
+      for (int round = 0; round < kThreadVectors; ++round) {
+        const uint32_t offset = offsetOf(thread, round);
+        chunk.of[round] = offset < bytes ? *reinterpret_cast<const uint4*>(stage_ + offset) : uint4{};
+      }
+      __syncwarp();
+      convert(thread, chunk);
+    }
+    fenceSharedForTma();  // TMA reads what each lane has just written
+    __syncwarp();
+  }
+
+  __device__ __forceinline__ void microscale(uint32_t bytes) const {
+    convertChunks(
+        ceilDiv<uint32_t>(bytes, sizeof(Vectors)), bytes,
+        [](uint32_t thread, int round) { return twinnedOffset(thread, round); },
+        [&](uint32_t thread, const Vectors& chunk) {
+          record().writeMicroscaled(scaler_, thread, bytes, chunk);
+        });
+  }
+
   template <class Row>
   __device__ __forceinline__ void quantize(uint32_t token, uint32_t bytes) const {
     const bool perToken = quantizesPerToken(step_, call_);
     const InputTile row = step_.tiling().tiles == 1 ? InputTile{stage_} : InputTile::at(call_, token, 0);
     const float rowLargest = perToken ? largestOfToken<Row>(row, call_.inRowBytes) : 0.0F;
     const uint32_t threads = max(1U, ceilDiv(bytes, kGroupBytes)) * kGroupThreads;
-#pragma unroll 1
-    for (uint32_t thread = laneId(); thread < roundUp<uint32_t>(threads, kLanes); thread += kLanes) {
-      Vectors chunk;
-#pragma unroll
-      for (int round = 0; round < kThreadVectors; ++round) {
-        const uint32_t offset = groupedOffset(thread, round);
-        chunk.of[round] = offset < bytes ? *reinterpret_cast<const uint4*>(stage_ + offset) : uint4{};
-      }
-      __syncwarp();
+    const auto offsetOf = [](uint32_t thread, int round) { return groupedOffset(thread, round); };
+    convertChunks(threads, bytes, offsetOf, [&](uint32_t thread, const Vectors& chunk) {
       const Fp8Scale scale = quantizeToFp8<Row, kThreadVectors>(
           call_.in.scaleFormat, [&](int round) { return chunk.of[round]; },
           [&](float largest) { return perToken ? rowLargest : largestOfGroup(largest); },
@@ -94,9 +116,7 @@ class FanOut {
             if (groupedOffset(thread, round) < bytes) record().writeFp8(groupedOffset(thread, round), codes);
           });
       record().writeScale(thread, perToken ? 1 : ceilDiv(bytes, kGroupBytes), scale);
-    }
-    fenceSharedForTma();  // TMA reads what each lane has just written
-    __syncwarp();
+    });
   }
 
   __device__ __forceinline__ void store(uint32_t tile, const std::byte* scales, OutputAddresses output,
@@ -105,7 +125,7 @@ class FanOut {
       tmaStore(output.rows + dataOffsetOf(row, tile), record().data(), dataBytes(tile), rowPolicy());
     if (call_.scaleCount != 0) {
       std::byte* to = row >= 0 ? output.scales + scalesOffsetOf(row, tile) : nullptr;
-      spreadScales(step_, call_, scales, tile, ballot(row >= 0), to, 1);
+      spreadScales(step_, call_, scales, tile, ballot(row >= 0), to);
     }
     awaitTmaReads();
     __syncwarp();
@@ -115,6 +135,7 @@ class FanOut {
   const DispatchCall& call_;
   std::byte* const stage_;
   Mbarrier& full_;
+  const Nvfp4Scaler scaler_;
   uint32_t parity_ = 0;
 };
 

@@ -53,6 +53,7 @@ void swapIfEqual(T* word, T expected, T value) {
 }
 
 inline void fenceSystem() { __threadfence(); }
+inline void fenceAcquire() {}
 
 inline void storeRelaxedPair(uint64_t* words, uint64_t first, uint64_t second) {
   std::atomic_ref(words[1]).store(second);
