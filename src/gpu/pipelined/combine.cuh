@@ -93,7 +93,7 @@ class Combiner {
     if (pipeline_.isRelay(readers)) return CombineRelay(channel_, pipeline_, rows_).run(worker);
     const uint32_t items = step_.state().plan.tokens * tiling_.tiles;
     RowCounts counts;
-    ItemWindow window(worker, items);
+    ItemWindow window(worker, items, tiling_.depth);
     for (uint32_t item = worker.index;; item += worker.count) {
       if (hasCounters(step_, call_))
         item = window.next(step_, [&](uint32_t which) { return awaitedSender(which); });

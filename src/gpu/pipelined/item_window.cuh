@@ -1,4 +1,5 @@
-// One warp's share of some items, of which it follows kLanes at once and takes them as they become ready.
+// One warp's share of some items, of which it follows up to kLanes at once and takes them as they become
+// ready.
 #pragma once
 
 #include "gpu/step/timeout.cuh"
@@ -7,8 +8,12 @@ namespace epccl::gpu {
 
 class ItemWindow {
  public:
-  __device__ ItemWindow(Worker worker, uint32_t items)
-      : item_(worker.index + laneId() * worker.count), stride_(kLanes * worker.count), items_(items) {}
+  // All workers together follow about `reach` items. A sweep looks at each, so more than can be ready only
+  // delay it.
+  __device__ ItemWindow(Worker worker, uint32_t items, uint32_t reach)
+      : stride_(min<uint32_t>(ceilDiv(reach, worker.count), kLanes) * worker.count),
+        items_(items),
+        item_(laneId() * worker.count < stride_ ? worker.index + laneId() * worker.count : items) {}
 
   // The whole warp: an item for which `awaitedPeer(item)` is -1. Once there are no more, or the call must
   // stop, it is beyond them all.
@@ -33,9 +38,9 @@ class ItemWindow {
   }
 
  private:
-  uint32_t item_;  // this lane's
   uint32_t stride_;
   uint32_t items_;
+  uint32_t item_;        // this lane's
   uint32_t unseen_ = 0;  // the lanes that this sweep has yet to look at
 };
 

@@ -11,9 +11,10 @@ __device__ __forceinline__ void microscale(const StepContext& step, const Pipeli
                                            const DispatchCall& call, const Nvfp4Scaler& scaler,
                                            const Job& job, const std::byte* stage) {
   const Team team = pipeline.consumers();
+  // A tile is seldom as many chunks for each warp, so the warps take turns at having fewer.
+  const uint32_t first = (team.thread + job.consumer * kLanes) & (team.threads - 1);
 #pragma unroll 1
-  for (uint32_t thread = team.thread; twinnedOffset(thread - laneId(), 0) < job.bytes;
-       thread += team.threads) {
+  for (uint32_t thread = first; twinnedOffset(thread - laneId(), 0) < job.bytes; thread += team.threads) {
     Vectors vectors;
 #pragma unroll
     for (int round = 0; round < kThreadVectors; ++round)
