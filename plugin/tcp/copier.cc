@@ -34,11 +34,6 @@ Copier::Copier(size_t stagingBytes) {
 
 Copier::~Copier() { release(); }
 
-void Copier::drain() noexcept {
-  const ContextScope scope(context_.get());
-  (void)driver().cuStreamSynchronize(stream_);
-}
-
 void Copier::release() noexcept {
   const ContextScope scope(context_.get());
   (void)driver().cuStreamSynchronize(stream_);

@@ -26,6 +26,7 @@ struct CallCommon {
   int32_t* incomplete;
 
   EPCCL_HD Operation operation() const { return static_cast<Operation>(fields[kFieldOperation]); }
+  EPCCL_HD Operation named() const { return namedOperation(fields[kFieldOperation], fields[kFieldFlags]); }
 };
 
 // Counts for the host, each word a signalWord() under the ticket of the call that it answers.

@@ -19,13 +19,26 @@ constexpr std::array kOperations{"route", "dispatch", "combine", "all-to-all"};
 constexpr std::array kBalancingCalls{"epcclAllToAllv", "epcclBalance", "epcclRebalance",
                                      "epcclCopyToReplicas", "epcclAddFromReplicas"};
 
+std::string nameOf(Operation named) {
+  const auto index = static_cast<uint32_t>(named);
+  return named > Operation::kAllToAllv
+             ? nameOf(kBalancingCalls, index - static_cast<uint32_t>(Operation::kAllToAllv))
+             : nameOf(kOperations, index);
+}
+
+// Of a header whose flags are not known.
+std::string kindOf(uint32_t operation) {
+  return nameOf(kOperations, operation) +
+         (operation == static_cast<uint32_t>(Operation::kAllToAllv) ? " or balancing" : "");
+}
+
 std::string both(const char* name, const auto& here, const auto& there) {
   return fmt::format("{}: {} here, {} there", name, here, there);
 }
 
 // One header word may hold several arguments; this names the one that differs.
 std::string difference(Operation operation, int64_t field, uint32_t ours, uint32_t theirs) {
-  if (operation == Operation::kAllToAllv) {
+  if (operation >= Operation::kAllToAllv) {
     if (field == kFieldFlags)
       return both("the call", nameOf(kBalancingCalls, ours), nameOf(kBalancingCalls, theirs));
     if (field == kFieldHidden) return both("a tensor's count", ours, theirs);
@@ -33,8 +46,7 @@ std::string difference(Operation operation, int64_t field, uint32_t ours, uint32
     if (field == kFieldTopk) return both("spares", ours, theirs);
   }
   switch (field) {
-    case kFieldOperation:
-      return both("the operation", nameOf(kOperations, ours), nameOf(kOperations, theirs));
+    case kFieldOperation: return both("the operation", nameOf(operation), kindOf(theirs));
     case kFieldFlags: return both("flags", fmt::format("{:#x}", ours), fmt::format("{:#x}", theirs));
     case kFieldType: return both("type (an ncclDataType_t)", ours, theirs);
     case kFieldHidden: return both("hidden", ours, theirs);
@@ -155,8 +167,7 @@ Error explain(const Fault& fault, LateCounter late = {}) {
 }  // namespace
 
 std::string nameCall(int rank, Operation operation, uint32_t step) {
-  return fmt::format("rank {}, {} at step {}", rank, nameOf(kOperations, static_cast<uint32_t>(operation)),
-                     step);
+  return fmt::format("rank {}, {} at step {}", rank, nameOf(operation), step);
 }
 
 Error withLateCounter(const Error& error, LateCounter late) {

@@ -57,7 +57,7 @@ struct FoundFault {
 struct Fault {
   FaultKind kind;  // written last, with release
   int32_t peer;
-  Operation operation;
+  Operation operation;  // a namedOperation(), as is that in Waits
   uint32_t step;
   int64_t a;
   int64_t b;

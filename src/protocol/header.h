@@ -12,6 +12,12 @@ enum class Operation : uint32_t { kRoute, kDispatch, kCombine, kAllToAllv };
 // spare places in kFieldTopk, and their tensors' sizes and number in kFieldHidden and kFieldScaleCount.
 enum class Balancing : uint32_t { kBalance = 1, kRebalance, kCopyToReplicas, kAddFromReplicas, kReroute };
 
+// What an error calls a step: its operation, or for a call that balances a value beyond them all.
+constexpr Operation namedOperation(uint32_t operation, uint32_t flags) {
+  return static_cast<Operation>(operation +
+                                (operation == static_cast<uint32_t>(Operation::kAllToAllv) ? flags : 0));
+}
+
 enum HeaderField : int {
   // Known on the host, and equal on all ranks.
   kFieldOperation,

@@ -2,6 +2,7 @@
 #include <future>
 
 #include "support/all_to_all.h"
+#include "support/balancing.h"
 #include "support/step.h"
 #include "support/world.h"
 
@@ -134,6 +135,25 @@ TEST_P(Waiting, EveryCallTimesOutAndNamesTheAbsentRank) {
         if (operation != "all-to-all")
           REQUIRE(operation == "combine" ? step.combine.flaggedIncomplete()
                                          : step.dispatch.flaggedIncomplete());
+      }
+      rank.barrier();
+    });
+  }
+}
+
+// To the protocol these are all-to-alls.
+TEST_P(Waiting, ACallThatBalancesIsNamedAsItself) {
+  for (const bool rebalances : {false, true}) {
+    run({.ranks = 2}, [&](Rank& rank) {
+      reference::Random random(1);
+      Placing placing(rank, randomReplicas(random, 2, 8, 2), {}, 2);
+      if (rank.id == 0) {
+        REQUIRE_OK(epcclCommSetTimeout(rank.comm, kShortTimeout));
+        rank.expectReport(ncclRemoteError,
+                          {rebalances ? "epcclRebalance at step" : "epcclBalance at step", "timed out"}, [&] {
+                            rebalances ? placing.rebalance(std::vector<int64_t>(placing.in.experts))
+                                       : placing.balance();
+                          });
       }
       rank.barrier();
     });

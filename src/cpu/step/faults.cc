@@ -24,7 +24,7 @@ void Faults::stopIfFailed() const {
 
 void Faults::write(Fault& fault, FaultKind kind, int peer, int64_t a, int64_t b) const {
   fault.peer = peer;
-  fault.operation = call_.common.operation();
+  fault.operation = call_.common.named();
   fault.step = call_.step;
   fault.a = a;
   fault.b = b;

@@ -43,8 +43,7 @@ void SpinTimeout::mark(int awaited) const {
   Waits::Marks& marks = waits.of(awaited == call_->peers.rank ? -1 : awaited);
   std::atomic_ref(marks.awaited).store(1);
   if (!isOver_) return;
-  std::atomic_ref(waits.call)
-      .store(signalWord(call_->step, static_cast<uint32_t>(call_->common.operation())));
+  std::atomic_ref(waits.call).store(signalWord(call_->step, static_cast<uint32_t>(call_->common.named())));
   std::atomic_ref(marks.overdue).store(1);
 }
 

@@ -35,7 +35,7 @@ inline __device__ __noinline__ void failStep(const StepContext step, FaultKind k
                                              int64_t b = 0) {
   giveUp(step);
   if (atomicExch(&step.rankState().failed, 1U) == 0)
-    recordFault(step.comm().status->final, {kind, peer, step.call().operation(), step.number(), a, b});
+    recordFault(step.comm().status->final, {kind, peer, step.call().named(), step.number(), a, b});
 }
 
 __device__ __forceinline__ void failOnMismatch(const StepContext& step, int peer, int field, uint32_t ours,
@@ -49,7 +49,7 @@ inline __device__ __noinline__ void reportFault(const StepContext step, FaultKin
   if (atomicExch(&step.rankState().reportedLaunch, step.state().launch) == step.state().launch) return;
   Fault& fault = step.comm().status->recoverable;
   if (loadAcquire(kindOf(fault)) == static_cast<uint32_t>(FaultKind::kNone))
-    recordFault(fault, {kind, -1, step.call().operation(), step.number(), a, b});
+    recordFault(fault, {kind, -1, step.call().named(), step.number(), a, b});
 }
 
 }  // namespace epccl::gpu

@@ -40,7 +40,7 @@ class SpinTimeout {
     Waits::Marks& marks = waits.of(peer == step.rank() ? -1 : peer);
     storeRelaxed(&marks.awaited, 1U);
     if (!isOverdue) return;
-    storeRelaxed(&waits.call, signalWord(step.number(), static_cast<uint32_t>(step.call().operation())));
+    storeRelaxed(&waits.call, signalWord(step.number(), static_cast<uint32_t>(step.call().named())));
     storeRelaxed(&marks.overdue, 1U);
   }
 
