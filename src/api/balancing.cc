@@ -86,8 +86,7 @@ void placeSlots(const ReplicasCall& from, const epcclSlots_t* given, cudaStream_
 
 // Without a placement table, a rank with fewer experts than places needs memory only for those.
 int ownedExperts(const Replicas& replicas, int rank) {
-  if (replicas.placement != nullptr) return replicas.localExperts;
-  return replicas.experts / replicas.ranks + (rank < replicas.experts % replicas.ranks ? 1 : 0);
+  return replicas.placement != nullptr ? replicas.localExperts : replicas.owners.expertsOf(rank);
 }
 
 ReplicaTransferCall readTensor(const ReplicasCall& from, const epcclExpertTensor_t& given) {

@@ -17,9 +17,6 @@ struct IdCountsCall {
   uint8_t* tokenInRank;  // [T, R]
 
   EPCCL_HD uint8_t* rowOf(uint32_t token) const { return tokenInRank + static_cast<size_t>(token) * ranks; }
-  EPCCL_HD int firstExpertOf(int rank) const {
-    return rank * (placement.experts / ranks) + min(rank, placement.largerRanks);
-  }
 };
 
 }  // namespace epccl

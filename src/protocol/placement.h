@@ -45,6 +45,10 @@ struct Placement {
             ranks * localExperts};
   }
 
+  // Under even placement, for a rank or for R.
+  EPCCL_HD int firstExpertOf(int rank) const { return rank * (moreExperts - 1) + min(rank, largerRanks); }
+  EPCCL_HD int expertsOf(int rank) const { return firstExpertOf(rank + 1) - firstExpertOf(rank); }
+
   // `table` is the caller's, or null for even placement. A bad id or entry leaves its slot unrouted.
   EPCCL_HD int32_t targetOf(int64_t id, uint32_t slot, const int32_t* table, FoundFault& fault) const {
     if (id < 0 || id >= experts) {

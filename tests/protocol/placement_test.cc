@@ -23,7 +23,9 @@ TEST(Placement, EvenPlacementFillsRanksInOrder) {
     FoundFault fault;
     int expert = 0;
     for (int rank = 0; rank < ranks; ++rank) {
-      for (int local = 0; local < experts / ranks + (rank < experts % ranks); ++local) {
+      const int held = experts / ranks + (rank < experts % ranks ? 1 : 0);
+      ASSERT_EQ(std::pair(placement.firstExpertOf(rank), placement.expertsOf(rank)), std::pair(expert, held));
+      for (int local = 0; local < held; ++local) {
         const int32_t target = placement.targetOf(expert++, 0, nullptr, fault);
         ASSERT_EQ(std::pair(rankOf(target), localExpertOf(target)), std::pair(rank, local))
             << experts << " experts on " << ranks << " ranks";

@@ -37,8 +37,8 @@ class Counter {
         counts_(*reinterpret_cast<Counts*>(sharedMemory())),
         firstRank_(static_cast<int>(blockIdx.x) * params.blockRanks),
         ranks_(min(params.blockRanks, call_.ranks - firstRank_)),
-        firstExpert_(call_.firstExpertOf(firstRank_)),
-        experts_(call_.firstExpertOf(firstRank_ + ranks_) - firstExpert_) {}
+        firstExpert_(call_.placement.firstExpertOf(firstRank_)),
+        experts_(call_.placement.firstExpertOf(firstRank_ + ranks_) - firstExpert_) {}
 
   __device__ void run() const {
     const int thread = static_cast<int>(threadIdx.x);
