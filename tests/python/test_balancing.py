@@ -180,9 +180,8 @@ def test_a_pipeline_may_put_off_the_weights_gradients() -> None:
         layer = ExpertParallel(None, EXPERTS, seeded("grouped"), replicas=replicas).to(DEVICE)
         torch.manual_seed(RANK)
         x, ones = torch.randn(8, HIDDEN, device=DEVICE, requires_grad=True), torch.ones(8, 1, device=DEVICE)
-        _, groups = stage_backward_input(
-            [layer(x, ones.long(), ones).square().sum()], None, [x], layer.parameters()
-        )
+        out = layer(x, ones.long(), ones)  # in PyTorch 2.11 only this keeps the graph's Python nodes alive
+        _, groups = stage_backward_input([out.square().sum()], None, [x], layer.parameters())
         # What stage_backward_weight does, which in PyTorch 2.11 takes only nodes with one output.
         grads = {}
         for group in groups:
