@@ -172,6 +172,19 @@ TEST_P(ReplicaTransfer, RingsOfOneRecordSufficeAcrossNodes) {
       moveRandomTensors);
 }
 
+// Every rank sends and reads, and divides its bank among another number of readers.
+TEST_P(ReplicaTransfer, RingsComeRoundHoweverManyPairsShareABank) {
+  for (const char* ringBytes : {"1", "200000"}) {
+    run({.ranks = 4, .environment = {{"EPCCL_RING_BYTES", ringBytes}}}, [](Rank& rank) {
+      const Replicas replicas = withTable({4, 8, 3}, {2, 4, -1, 0, 5, 4, 1, 6, -1, 0, 3, 1});
+      for (const bool adds : {false, true}) {
+        TensorTransfer(rank, replicas, {{ncclFloat32, 150000}}, {.sms = 1 + rank.id % 2})
+            .runAndCheck(adds, replicas);
+      }
+    });
+  }
+}
+
 TEST_P(ReplicaTransfer, AnExpertMayHaveMoreReplicasThanAWarpHasLanes) {
   run({.ranks = 2}, [](Rank& rank) {
     const Replicas replicas = withTable({2, 2, 35}, std::vector(70, 1));

@@ -4,12 +4,16 @@
 //                  memory is written or read where it lies, and any other goes through the pair's ring.
 //   holder warps   serve the other end of those rings, for the replicas that we hold
 //
+// Tiles pass through registers. TMA copied them no faster, and its stages take the L1 cache that a sum's
+// loads need in order to stay in flight. Each warp fences for its own tiles; a signal warp was no faster.
+//
 // An owner touches a holder's memory only between the holder's header and its own "finished" word, which the
 // holder waits for. With masking nothing is offered, since an evicted owner might still write.
 #include "gpu/channel/cursors.cuh"
-#include "gpu/channel/pair_channel.cuh"
+#include "gpu/channel/finishing.cuh"
 #include "gpu/device/teams.cuh"
 #include "gpu/launch/instances.cuh"
+#include "gpu/rows/replica_rings.cuh"
 #include "gpu/rows/replica_transfer.h"
 #include "gpu/rows/tile_moves.cuh"
 #include "gpu/step/scrubbing.cuh"
@@ -29,6 +33,8 @@ struct ReplicaTransferParams {
   // [R] from each header: our address of that rank's spare places, or 0. From another node, the items that
   // come.
   SharedArray<uint64_t> offers;
+  SharedArray<uint32_t> work;  // [R] as an owner: how often each rank reads or writes an expert
+  ReplicaRings::Params rings;
 };
 
 class ReplicaMover {
@@ -39,19 +45,30 @@ class ReplicaMover {
         params_(params),
         call_(params.call),
         table_(call_.replicas, {params.table.get()}),
-        transfers_(table_, step_.rank(), {params.transfers.get()}) {}
+        transfers_(table_, step_.rank(), {params.transfers.get()}),
+        rings_(channel, params.rings) {}
 
-  // All threads.
+  // All threads. A __syncthreads() must follow.
   __device__ __forceinline__ void readTables(FoundFault& fault) const {
+#pragma unroll 1
+    for (int rank = threadIdx.x; rank < step_.ranks(); rank += kBlockThreads) params_.work[rank] = 0;
     table_.readOwners(WholeBlock{}, fault);
     table_.readReplicas(WholeBlock{}, call_.held, fault);
     transfers_.list(WholeBlock{});
+#pragma unroll 1
+    for (int place = threadIdx.x; place < call_.replicas.places(); place += kBlockThreads) {
+      const int expert = table_.expertAt[place];
+      if (expert == PlaceTable::kNone || !table_.hasReplicas(expert)) continue;
+      const int home = table_.home[expert];
+      WholeBlock::add(params_.work[call_.replicas.rankAt(home)], place == home && call_.adds() ? 2 : 1);
+    }
   }
 
   // All threads. False if the call must stop.
   __device__ __forceinline__ bool exchangeHeaders(FoundFault& fault) const {
     if (blockIdx.x == 0) {
-      fenceSystem();  // owners may use our spare places as soon as they have the header
+      // Owners may use our spare places as soon as they have the header.
+      if (call_.registeredSpare.exists()) fenceSystem();
       sendHeaders<Channel>(channel_, 0, [&](int peer) {
         if (isRemote(step_, peer))
           return ReaderFields{*table_.hash, itemsFor(peer), itemsFor(peer), call_.bytesOf(tiles() - 1)};
@@ -59,15 +76,17 @@ class ReplicaMover {
         return ReaderFields{*table_.hash, offersTo(peer) ? call_.registeredSpare.addressFor(peer) : ours};
       });
     }
+    bool isOffered = false;
     receiveHeaders<Channel>(channel_, {warpId(), kBlockWarps}, 0, [&](int peer, int field, uint32_t value) {
       if (field != kFieldCount) {
         takeWideField(&params_.offers[peer], field, value);
-        fenceSystem();  // acquires what that header released
+        isOffered |= value != 0 && transfers_.givenTo(peer) != 0;
         return;
       }
       params_.agrees[peer] = value == *table_.hash && !isAbsent(step_, peer);
       if (value != *table_.hash && !isAbsent(step_, peer)) fault.note(FaultKind::kOtherTable, peer, 0);
     });
+    if (isOffered) fenceSystem();  // acquires what those headers released
     if (blockGaveUp(step_)) return false;
     WholeBlock::forEach(masksRanks(step_) && !call_.adds() ? call_.replicas.entries() : 0, [&](int entry) {
       const int owner = transfers_.ownerOf(entry);
@@ -78,9 +97,9 @@ class ReplicaMover {
   }
 
   // All threads.
-  __device__ __forceinline__ void move() const {
-    const bool holds = mostOfPeers(step_, [&](int peer) { return stagedFor(peer); }) != 0;
-    const int owners = transfers_.sources() == 0 ? 0 : holds ? kBlockWarps / 2 : kBlockWarps;
+  __device__ __forceinline__ void move() {
+    rings_.divide([&](int peer) { return call_.adds() ? stagedFor(peer) != 0 : isStagedAt(peer); });
+    const int owners = ownerWarps();
     if (warpId() < owners) {
       serveAsOwner(Worker::of(warpId(), owners));
     } else {
@@ -95,24 +114,17 @@ class ReplicaMover {
     const bool reachedAny = mostOfPeers(step_, [&](int peer) { return reaches(peer); }) != 0;
     if ((reachedAny && !meetAllBlocks(step_)) || !channel_.close() || blockIdx.x != 0 || warpId() != 0)
       return;
-    fenceSystem();  // orders what all blocks did, seen through their meeting, before the posts
+    // Orders what all blocks did, seen through their meeting, before the posts.
+    if (reachedAny) fenceSystem();
 #pragma unroll 1
     for (int peer = laneId(); peer < step_.ranks(); peer += kLanes) {
       if (!reaches(peer)) continue;
-      // A holder that has given up waiting may have overwritten what we read.
-      if (loadRelaxed(&step_.rankStateOf(peer).failed) != 0) failStep(step_, FaultKind::kAborted, peer);
+      if (hasStoppedWaiting(step_, peer)) failStep(step_, FaultKind::kAborted, peer);
       channel_.postHeader(peer, kFieldFinished, 0);
     }
-#pragma unroll 1
-    for (int first = 0; first < step_.ranks(); first += kLanes) {
-      const int peer = first + laneId();
-      const bool waits =
-          peer < step_.ranks() && offersTo(peer) && params_.agrees[peer] && transfers_.heldFor(peer) != 0;
-      const auto hasFinished = [&] {
-        return isCurrent(step_, channel_.acquire(step_.map().header(step_.number(), peer, kFieldFinished)));
-      };
-      if (!await(step_, waits, peer, hasFinished)) return;
-    }
+    awaitFinished(channel_, [&](int owner) {
+      return offersTo(owner) && params_.agrees[owner] && transfers_.heldFor(owner) != 0;
+    });
   }
 
  private:
@@ -132,28 +144,49 @@ class ReplicaMover {
     return peer != step_.rank() && params_.agrees[peer] && sparesOf(peer) != nullptr &&
            transfers_.givenTo(peer) != 0;
   }
+  // Whether replicas of our experts take the ring to that holder.
+  __device__ bool isStagedAt(int holder) const {
+    return params_.agrees[holder] && sparesOf(holder) == nullptr && transfers_.givenTo(holder) != 0;
+  }
   // The items of the replicas that we hold for that owner, if they take the ring.
   __device__ uint32_t stagedFor(int owner) const {
     return owner != step_.rank() && params_.agrees[owner] && !offersTo(owner)
                ? transfers_.heldFor(owner) * tiles()
                : 0;
   }
+
+  // The whole warp. A block's warps go to its two roles by their work. A step ends only with its busiest
+  // owner, so the others keep fewer tiles in flight, and leave that one the links and the memory that they
+  // share.
+  __device__ __forceinline__ int ownerWarps() const {
+    constexpr uint32_t kFewest = kBlockWarps / 4;
+    const uint32_t asOwner = params_.work[step_.rank()];
+    if (asOwner == 0) return 0;
+    const uint32_t asHolder =
+        WholeWarp::sum(step_.ranks(), [&](int owner) { return stagedFor(owner); }) / tiles() * 2;
+    const uint32_t busiest = mostOfPeers(step_, [&](int owner) { return params_.work[owner]; });
+    const uint32_t share = ceilDiv(kBlockWarps * asOwner, max(busiest, asOwner + asHolder));
+    return static_cast<int>(min(max(share, kFewest), kBlockWarps - (asHolder != 0 ? kFewest : 0)));
+  }
   __device__ PeerCursors cursors(Worker worker) const {
     return {worker, &params_.cursors[warpId() * PeerCursors::perWarp(step_.ranks())], false};
   }
 
-  __device__ bool isDue(bool sends, int peer, uint32_t item) const {
-    return sends ? channel_.reserve(peer, item) : channel_.poll(peer, item);
+  __device__ bool isDue(bool sends, int peer, uint32_t item, Arrival& arrival) const {
+    if (sends) return rings_.reserve(peer, item);
+    arrival = rings_.poll(peer, item);
+    return arrival.hasCome;
   }
-  __device__ std::byte* cellOf(bool sends, int peer, uint32_t item) const {
-    return sends ? channel_.outbound(peer, item) : const_cast<std::byte*>(channel_.inbound(peer, item));
+  __device__ std::byte* cellOf(bool sends, int peer, uint32_t item, Arrival arrival) const {
+    return sends ? rings_.outbound(peer, item) : const_cast<std::byte*>(rings_.inbound(peer, item, arrival));
   }
-  // The whole warp, once it has filled or read the cell. A credit needs no fence: the loads have landed.
+  // The whole warp, once it has filled or read the cells of the lanes that have a `peer`. A credit needs no
+  // fence: the loads have landed.
   __device__ __forceinline__ void handOn(bool sends, int peer, uint32_t item) const {
     __syncwarp();
-    if (sends) fenceSystem();  // orders all lanes' stores to our ring before the post
-    if (laneId() == 0)
-      channel_.post(sends ? channel_.commit(peer, item) : PendingSignal{channel_.release(peer, item), item});
+    if (sends) fenceSystem();  // orders all lanes' stores to our rings before the posts
+    if (peer >= 0)
+      channel_.post(sends ? rings_.commit(peer, item) : PendingSignal{rings_.release(peer, item), item});
   }
 
   __device__ __forceinline__ void serveAsOwner(Worker worker) const {
@@ -166,44 +199,53 @@ class ReplicaMover {
     }
   }
 
-  // Consecutive replicas that we can reach go together, a lane for each.
+  // Deals the replicas from `place` on to the lanes, and gives each its own. Two that take the same ring do
+  // not go together, since it may have only one cell.
+  __device__ __forceinline__ int deal(int& place) const {
+    int mine = Transfers::kNone;
+    int count = 0;
+#pragma unroll 1
+    for (int previous = -1; place != Transfers::kNone && count < kLanes;
+         place = transfers_.replicaAfter(place)) {
+      const int holder = transfers_.holderOf(place);
+      if (holder == previous && sparesOf(holder) == nullptr) break;
+      if (params_.agrees[holder] && laneId() == count++) mine = place;
+      previous = holder;
+    }
+    return mine;
+  }
+
   __device__ __forceinline__ bool serveReplicas(int local, uint32_t tile) const {
     const bool sends = !call_.adds();
+    std::byte* owned = call_.owned + call_.offsetOf(local, tile);
 #pragma unroll 1
     for (int place = transfers_.firstReplicaOf(local); place != Transfers::kNone;) {
-      std::byte* replica = nullptr;
-      int count = 0;
-      int staged = Transfers::kNone;
-      for (; place != Transfers::kNone && count < kLanes && staged == Transfers::kNone;
-           place = transfers_.replicaAfter(place)) {
-        const int holder = transfers_.holderOf(place);
-        if (!params_.agrees[holder]) continue;
-        if (sparesOf(holder) != nullptr) {
-          if (laneId() == count++)
-            replica = sparesOf(holder) + call_.offsetOf(transfers_.spareAt(place), tile);
-          continue;
+      const int mine = deal(place);
+      const int holder = mine != Transfers::kNone ? transfers_.holderOf(mine) : -1;
+      std::byte* replica = holder >= 0 ? sparesOf(holder) : nullptr;
+      bool staged = holder >= 0 && replica == nullptr;
+      if (replica != nullptr) replica += call_.offsetOf(transfers_.spareAt(mine), tile);
+      const uint32_t item = staged ? transfers_.itemOf(mine, tile) : 0;
+      const bool anyStaged = ballot(staged) != 0;
+      if (anyStaged) {
+        Arrival arrival;
+        if (!await(step_, staged, holder, [&] { return isDue(sends, holder, item, arrival); })) return false;
+        if (staged && isEvicted(step_, holder)) {
+          if (!sends) noteLoss(step_, holder);
+          staged = false;
         }
-        const uint32_t item = transfers_.itemOf(place, tile);
-        if (!await(step_, laneId() == 0, holder, [&] { return isDue(sends, holder, item); })) return false;
-        if (ballot(isEvicted(step_, holder)) != 0) {
-          if (!sends && laneId() == 0) noteLoss(step_, holder);
-          continue;
-        }
-        if (laneId() == count++) replica = cellOf(sends, holder, item);
-        staged = place;
+        if (staged) replica = cellOf(sends, holder, item, arrival);
       }
-      if (count == 0) break;
-      std::byte* owned = call_.owned + call_.offsetOf(local, tile);
+      const uint32_t lanes = ballot(replica != nullptr);
+      if (lanes == 0) continue;
       if (sends) {
-        copyTileTo(owned, replica, count, call_.bytesOf(tile),
-                   staged != Transfers::kNone ? ringPolicy() : rowPolicy());
+        copyTileTo(owned, replica, lanes, call_.bytesOf(tile), anyStaged ? ringPolicy() : rowPolicy());
       } else {
         withFloats(call_.type, [&]<class Row>(Row /*tag*/) {
-          addToTile<Row>(owned, replica, count, call_.bytesOf(tile));
+          addToTile<Row>(owned, replica, lanes, call_.bytesOf(tile));
         });
       }
-      if (staged != Transfers::kNone)
-        handOn(sends, transfers_.holderOf(staged), transfers_.itemOf(staged, tile));
+      if (anyStaged) handOn(sends, staged ? holder : -1, item);
     }
     return true;
   }
@@ -212,10 +254,9 @@ class ReplicaMover {
     const bool sends = call_.adds();
     pass(
         worker, sends, [&](int owner) { return stagedFor(owner); },
-        [&](int owner, uint32_t item) {
+        [&](int owner, uint32_t item, std::byte* cell) {
           const Transfers::Piece piece = transfers_.pieceOf(owner, item);
           std::byte* ours = call_.spare + call_.offsetOf(piece.spare, piece.tile);
-          std::byte* cell = cellOf(sends, owner, item);
           copyTileTo(sends ? ours : cell, sends ? cell : ours, 1, call_.bytesOf(piece.tile),
                      sends ? ringPolicy() : rowPolicy());
         });
@@ -228,19 +269,21 @@ class ReplicaMover {
       if (!isRemote(step_, peer) || params_.agrees[peer] || isAbsent(step_, peer)) return 0;
       return sends ? itemsFor(peer) : static_cast<uint32_t>(params_.offers[peer]);
     };
-    pass(Worker::of(0, 1), sends, itemsOf, [](int /*peer*/, uint32_t /*item*/) {});
+    pass(Worker::of(0, 1), sends, itemsOf, [](int /*peer*/, uint32_t /*item*/, std::byte* /*cell*/) {});
   }
 
-  // The whole warp calls `use(peer, item)` for each of its items, as their cells come due.
+  // The whole warp calls `use(peer, item, cell)` for each of its items, as their cells come due.
   template <class ItemsOf, class Use>
   __device__ __forceinline__ void pass(Worker worker, bool sends, ItemsOf itemsOf, Use use) const {
+    Arrival arrival;
     cursors(worker).drain(
         step_, !sends, FromTheStart{}, itemsOf,
-        [&](int peer, uint32_t item) { return isDue(sends, peer, item); },
+        [&](int peer, uint32_t item) { return isDue(sends, peer, item, arrival); },
         [&](uint32_t lanes, int peer, uint32_t item) {
+          std::byte* cell = (lanes >> laneId() & 1) != 0 ? cellOf(sends, peer, item, arrival) : nullptr;
           forEachLane(lanes, [&](int lane) {
-            use(fromLane(peer, lane), fromLane(item, lane));
-            handOn(sends, fromLane(peer, lane), fromLane(item, lane));
+            use(fromLane(peer, lane), fromLane(item, lane), fromLane(cell, lane));
+            handOn(sends, laneId() == lane ? peer : -1, item);
           });
         });
   }
@@ -251,14 +294,16 @@ class ReplicaMover {
   const ReplicaTransferCall& call_;
   const PlaceTable table_;
   const Transfers transfers_;
+  ReplicaRings rings_;
 };
 
 template <Traits kTraits>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     replicaTransfer(const __grid_constant__ ReplicaTransferParams params) {
+  gridDependencyWait();
   StepContext step(params.step, params.call.common, kTraits);
   const PairChannel channel(step);
-  const ReplicaMover mover(channel, params);
+  ReplicaMover mover(channel, params);
   FoundFault fault;
   if (enterStep(step, nullptr, [&] { mover.readTables(fault); }) && mover.exchangeHeaders(fault)) {
     if (fault.found()) reportFault(step, fault.kind, fault.a, fault.b);
@@ -291,8 +336,11 @@ void launchReplicaTransfer(KernelId kernel, const DeviceComm& comm, const Replic
   arena.place(params.cursors, size_t{kBlockWarps} * PeerCursors::perWarp(comm.map.ranks));
   arena.place(params.agrees, comm.map.ranks);
   arena.place(params.offers, comm.map.ranks);
+  arena.place(params.work, comm.map.ranks);
+  params.rings.place(comm.map, call.common.tiling, arena);
   ReplicaTransferKernels::launch(kernel, params, arena.used(),
-                                 Grid::of(comm, where, call.common.tiling.tiles), where.stream);
+                                 Grid::of(comm, where, call.common.tiling.tiles), where.stream,
+                                 earlyOn(comm));
 }
 
 }  // namespace epccl::gpu

@@ -75,7 +75,9 @@ class PlaceTable {
       const int expert = expertAt[place];
       const int after = expert == kNone ? shape.places() : home[expert] == place ? kNone : place;
       int found = kNone;
+      EPCCL_ROLLED
       for (int rank = shape.ranks - 1; rank >= 0 && shape.firstPlace(rank + 1) > after; --rank) {
+        EPCCL_ROLLED
         for (int spare = shape.firstPlace(rank + 1) - 1; spare >= shape.firstSpare(rank); --spare)
           found = spare > after && expertAt[spare] == expert ? spare : found;
       }

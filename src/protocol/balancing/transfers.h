@@ -52,6 +52,7 @@ class Transfers {
     });
     team.forEach(1, [&](int /*index*/) {
       int16_t count = 0;
+      EPCCL_ROLLED
       for (int local = 0; local < shape_.localExperts; ++local) {
         if (firstReplicaOf(local) != kNone) sources_[++count] = static_cast<int16_t>(local);
       }
@@ -86,6 +87,7 @@ class Transfers {
   // A holder's replicas that come before the one in `place` whose owner has it in `home`.
   EPCCL_HD int16_t countBelow(int holder, int home, int place) const {
     int16_t count = 0;
+    EPCCL_ROLLED
     for (int spare = shape_.firstSpare(holder); spare < shape_.firstPlace(holder + 1); ++spare) {
       const int expert = table_.expertAt[spare];
       if (expert != kNone && (table_.home[expert] < home || (table_.home[expert] == home && spare < place)))
@@ -94,7 +96,7 @@ class Transfers {
     return count;
   }
 
-  const PlaceTable& table_;
+  const PlaceTable table_;  // a copy, since a kernel keeps an object that points into itself in local memory
   const Replicas& shape_;
   int rank_;
   int16_t* const given_;      // [R] replicas of our experts on each rank
