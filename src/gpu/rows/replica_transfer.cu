@@ -9,7 +9,6 @@
 //
 // An owner touches a holder's memory only between the holder's header and its own "finished" word, which the
 // holder waits for. With masking nothing is offered, since an evicted owner might still write.
-#include "gpu/channel/cursors.cuh"
 #include "gpu/channel/finishing.cuh"
 #include "gpu/device/teams.cuh"
 #include "gpu/launch/instances.cuh"
@@ -28,8 +27,7 @@ struct ReplicaTransferParams {
   ReplicaTransferCall call;
   SharedArray<std::byte> table;
   SharedArray<std::byte> transfers;
-  SharedArray<uint32_t> cursors;  // for each warp
-  SharedArray<bool> agrees;       // [R] it is there, and has our tables
+  SharedArray<bool> agrees;  // [R] it is there, and has our tables
   // [R] from each header: our address of that rank's spare places, or 0. From another node, the items that
   // come.
   SharedArray<uint64_t> offers;
@@ -168,9 +166,6 @@ class ReplicaMover {
     const uint32_t share = ceilDiv(kBlockWarps * asOwner, max(busiest, asOwner + asHolder));
     return static_cast<int>(min(max(share, kFewest), kBlockWarps - (asHolder != 0 ? kFewest : 0)));
   }
-  __device__ PeerCursors cursors(Worker worker) const {
-    return {worker, &params_.cursors[warpId() * PeerCursors::perWarp(step_.ranks())], false};
-  }
 
   __device__ bool isDue(bool sends, int peer, uint32_t item, Arrival& arrival) const {
     if (sends) return rings_.reserve(peer, item);
@@ -252,40 +247,49 @@ class ReplicaMover {
 
   __device__ __forceinline__ void serveAsHolder(Worker worker) const {
     const bool sends = call_.adds();
-    pass(
-        worker, sends, [&](int owner) { return stagedFor(owner); },
-        [&](int owner, uint32_t item, std::byte* cell) {
-          const Transfers::Piece piece = transfers_.pieceOf(owner, item);
-          std::byte* ours = call_.spare + call_.offsetOf(piece.spare, piece.tile);
-          copyTileTo(sends ? ours : cell, sends ? cell : ours, 1, call_.bytesOf(piece.tile),
-                     sends ? ringPolicy() : rowPolicy());
-        });
+    const uint32_t held = transfers_.held();
+#pragma unroll 1
+    for (uint32_t index = worker.index; index < held * tiles(); index += worker.count) {
+      const uint32_t tile = index / held;
+      const int spare = transfers_.heldSpare(index % held);
+      const int owner = transfers_.ownerOfSpare(spare);
+      if (stagedFor(owner) == 0) continue;
+      std::byte* ours = call_.spare + call_.offsetOf(spare, tile);
+      const auto copy = [&](std::byte* cell) {
+        copyTileTo(sends ? ours : cell, sends ? cell : ours, 1, call_.bytesOf(tile),
+                   sends ? ringPolicy() : rowPolicy());
+      };
+      if (!pass(sends, owner, transfers_.itemOfSpare(spare, tile), copy)) return;
+    }
   }
 
   // A link carries the items that its header has announced. Between ranks whose tables differ those pass,
   // empty and unread.
   __device__ __forceinline__ void discard(bool sends) const {
-    const auto itemsOf = [&](int peer) -> uint32_t {
-      if (!isRemote(step_, peer) || params_.agrees[peer] || isAbsent(step_, peer)) return 0;
-      return sends ? itemsFor(peer) : static_cast<uint32_t>(params_.offers[peer]);
-    };
-    pass(Worker::of(0, 1), sends, itemsOf, [](int /*peer*/, uint32_t /*item*/, std::byte* /*cell*/) {});
+#pragma unroll 1
+    for (int peer = 0; peer < step_.ranks(); ++peer) {
+      if (!isRemote(step_, peer) || params_.agrees[peer] || isAbsent(step_, peer)) continue;
+      const uint32_t items = sends ? itemsFor(peer) : static_cast<uint32_t>(params_.offers[peer]);
+#pragma unroll 1
+      for (uint32_t item = blockIdx.x; item < items; item += gridDim.x) {
+        if (!pass(sends, peer, item, [](std::byte* /*cell*/) {})) return;
+      }
+    }
   }
 
-  // The whole warp calls `use(peer, item, cell)` for each of its items, as their cells come due.
-  template <class ItemsOf, class Use>
-  __device__ __forceinline__ void pass(Worker worker, bool sends, ItemsOf itemsOf, Use use) const {
+  // The whole warp waits for an item's cell, and lets `use(cell)` fill or read it. False if the call must
+  // stop.
+  template <class Use>
+  __device__ __forceinline__ bool pass(bool sends, int peer, uint32_t item, Use use) const {
     Arrival arrival;
-    cursors(worker).drain(
-        step_, !sends, FromTheStart{}, itemsOf,
-        [&](int peer, uint32_t item) { return isDue(sends, peer, item, arrival); },
-        [&](uint32_t lanes, int peer, uint32_t item) {
-          std::byte* cell = (lanes >> laneId() & 1) != 0 ? cellOf(sends, peer, item, arrival) : nullptr;
-          forEachLane(lanes, [&](int lane) {
-            use(fromLane(peer, lane), fromLane(item, lane), fromLane(cell, lane));
-            handOn(sends, laneId() == lane ? peer : -1, item);
-          });
-        });
+    if (!await(step_, laneId() == 0, peer, [&] { return isDue(sends, peer, item, arrival); })) return false;
+    if (ballot(isEvicted(step_, peer)) != 0) {
+      if (!sends && laneId() == 0) noteLoss(step_, peer);
+      return true;
+    }
+    use(fromLane(cellOf(sends, peer, item, arrival), 0));
+    handOn(sends, laneId() == 0 ? peer : -1, item);
+    return true;
   }
 
   const StepContext& step_;
@@ -333,7 +337,6 @@ void launchReplicaTransfer(KernelId kernel, const DeviceComm& comm, const Replic
   ReplicaTransferParams params{.step = StepParams::make(comm, call.common.tiling, arena), .call = call};
   arena.place(params.table, PlaceTable::bytesFor(call.replicas));
   arena.place(params.transfers, Transfers::bytesFor(call.replicas));
-  arena.place(params.cursors, size_t{kBlockWarps} * PeerCursors::perWarp(comm.map.ranks));
   arena.place(params.agrees, comm.map.ranks);
   arena.place(params.offers, comm.map.ranks);
   arena.place(params.work, comm.map.ranks);

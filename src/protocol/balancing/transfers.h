@@ -1,8 +1,8 @@
 // What one rank has to move, as the owner of some experts and as the holder of some replicas.
 //
 // Between an owner and a holder, items go tile by tile, and within a tile by the owner's place and then the
-// holder's. An owner works in that same order. So it can take a tile's replicas one after another, whichever
-// ranks hold them, and the earliest unfinished tile never waits for a later one.
+// holder's. Owners and holders may work in that same order, whichever rank is at the other end, and wait
+// for each item: the earliest unfinished tile never waits for a later one.
 #pragma once
 
 #include "protocol/balancing/place_table.h"
@@ -60,10 +60,7 @@ class Transfers {
     });
   }
 
-  EPCCL_HD int ownerOf(int entry) const {
-    const int expert = table_.expertAt[shape_.placeOfEntry(entry)];
-    return expert != kNone ? shape_.rankAt(table_.home[expert]) : kNone;
-  }
+  EPCCL_HD int ownerOf(int entry) const { return ownerAt(shape_.placeOfEntry(entry)); }
 
   // ---- As an owner. Its sources are its places that have replicas.
   EPCCL_HD int sources() const { return sources_[0]; }
@@ -78,12 +75,23 @@ class Transfers {
   }
 
   // ---- As a holder.
+  EPCCL_HD uint32_t held() const { return firstHeld_[shape_.ranks]; }
+  EPCCL_HD int heldSpare(uint32_t index) const { return held_[index]; }
+  EPCCL_HD int ownerOfSpare(int spare) const { return ownerAt(shape_.firstSpare(rank_) + spare); }
+  EPCCL_HD uint32_t itemOfSpare(int spare, uint32_t tile) const {
+    return tile * heldFor(ownerOfSpare(spare)) + table_.quota[shape_.firstSpare(rank_) + spare];
+  }
   EPCCL_HD uint32_t heldFor(int owner) const { return firstHeld_[owner + 1] - firstHeld_[owner]; }
   EPCCL_HD Piece pieceOf(int owner, uint32_t item) const {
     return {held_[firstHeld_[owner] + item % heldFor(owner)], item / heldFor(owner)};
   }
 
  private:
+  EPCCL_HD int ownerAt(int place) const {
+    const int expert = table_.expertAt[place];
+    return expert != kNone ? shape_.rankAt(table_.home[expert]) : kNone;
+  }
+
   // A holder's replicas that come before the one in `place` whose owner has it in `home`.
   EPCCL_HD int16_t countBelow(int holder, int home, int place) const {
     int16_t count = 0;
