@@ -49,7 +49,10 @@ class SocketCarrier final : public Carrier {
     const uint32_t key = ++latestKey_;
     const Exposed& exposed =
         regions_[key] = {{begin, begin + memory.bytes, key, key, memory.onGpu}, usage.isOnlyAddedTo};
-    return {&exposed.region, [this](const net::Region* gone) { regions_.erase(uint32_t{gone->localKey}); }};
+    return {&exposed.region, [this](const net::Region* gone) {
+              regions_.erase(uint32_t{gone->localKey});
+              words_.clear();
+            }};
   }
 
   void post(int peer, const Operation& operation) override {
@@ -70,7 +73,7 @@ class SocketCarrier final : public Carrier {
 
   // The GPU copies while the sockets are served. No copy outlasts the call, so a region may go at any other
   // time.
-  void progress() override {
+  void progress() override try {
     for (int peer = 0; peer < team_.ranks(); ++peer) stage(peer);
     submitCopies();
     for (int peer = 0; peer < team_.ranks(); ++peer) takeArrivals(peer);
@@ -78,13 +81,15 @@ class SocketCarrier final : public Carrier {
     streams_.serve();
     finishAdds();
     for (int peer = 0; peer < team_.ranks(); ++peer) settle(peer);
+  } catch (...) {
+    if (copier_) copier_->drain();
+    throw;
   }
 
  private:
   struct Exposed {
     net::Region region;
     bool isOnlyAddedTo;
-    std::map<uint64_t, uint64_t> words;  // Then the values of those that are known, by address.
   };
   struct Outgoing {
     Frame frame;
@@ -105,11 +110,11 @@ class SocketCarrier final : public Carrier {
     bool hasEnded = false;  // With nothing more to take.
   };
   struct Add {
-    Exposed* target;
+    const Exposed* target;
     Frame* frame;  // In pinned memory, so that the word can be read into it.
   };
 
-  Exposed& locate(uint64_t key, uint64_t address, uint64_t bytes) {
+  [[nodiscard]] const Exposed& locate(uint64_t key, uint64_t address, uint64_t bytes) const {
     const auto found = regions_.find(key);
     if (found == regions_.end() || address < found->second.region.begin ||
         address > found->second.region.end || bytes > found->second.region.end - address)
@@ -223,7 +228,7 @@ class SocketCarrier final : public Carrier {
       submitCopies();
     bool reads = false;
     for (const auto& [target, frame] : adds_) {
-      if (!target->region.onGpu || target->words.contains(frame->address)) continue;
+      if (!target->region.onGpu || words_.contains(frame->address)) continue;
       copier_->download({reinterpret_cast<char*>(&frame->replyAddress), kWordBytes}, frame->address);
       reads = true;
     }
@@ -241,7 +246,7 @@ class SocketCarrier final : public Carrier {
   void applyAdds() {
     for (const auto& [target, frame] : adds_) {
       if (target->region.onGpu) {
-        uint64_t& value = target->words.try_emplace(frame->address, frame->replyAddress).first->second;
+        uint64_t& value = words_.try_emplace(frame->address, frame->replyAddress).first->second;
         copier_->store(frame->address, value += frame->amount);
       } else {
         finishCopies();
@@ -250,7 +255,7 @@ class SocketCarrier final : public Carrier {
       }
     }
     for (const auto& [target, frame] : adds_) {
-      if (!target->isOnlyAddedTo) target->words.clear();
+      if (!target->isOnlyAddedTo) words_.erase(frame->address);
     }
     adds_.clear();
     addedTo_.clear();
@@ -280,6 +285,8 @@ class SocketCarrier final : public Carrier {
   Ranges written_;           // By the copier's batch.
   std::vector<Add> adds_;    // Of this round.
   Ranges addedTo_;
+  // The known values of words on the GPU. By address alone, since regions may overlap.
+  std::map<uint64_t, uint64_t> words_;
 };
 
 }  // namespace

@@ -34,6 +34,11 @@ Copier::Copier(size_t stagingBytes) {
 
 Copier::~Copier() { release(); }
 
+void Copier::drain() noexcept {
+  const ContextScope scope(context_.get());
+  (void)driver().cuStreamSynchronize(stream_);
+}
+
 void Copier::release() noexcept {
   const ContextScope scope(context_.get());
   (void)driver().cuStreamSynchronize(stream_);

@@ -28,6 +28,8 @@ class Copier {
   void submit();
   // Returns when all has happened.
   void finish();
+  // After a failure: waits for what has been started, and starts nothing.
+  void drain() noexcept;
 
  private:
   void allocateStaging(size_t bytes);

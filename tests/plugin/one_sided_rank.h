@@ -4,6 +4,7 @@
 #include <atomic>
 #include <deque>
 #include <future>
+#include <utility>
 
 #include "plugin/fake_cuda.h"
 #include "plugin/harness.h"
@@ -39,7 +40,7 @@ class OneSidedRank {
   OneSidedRank(const OneSidedRank&) = delete;
   ~OneSidedRank() {
     for (Window& window : windows_) {
-      if (window.handle != nullptr) table_.call(kDeregMrSym, comm_, window.handle);
+      if (window.handle != nullptr) withdraw(window);
     }
     table_.call(kDestroyContext, gin_);
     table_.call(kCloseColl, comm_);
@@ -57,14 +58,17 @@ class OneSidedRank {
 
   Window& share(std::vector<char> bytes, int type = kHost, uint64_t flags = 0) {
     Window& window = windows_.emplace_back(Window{std::move(bytes)});
-    const uint64_t address =
-        reinterpret_cast<uintptr_t>(window.bytes.data()) | (type == kGpu ? kFakeGpuBit : 0);
-    return enrol(window, address, window.bytes.size(), type, flags);
+    return enrol(window, addressOf(window, type), window.bytes.size(), type, flags);
+  }
+  // Another window on the same memory.
+  Window& shareAgain(const Window& first, int type, uint64_t flags = 0) {
+    return enrol(windows_.emplace_back(), addressOf(first, type), first.bytes.size(), type, flags);
   }
   // Of a real GPU.
   Window& shareGpu(void* memory, size_t bytes) {
     return enrol(windows_.emplace_back(), reinterpret_cast<uintptr_t>(memory), bytes, kGpu, 0);
   }
+  void withdraw(Window& window) { table_.call(kDeregMrSym, comm_, std::exchange(window.handle, nullptr)); }
 
   void* put(uint32_t peer, const Window& from, uint64_t fromOffset, const Window& to, uint64_t toOffset,
             size_t bytes) {
@@ -133,6 +137,10 @@ class OneSidedRank {
     kQueryLastError,
     kFinalize
   };
+
+  static uint64_t addressOf(const Window& window, int type) {
+    return reinterpret_cast<uintptr_t>(window.bytes.data()) | (type == kGpu ? kFakeGpuBit : 0);
+  }
 
   Window& enrol(Window& window, uint64_t address, size_t bytes, int type, uint64_t flags) {
     void* forDevice = nullptr;

@@ -80,13 +80,15 @@ TEST(OneSidedOnTcp, LosesNothingThatIsUnderWayWhenGpuMemoryIsFirstShared) {
   });
 }
 
-// Copies are batched and adds wait for them, but the memory must end as if each request had run by itself.
+// Copies are batched and adds wait for them, but the memory must end as if each request had run by itself,
+// through whichever window it came.
 TEST(OneSidedOnTcp, RequestsToOnePlaceTakeEffectInTheirOrder) {
   constexpr size_t kWords = 6;
   for (const int type : {kHost, kGpu}) {
     onRanks(2, [&](OneSidedRank& gin, int rank) {
       const Window& source = gin.share(pattern(4096, 0), type);
       const Window& target = gin.share(std::vector<char>(8 * kWords), type);
+      const Window& alias = gin.shareAgain(target, type);
       const Window& seen = gin.share(std::vector<char>(8 * kWords), type);
       std::mt19937 random(rank);
       std::array<uint64_t, kWords> expected{};
@@ -97,12 +99,13 @@ TEST(OneSidedOnTcp, RequestsToOnePlaceTakeEffectInTheirOrder) {
           const size_t from = random() % 2048;
           const size_t to = random() % sizeof expected;
           const size_t bytes = 1 + random() % (sizeof expected - to);
+          const Window& window = random() % 2 == 0 ? target : alias;
           if (random() % 2 == 0) {
             expected[word] += from;
-            requests.push_back(gin.signal(1 - rank, target, 8 * word, from, kAdd));
+            requests.push_back(gin.signal(1 - rank, window, 8 * word, from, kAdd));
           } else {
             std::memcpy(reinterpret_cast<char*>(expected.data()) + to, &source.bytes[from], bytes);
-            requests.push_back(gin.put(1 - rank, source, from, target, to, bytes));
+            requests.push_back(gin.put(1 - rank, source, from, window, to, bytes));
           }
         }
         requests.push_back(gin.get(1 - rank, target, 0, seen, 0, sizeof expected));
@@ -164,6 +167,39 @@ TEST(OneSidedOnTcp, AKernelMayResetASignalAsSoonAsItHasSeenAllAdds) {
     EXPECT_EQ(tail.word(0), 0);
     EXPECT_EQ(barrier.word(0), first + uint64_t{20} * kRanks);
   });
+}
+
+// The value of a signal that is never reset is remembered, but only for as long as its window.
+TEST(OneSidedOnTcp, ASignalStartsAfreshInANewWindowOnTheSameMemory) {
+  onRanks(1, [](OneSidedRank& gin, int rank) {
+    Window& signal = gin.share(std::vector<char>(8), kGpu, kNeverReset);
+    gin.finish(gin.signal(rank, signal, 0, 5, kAdd));
+    gin.withdraw(signal);
+    std::ranges::fill(signal.bytes, 0);
+    gin.finish(gin.signal(rank, gin.shareAgain(signal, kGpu, kNeverReset), 0));
+    EXPECT_EQ(signal.word(0), 1);
+  });
+}
+
+// NCCL frees a window as soon as it has deregistered it, and that may be long before it closes the plugin.
+TEST(OneSidedOnTcp, NoCopyOutlastsAFailure) {
+  for (const int sourceType : {kHost, kGpu}) {
+    for (const size_t bytes : {8, 32, 5000}) {
+      size_t lateCopies = 0;
+      fakeKernel() = [&] { ++lateCopies; };  // This thread only closes.
+      onRanks(1, [&](OneSidedRank& gin, int rank) {
+        const Window& source = gin.share(pattern(bytes, 0), sourceType);
+        const Window& target = gin.share(std::vector<char>(bytes), kGpu);
+        Window& gone = gin.share(std::vector<char>(8));
+        for (int put = 0; put < 2; ++put) gin.put(rank, source, 0, target, 0, bytes);
+        void* request = gin.signal(rank, gone, 0);
+        gin.withdraw(gone);
+        EXPECT_THAT(errorFrom(ncclRemoteError, [&] { gin.finish(request); }), HasSubstr("deregistered"));
+      });
+      fakeKernel() = nullptr;
+      EXPECT_EQ(lateCopies, 0) << bytes << " bytes";
+    }
+  }
 }
 
 TEST(OneSidedOnSoftRoce, SurvivesFivePercentLoss) {
