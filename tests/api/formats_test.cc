@@ -44,10 +44,11 @@ TEST_P(Formats, EveryQuantizationIsBitExact) {
 // Rows of one long tile and of two, in each family of kernels. Random steps seldom bring all of this
 // together.
 TEST_P(GpuFormats, MicroscaledRowsTakeEveryWay) {
-  for (const auto& [setting, family] : {std::pair{"EPCCL_BULK_COPY", "push"},
-                                        {"EPCCL_PUSH_TOKENS", "one_shot"},
-                                        {"EPCCL_PHASED_KERNELS", "pipelined"}}) {
-    run({.ranks = 2, .environment = {{setting, "0"}}, .nodes = "1"}, [&](Rank& rank) {
+  for (const auto& way : {std::pair{"EPCCL_BULK_COPY", "push"},
+                          {"EPCCL_PUSH_TOKENS", "one_shot"},
+                          {"EPCCL_PHASED_KERNELS", "pipelined"}}) {
+    const char* family = way.second;
+    run({.ranks = 2, .environment = {{way.first, "0"}}, .nodes = "1"}, [&](Rank& rank) {
       const RoutingPtr routing = randomRouting({2, 8, 3, epcclMasked}, {repeats(40, 12)});
       for (const auto quantize : {epcclQuantizeMxfp8, epcclQuantizeNvfp4}) {
         for (const int64_t hidden : {7168, 8288}) {
