@@ -132,6 +132,35 @@ def test_a_layers_replicas_stand_in_for_a_lost_rank(nodes: int, kind: str, mode:
     layer.comm.destroy()
 
 
+def test_eager_and_compiled_calls_of_a_layer_share_their_replicas() -> None:
+    torch.compiler.reset()
+    layer, expected = fallible_layer("grouped")
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+
+    def interrupted(*batch: Tensor) -> Tensor:
+        out = layer(*batch)
+        with torch.no_grad():
+            all_take(compiled, 2)  # replaces the replicas that the backward pass needs
+        return out
+
+    torch.testing.assert_close(all_take(interrupted, 0), expected[0])
+    with torch.no_grad():
+        for scale, earlier, latest in (2, layer, compiled), (4, compiled, layer):
+            all_take(earlier, 0)
+            for expert in layer.experts.values():
+                expert.down.mul_(2)
+            out = all_take(latest, 0)
+            torch.testing.assert_close(out, scale * expected[0][: len(out)])
+            dist.barrier()
+            if RANK != 0:
+                layer.comm.set_mask(0)
+                torch.testing.assert_close(all_take(earlier, 0), out)
+                assert layer.comm.agree().masked == [0]
+            dist.barrier()
+            assert layer.comm.admit(30) == []
+    layer.comm.destroy()
+
+
 @pytest.mark.parametrize("kind", MAKERS)
 @torch.inference_mode()
 def test_a_replica_that_was_planned_but_not_filled_stands_in_for_nobody(
@@ -159,6 +188,14 @@ def test_a_replica_that_was_planned_but_not_filled_stands_in_for_nobody(
         torch.testing.assert_close(all_take(layer, 2), expected[2])
     dist.barrier()
     comm.destroy()
+
+
+@pytest.mark.parametrize("kind", MAKERS)
+def test_a_layer_that_was_made_in_inference_mode_runs_outside_it(kind: str) -> None:
+    with torch.inference_mode():
+        layers = [ExpertParallel(None, EXPERTS, seeded(kind), replicas=n).to(DEVICE) for n in (0, 2)]
+    with torch.no_grad():
+        torch.testing.assert_close(*(layer(*skewed(1)) for layer in layers), rtol=1e-4, atol=1e-4)
 
 
 def test_an_expert_may_checkpoint_itself() -> None:

@@ -125,18 +125,11 @@ def check_ranks_alike(comm: Communicator, form: object) -> None:
         )
 
 
-def keep_replicas(comm: Communicator, shape: Shape) -> Tensor | None:
-    """The token of a KeptReplicas, if ranks can be lost."""
-    with torch.inference_mode(False):
-        return new_token(KeptReplicas(comm, shape)) if comm.masking else None
-
-
 class Room(NamedTuple):
     """A layer's weights in blocks of [L + S, ...], whose spare places each step fills where they are."""
 
     blocks: list[Tensor]
     held: Tensor  # the table that they were last filled by
-    kept: Tensor | None
 
     @staticmethod
     def lay_out(comm: Communicator, shape: Shape, matrices: Sequence[Sequence[Tensor]]) -> "Room":
@@ -148,8 +141,21 @@ class Room(NamedTuple):
             blocks.append(_empty_block(first, shape, comm._token if pooled else None).zero_())
             for parameter, place in zip(parameters, blocks[-1], strict=False):
                 parameter.data = place.copy_(parameter.detach())
-        held = blocks[0].new_full((comm.size, shape[2]), -1, dtype=torch.int32)
-        return Room(blocks, held, keep_replicas(comm, shape))
+        with torch.inference_mode(False):
+            return Room(blocks, blocks[0].new_full((comm.size, shape[2]), -1, dtype=torch.int32))
+
+    def spares(self, shape: Shape) -> list[Tensor]:
+        return [block[shape[1] :] for block in self.blocks]
+
+
+def keep_replicas(comm: Communicator, shape: Shape, room: Room | None) -> Tensor | None:
+    """The token of a KeptReplicas, if ranks can be lost."""
+    if not comm.masking:
+        return None
+    with torch.inference_mode(False):
+        if room is None or room.held.device != comm.device:
+            return new_token(KeptReplicas(comm, shape))
+        return new_token(KeptReplicas(comm, shape, room.spares(shape), room.held))
 
 
 class Step(NamedTuple):
@@ -165,13 +171,12 @@ class Step(NamedTuple):
     def plan(
         comm: Communicator, ids: Tensor, shape: Shape, room: Room | None, kept: Tensor | None
     ) -> tuple[Tensor, "Step"]:
-        """Also gives the places. `kept` serves if there is no room."""
+        """Also gives the places."""
         try:
             ids = check_slots(comm, ids)
         except ArgumentError as error:
             tell_peers(comm, error)
             raise
-        kept = kept if room is None else room.kept
         places, tables = _balance_op(ids, comm._token, kept, comm.size, shape)
         return places, Step(tables, comm._token, kept, shape, room)
 
@@ -185,21 +190,21 @@ class Step(NamedTuple):
     def make_blocks(self, rows: Tensor, stacks: Sequence[Tensor]) -> list[Tensor]:
         if self.room is None:
             return _replicate_op(stacks, rows, self.tables, self.token, self.kept, self.shape)  # type: ignore[no-any-return]
-        _fill(self.room, self.tables[0], self.tables[1], self.token, self.shape)
+        self.fill(self.room, self.tables[1])
         return [block.detach() for block in self.room.blocks]
 
     def restore_before_backward(self, results: Tensor) -> Tensor:
         if self.room is None:
             return results
-        return _Restore.apply(self.tables, self.token, self.shape, self.room, results)  # type: ignore[no-any-return, no-untyped-call]
+        return _Restore.apply(*self, results)  # type: ignore[no-any-return, no-untyped-call]
 
-
-def _fill(room: Room, table: Tensor, held: Tensor, token: Tensor, shape: Shape) -> None:
-    if room.kept is None:
-        _transfer_within(room.blocks, table, token, shape, False, held)
-    else:
-        native_of(room.kept).fill(room.blocks, [block[shape[1] :] for block in room.blocks], table, held)
-    room.held.copy_(table)
+    def fill(self, room: Room, held: Tensor) -> None:
+        table = self.tables[0]
+        if self.kept is None:
+            _transfer_within(room.blocks, table, self.token, self.shape, False, held)
+            room.held.copy_(table)
+        else:
+            native_of(self.kept).fill(room.blocks, room.spares(self.shape), table, held)
 
 
 class _Replicate(torch.autograd.Function):
@@ -247,13 +252,19 @@ class _Restore(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Context, tables: Tensor, token: Tensor, shape: Shape, room: Room, results: Tensor
+        ctx: Context,
+        tables: Tensor,
+        token: Tensor,
+        kept: Tensor | None,
+        shape: Shape,
+        room: Room,
+        results: Tensor,
     ) -> Tensor:
-        ctx.token, ctx.shape, ctx.room = token, shape, room
+        ctx.token, ctx.kept, ctx.shape, ctx.room = token, kept, shape, room
         ctx.save_for_backward(tables)
         return results.view_as(results)
 
     @staticmethod
     def backward(ctx: Context, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        _fill(ctx.room, ctx.saved_tensors[0][0], ctx.room.held, ctx.token, ctx.shape)
-        return None, None, None, None, grads[0]
+        Step(ctx.saved_tensors[0], ctx.token, ctx.kept, ctx.shape, ctx.room).fill(ctx.room, ctx.room.held)
+        return None, None, None, None, None, grads[0]

@@ -14,16 +14,18 @@ class KeptReplicas:
     """Knows which of this rank's spare places hold a whole expert, even after a call that has failed.
 
     An owner sends its expert's number after the tensors, so a replica that has its number has them all.
+    If the layer has a room, compiled calls fill its `spares` too, and every call notes its table in `held`.
     """
 
     @torch.inference_mode(False)
-    def __init__(self, comm: Communicator, shape: Shape) -> None:
-        self._comm, self._shape = comm, shape
+    def __init__(
+        self, comm: Communicator, shape: Shape, spares: Sequence[Tensor] = (), held: Tensor | None = None
+    ) -> None:
+        self._comm, self._shape, self._spares, self._held = comm, shape, list(spares), held
         owners = [rank for rank in range(comm.size) for _ in comm.local_experts(shape[0], rank)]
         self._owners = torch.tensor(owners, device=comm.device)
         self._own = torch.tensor(comm.local_experts(shape[0]), dtype=torch.int32, device=comm.device)
         self._filled = self._own.new_full((shape[2],), -1)
-        self._spares: list[Tensor] = []
 
     def gather_table(self) -> Tensor:
         """Collective. Each rank speaks for its own places, so one that has just been admitted agrees too."""
@@ -42,10 +44,12 @@ class KeptReplicas:
         filled.masked_fill_((filled != table[rank]) | (filled != held[rank]), -1)
         tables = describe(self._shape, table)
         transfer(self._comm._native, tables, False, [*owned, self._own], [*spare, filled], held)
+        if self._held is not None:
+            self._held.copy_(table)
 
     @torch.inference_mode(False)
     def spares_for(self, stacks: Sequence[Tensor]) -> list[Tensor]:
-        """For a layer whose weights have no lasting spare places behind them."""
+        """For a call whose blocks do not outlast it."""
         if [spare.shape[1:] for spare in self._spares] != [stack.shape[1:] for stack in stacks]:
             self._filled.fill_(-1)
             self._spares = [stack.new_zeros(self._shape[2], *stack.shape[1:]) for stack in stacks]

@@ -176,8 +176,12 @@ class ExpertParallel(nn.Module):
         self.register_load_state_dict_pre_hook(_drop_other_ranks_experts)  # type: ignore[no-untyped-call]
 
     def _set_up(self) -> None:
-        self._kept = keep_replicas(self.comm, self._shape) if self.replicas else None
+        if self.replicas and not self._lies_in_room():
+            self._use_room(None)
         self._lay_side_by_side()
+
+    def _use_room(self, room: Room | None) -> None:
+        self._room, self._kept = room, keep_replicas(self.comm, self._shape, room)
 
     def _matrices(self, name: str) -> list[Tensor]:
         return [getattr(expert, name) for expert in self.experts.values()]
@@ -187,7 +191,7 @@ class ExpertParallel(nn.Module):
         stacks = [self._matrices(name) for name in _MATRICES] if self._grouped else []
         plain = [matrices for matrices in stacks if all(map(_is_plain, matrices))]
         if self.replicas and not self._lies_in_room() and len(plain) == len(_MATRICES):
-            self._room = Room.lay_out(self.comm, self._shape, plain)
+            self._use_room(Room.lay_out(self.comm, self._shape, plain))
         for matrices in plain:
             if not _are_adjacent(matrices):
                 block = torch.stack([matrix.detach() for matrix in matrices])
@@ -200,7 +204,8 @@ class ExpertParallel(nn.Module):
             matrices = self._matrices(name)
             laid = all(map(_is_plain, matrices)) and _are_adjacent(matrices)
             if not laid or matrices[0].data_ptr() != block.data_ptr():
-                self._room = None
+                self._use_room(None)
+                break
         return self._room is not None
 
     def _apply(self, *args: Any, **keywords: Any) -> "ExpertParallel":  # noqa: ANN401
