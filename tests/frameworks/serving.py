@@ -26,6 +26,14 @@ def widen(rows: Tensor, scales: Tensor | None) -> Tensor:
     return rows.float() if scales is None else rows.float() * scales.repeat_interleave(128, -1)
 
 
+def widen_nvfp4(codes: Tensor, scales: Tensor, global_scale: Tensor) -> Tensor:
+    """Of [L, rows, H / 2] whose values are 0, 6 or -6, and of scales as FlashInfer's GEMM takes them."""
+    nibbles = torch.stack((codes & 15, codes >> 4), -1).flatten(-2)
+    values = 6 * ((nibbles == 7).float() - (nibbles == 15).float())
+    by_row = scales.float().permute(5, 2, 1, 0, 4, 3).flatten(1, 3).flatten(2)[:, : codes.shape[1]]
+    return values * by_row.repeat_interleave(16, -1) / global_scale
+
+
 def run_masked(rows: Tensor, scales: Tensor | None, counts: Tensor) -> Tensor:
     """Rows beyond an expert's count give NaN."""
     gains = torch.arange(FIRST + 1, FIRST + 1 + LOCAL, device=DEVICE).view(-1, 1, 1)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from batches import DEVICE, Batch, fp8_reference
+from batches import DEVICE, Batch, fp8_reference, late_rows
 from serving import (
     EXPERTS,
     FIRST,
@@ -22,6 +22,7 @@ from serving import (
     run_by_rank,
     run_masked,
     widen,
+    widen_nvfp4,
 )
 from stand_ins import import_only
 from torch import Tensor
@@ -114,6 +115,39 @@ def test_two_batches_overlap(prefilling: bool) -> None:
     second.combine_a(run_experts(second.dispatch_b()))
     assert_right(first.combine_b(), batches[0])
     assert_right(second.combine_b(), batches[1])
+
+
+def test_decode_in_nvfp4() -> None:
+    server.prefilling, dispatcher, scale = False, make_v1(True), torch.full((LOCAL,), 48.0, device=DEVICE)
+    dispatcher.set_quant_config(dict(input_global_scale=scale))
+
+    def step(batch: Batch) -> Tensor:
+        got = dispatcher.dispatch(batch.x, routing_of(batch))
+        rows = widen_nvfp4(got.hidden_states.permute(2, 0, 1), got.hidden_states_scale, scale[0])
+        return dispatcher.combine((run_masked(rows, None, got.masked_m), got.topk_ids, got.topk_weights))
+
+    check_decode(step)
+
+
+@pytest.mark.parametrize("blackwell", [False, True])
+def test_combine_overlaps_the_last_gemm(blackwell: bool, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(v1, "is_blackwell", lambda: blackwell)
+    server.prefilling, dispatcher, batch = False, make_v1(True), batch_of(4)
+    rows, ids, weights = run_experts(dispatcher.dispatch(batch.x, routing_of(batch)))
+    signal = torch.empty(LOCAL, dtype=torch.int32, device=DEVICE)  # an expert has room for one block
+    with late_rows(rows, signal, 4) as late:
+        stream, started = torch.cuda.Stream(), torch.cuda.current_stream().record_event()
+        arguments = SimpleNamespace(
+            overlap=True,
+            stream=stream,
+            wait_event=started,
+            num_sms=3,
+            threshold=4,
+            signal=signal.view(torch.uint32) if blackwell else signal,
+        )
+        dispatcher.set_overlap_args(arguments, dict(block_m=64, threshold=4))
+        out = dispatcher.combine((late, ids, weights))
+    assert_right(out, batch)
 
 
 @pytest.mark.parametrize("expanded_prefill", [False, True])

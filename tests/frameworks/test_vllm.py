@@ -24,6 +24,7 @@ from serving import (
     check_decode,
     run_by_rank,
     run_masked,
+    widen_nvfp4,
 )
 from stand_ins import DeviceIsCpu, import_only
 from torch import Tensor
@@ -123,6 +124,26 @@ def test_a_step(layer: Callable) -> None:
         assert_right(layer(batch), batch)
     else:
         check_decode(layer)
+
+
+def test_decode_in_nvfp4(nodes: int, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("VLLM_DEEPEPLL_NVFP4_DISPATCH", "1")
+    manager, stage = make_stage("low latency")
+    quantization = mock.Mock(quant_dtype="nvfp4", a1_gscale=torch.full((LOCAL,), 48.0, device=DEVICE))
+
+    def run(batch: Batch) -> Tensor:
+        sent = stage.prepare_async(batch.x, batch.weights, batch.ids, EXPERTS, None, False, quantization)
+        codes, scales, counts, _, _ = finish(sent)
+        rows = run_masked(
+            widen_nvfp4(codes, scales, quantization.a1_gscale[0]), None, counts.expert_num_tokens
+        )
+        out = torch.empty_like(batch.x)
+        finish(stage.finalize_async(out, rows, batch.weights, batch.ids, False, Delegate()))
+        return out
+
+    check_decode(run)
+    dist.barrier()
+    manager.destroy()
 
 
 def test_two_batches_overlap(layer: Callable) -> None:

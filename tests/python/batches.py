@@ -1,6 +1,9 @@
 """Every rank's input, from a seed, and what a naive reading of the docs says that this rank gets."""
 
 import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -115,3 +118,29 @@ def assert_masked_rows(batch: Batch, rows: Tensor, counts: Tensor) -> None:
     assert counts.tolist() == batch.counts
     for expert, (token, _) in enumerate(batch.slots):
         assert_same(rows[expert, : len(token)], batch.all_x[token])
+
+
+@contextmanager
+def late_rows(values: Tensor, counters: Tensor, target: int) -> Iterator[Tensor]:
+    """Gives NaN, which another thread or stream soon turns into `values`. It then raises all counters."""
+    rows = torch.empty_like(values)
+
+    def write() -> None:
+        rows.copy_(values)
+        counters.fill_(target)
+
+    rows.fill_(torch.nan)
+    counters.fill_(target - 1)
+    if DEVICE.type == "cpu":
+        writer = threading.Timer(0.05, write)
+        writer.start()
+        yield rows
+        writer.join()
+        return
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(50_000_000)
+        write()
+    yield rows
+    torch.cuda.current_stream().wait_stream(side)
