@@ -64,7 +64,8 @@ constexpr auto kTable = std::to_array<Setting>({
      "instead, and a leading = asks for exact names."},
     {"EPCCL_SOCKET_THREADS", nullptr, kInteger, "0", "0..64",
      "Over TCP, this many threads serve a rank's sockets. With 0 the CPU engine takes one, and the GPU "
-     "engine takes the spare cores, up to 4."},
+     "engine takes the spare cores, up to 4. The plugin's one-sided path follows it too, and takes one with "
+     "0."},
     {"EPCCL_TRANSPORT", nullptr, kChoice, "auto", "auto|verbs|ofi|tcp",
      "This is the transport between nodes. With auto, epccl takes ofi (libfabric) on EFA and Slingshot, else "
      "verbs if an RDMA port is usable, and else TCP."},
