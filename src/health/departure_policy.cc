@@ -50,7 +50,10 @@ void DeparturePolicy::failRank(const std::string& message, const RankState& own)
   const uint32_t next = nextStep(own);
   for (uint32_t step = next; own.started != own.finished && call.empty() && step != next - kBanks; --step) {
     const uint64_t word = reader_.ownSignal(reader_.map().header(step, rank, kFieldOperation));
-    if (stepOf(word) == step) call = nameCall(rank, static_cast<Operation>(valueOf(word)), step) + ": ";
+    if (stepOf(word) != step) continue;
+    const uint64_t flags = reader_.ownSignal(reader_.map().header(step, rank, kFieldFlags));
+    call = nameCall(rank, namedOperation(valueOf(word), stepOf(flags) == step ? valueOf(flags) : 0), step) +
+           ": ";
   }
   status_.end({ncclRemoteError, call + message});
 }
