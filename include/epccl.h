@@ -310,7 +310,8 @@ typedef struct {
 
   epcclQuantize_t quantize;       /* [agreed] from BF16 or FP16 rows without scales */
   epcclScaleFormat_t scaleFormat; /* [agreed] when quantising */
-  /* NVFP4's g, as one positive, finite float in memory, which applies to this rank's tokens. NULL means 1. */
+  /* NVFP4's g, as one positive, finite float in memory, which applies to this rank's tokens. NULL means 1.
+   * Other formats refuse it. */
   const float* globalScale;
 } epcclDispatchIn_t;
 #define EPCCL_DISPATCH_IN_INITIALIZER                                                                   \
@@ -334,7 +335,7 @@ typedef struct {
    * With EPCCL_SWIZZLE_SCALES it must be 0. Scales then lie in blocks of 128 rows by 4 scales, aligned to 4
    * bytes, and when masked each expert has blocks of its own. With n = ceil(scaleCount / 4), scale j of row r
    * is byte (r / 128 * n + j / 4) * 512 + r % 32 * 16 + r % 128 / 32 * 4 + j % 4. A row's scales are padded
-   * with zeros to 4 * n. */
+   * with zeros to 4 * n. Exponents that are packed by fours in 32-bit integers count as one-byte scales. */
   int64_t scalePitch;
 
   void* ids;             /* slot array of local expert ids */
@@ -391,13 +392,18 @@ typedef struct {
    * it costs a trip to the experts, before which a split call can send no rows. */
   const float* tokenWeights;
   /* [agreed] With epcclQuantizeFp8Per128, each rank's rounded sum of BF16 or FP16 rows travels in that
-   * format, with float32 scales. The token's rank adds each code times its scale, as a fused multiply-add. */
+   * format, with float32 scales. The token's rank adds each code times its scale, as a fused multiply-add.
+   * A group that holds an infinity has an infinite scale, so none of it comes back finite. */
   epcclQuantize_t quantize;
 
   /* Optional counters in memory, for rows that are still being written. A row is read only once its counter
-   * has reached `counterTarget`, and the writer raises the counter with release order. If `counterRows` is 0,
-   * each expert has one: [L]. Otherwise each block of that many rows has one: [ceil(capacity / counterRows)],
-   * or [L, ceil(capacity / counterRows)] when masked. The rank-major layout needs blocks. */
+   * has reached `counterTarget` (at least 1), and the writer raises the counter with release order. If
+   * `counterRows` is 0, each expert has one: [L]. Otherwise each block of that many rows has one:
+   * [ceil(capacity / counterRows)], or [L, ceil(capacity / counterRows)] when masked. The rank-major layout
+   * needs blocks.
+   *
+   * With counters, `sms` bounds only the call's first kernel, which sends. A second kernel, such as that of
+   * epcclComplete, may take the communicator's budget. */
   int32_t counterTarget;
   const int32_t* counters;
   int64_t counterRows;
