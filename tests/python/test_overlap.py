@@ -4,6 +4,7 @@ import epccl
 import pytest
 import torch
 from batches import DEVICE, RANKS, Batch, assert_same, late_rows, make_buffer
+from epccl.deep_ep import Buffer
 
 
 @pytest.mark.parametrize(("layout", "block"), [("masked", 0), ("masked", 5), ("expert", 7), ("rank", 4)])
@@ -22,8 +23,8 @@ def test_rows_are_read_once_their_counter_is_raised(
 
 @pytest.mark.parametrize("hook", [False, True])
 @pytest.mark.parametrize("form", ["blocks", "experts"])
-def test_deep_ep_takes_both_forms_of_signals(form: str, hook: bool) -> None:
-    buffer, batch = make_buffer(), Batch(hidden=128)
+def test_deep_ep_takes_both_forms_of_signals(buffer: Buffer, form: str, hook: bool) -> None:
+    batch = Batch(hidden=128)
     sent, counts, handle, _, _ = buffer.low_latency_dispatch(batch.x, batch.ids, 33, 12, use_fp8=False)
     signals = torch.empty(3 * RANKS * 33 if form == "blocks" else 3, dtype=torch.int32, device=DEVICE)
     options = {
@@ -37,7 +38,6 @@ def test_deep_ep_takes_both_forms_of_signals(form: str, hook: bool) -> None:
     if hook:
         finish()
     assert_same(out, batch.times_weights())
-    buffer.destroy()
 
 
 def test_a_counter_that_never_comes_names_its_expert() -> None:

@@ -215,6 +215,8 @@ class LowLatencyMode(BufferBase):
                 signals = _signals("src_signals", src_signals, plan, plan.local_experts)
             if num_sms is not None:
                 sms = check_count("num_sms", num_sms, 1)
+        # Across nodes a first half would send nothing, since the weights must reach the experts first.
+        split = return_recv_hook and not (overlap and plan.comm.nodes > 1)
 
         with self._low_latency_transfer(async_finish, return_recv_hook) as transfer:
             out = combine(
@@ -227,11 +229,12 @@ class LowLatencyMode(BufferBase):
                 counter_target=target,
                 counter_rows=rows,
                 out=out,
-                split=return_recv_hook,
+                split=split,
                 stream=transfer.stream,
                 sms=sms,
             )
-        return out, overlap_of(transfer, async_finish), plan.complete if return_recv_hook else None
+        hook = plan.complete if split else _do_nothing if return_recv_hook else None
+        return out, overlap_of(transfer, async_finish), hook
 
     def get_next_low_latency_combine_buffer(self, handle: LowLatencyHandle) -> Tensor:
         """What this handle's combines read with `zero_copy`. Any other tensor costs no copy either."""
@@ -280,6 +283,10 @@ def _counting_hook(plan: Plan, stats: Tensor, counts: Tensor) -> Hook:
             add_counts(stats, counts)
 
     return hook
+
+
+def _do_nothing() -> None:
+    pass
 
 
 def _first_of(scales: Tensor | None) -> Tensor | None:
