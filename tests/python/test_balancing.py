@@ -1,6 +1,7 @@
 """Replicas of experts: the calls, the layer, and DeepEP's two methods."""
 
 import copy
+import gc
 
 import deep_ep
 import epccl
@@ -309,6 +310,7 @@ def test_a_balanced_layer_compiles_as_one_graph(kind: str) -> None:
 
 @pytest.mark.gpu
 def test_a_balanced_layer_replays_in_a_graph() -> None:
+    gc.collect()  # or an earlier test's pool could be freed within the capture
     torch.use_deterministic_algorithms(False)  # in which the router's backward pass may wait on the host
     model, x = (
         sharded("grouped", max_tokens=9, replicas=1).bfloat16(),
