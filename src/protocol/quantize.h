@@ -38,6 +38,11 @@ EPCCL_HD Fp8Scale fp8Scale(float largest, epcclScaleFormat_t format) {
   return result;
 }
 
+// What travels with a group of a combine's sum. Under a finite scale, two ranks' infinities could cancel.
+EPCCL_HD float sumScale(const Fp8Scale& scale, float largest) {
+  return largest > FLT_MAX ? largest : scale.scale;
+}
+
 // Of MXFP8 or NVFP4.
 struct ByteScale {
   float multiplier;  // applied before rounding

@@ -191,6 +191,35 @@ class Fp8Bound {
 
 // Channels differ by up to 2^24 within a group, so some become subnormal codes or zero. With one rank a
 // token, many errors come close to the bound.
+// Ranks overflow in opposite directions, or one against a finite sum. A loss scaler must see either.
+TEST_P(Formats, Fp8SumsNeverHideAnOverflow) {
+  constexpr int64_t kHidden = 384;
+  const auto body = [](Rank& rank) {
+    for (const ncclDataType_t type : {ncclBfloat16, ncclFloat16}) {
+      const auto makeRow = [=](const reference::Target& target, int /*source*/, int64_t /*token*/,
+                               void* row) {
+        std::vector<float> values(kHidden, 1);
+        values[3] = target.rank == 0 ? INFINITY : -INFINITY;
+        values[200] = target.rank == 0 ? INFINITY : type == ncclBfloat16 ? -3e36F : -6e4F;
+        reference::fromFloats(values, type, row);
+      };
+      const reference::Shape shape{2, 2, 2, epcclExpertMajor};
+      std::vector<reference::Batch> batches = makeBatches(shape, {1});
+      for (reference::Batch& batch : batches) batch.ids = {0, 1};
+      Step step(rank, makeRouting(shape, batches), {},
+                {.type = type, .hidden = kHidden, .quantize = epcclQuantizeFp8Per128, .makeRow = makeRow});
+      step.runAndCheck();
+      std::vector<float> values(kHidden);
+      reference::toFloats(step.combine.result(0), type, values);
+      REQUIRE(std::isnan(values[3]));
+      REQUIRE_EQ(values[200], INFINITY);
+      for (int64_t i = 0; i < kHidden; ++i) REQUIRE(i < 256 ? !std::isfinite(values[i]) : values[i] == 2);
+    }
+  };
+  run({.ranks = 2}, body);
+  if (onGpu()) run({.ranks = 2, .environment = {{"EPCCL_PHASED_KERNELS", "0"}}}, body);
+}
+
 TEST_P(Formats, Fp8SumsStayWithinTheirBoundOfTheExactSum) {
   constexpr int64_t kHidden = 1000;
   constexpr int64_t kTokens = 12;

@@ -40,6 +40,10 @@ class RowSum {
     std::vector<uint8_t> codes(hidden);
     std::vector<float> scales(kFp8.scaleCount(hidden));
     quantizeRow(row, type_, hidden, kFp8, codes.data(), scales.data());
+    toFloats(row, type_, terms_);
+    for (int64_t i = 0; i < hidden; ++i) {
+      if (std::isinf(terms_[i])) scales[i / 128] = INFINITY;
+    }
     for (int64_t i = 0; i < hidden; ++i) sums_[i] = std::fmaf(scales[i / 128], fromFp8(codes[i]), sums_[i]);
     empty_ = false;
   }

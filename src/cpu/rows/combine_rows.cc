@@ -23,8 +23,9 @@ void SumFormat::quantize(std::byte* record, const std::byte* values, uint32_t by
   auto* scales = reinterpret_cast<float*>(record + tiling_.scalesOffset);
   for (uint32_t offset = 0; offset < bytes; offset += kFormat.groupInputBytes()) {
     const uint32_t count = min(kFormat.groupInputBytes(), bytes - offset) / kQuantizeInputBytes;
-    const Fp8Scale scale = fp8Scale(kernels_.largestMagnitude(values + offset, count), epcclScaleFloat32);
-    *scales++ = scale.scale;
+    const float largest = kernels_.largestMagnitude(values + offset, count);
+    const Fp8Scale scale = fp8Scale(largest, epcclScaleFloat32);
+    *scales++ = sumScale(scale, largest);
     kernels_.toFp8(record + tiling_.dataOffset + kFormat.outputOffset(offset), values + offset, count,
                    scale.multiplier);
   }

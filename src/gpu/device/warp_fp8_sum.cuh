@@ -48,7 +48,7 @@ __device__ __noinline__ void sumRowsToFp8(uint32_t lanes, const std::byte* from,
             toFp8(Row::unpack(vectors[round]), scale.multiplier);
     }
     if (laneId() % Fp8Part::kGroupLanes == 0 && part.offsetOf(0) < part.end)
-      *reinterpret_cast<float*>(to + part.scaleAt(part.offsetOf(0))) = scale.scale;
+      *reinterpret_cast<float*>(to + part.scaleAt(part.offsetOf(0))) = sumScale(scale, largest);
   }
 }
 

@@ -139,14 +139,15 @@ __device__ __forceinline__ void addFp8Terms(const Pipeline& pipeline, uint32_t c
       sum.clear();
     }
     if ((job.flags & kJobReads) != 0) return pipeline.store(job, vectors, offsetOf);
+    float largest = 0.0F;
     const Fp8Scale scale = quantizeToFp8<Row, kThreadVectors>(
         epcclScaleFloat32, [&](int round) { return vectors.of[round]; },
-        [](float largest) { return largestOfGroup(largest); },
+        [&](float own) { return largest = largestOfGroup(own); },
         [&](int round, uint2 codes) {
           if (offsetOf(round) < job.bytes) *reinterpret_cast<uint2*>(job.to + codesOf(round)) = codes;
         });
     if (thread % kGroupThreads == 0 && group * kGroupBytes < job.bytes)
-      reinterpret_cast<float*>(job.to)[group] = scale.scale;
+      reinterpret_cast<float*>(job.to)[group] = sumScale(scale, largest);
   });
 }
 
