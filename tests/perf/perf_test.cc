@@ -121,6 +121,9 @@ TEST(PerfOptions, ABadArgumentIsNamed) {
       {"-d float --fp8", "--fp8"},
       {"--quantize fp7", "fp8-token"},
       {"--fp8 --quantize fp8-token", "--quantize"},
+      {"--fp8 --swizzle", "--swizzle needs"},
+      {"-d float --fp8-combine", "--fp8-combine needs"},
+      {"--fp8-combine --compare nccl", "--fp8-combine"},
       {"--backward --fp8", "--backward"},
       {"--bias --compare nccl", "--bias"},
       {"--op alltoallv --split", "--split does not apply"},
@@ -181,7 +184,8 @@ TEST_P(Perf, SweepsLayoutsTokensAndBudgets) {
 TEST_P(Perf, RunsEveryVariantOfAStep) {
   for (const char* variant :
        {"--fp8 --reuse-plan --routing skewed -d half", "--in-place --routing grouped -d float",
-        "--split --fp8 -c 2", "--backward", "--registered --quantize fp8-token --weighted --bias"}) {
+        "--split --fp8 -c 2", "--backward", "--registered --quantize fp8-token --weighted --bias",
+        "--quantize mxfp8 --fp8-combine", "--quantize nvfp4 --swizzle --counters"}) {
     expectCorrect(
         perfOn(GetParam(), fmt::format("-g 2 {} --layout rank,masked --tokens 150 {}", kSmallMoe, variant)),
         2, 6);
@@ -373,6 +377,8 @@ TEST(PerfCheck, FindsOneWrongBitInAnyOutput) {
       {"first-row", moe + " --layout masked", {1, 0, 1}},
       {"last-row", moe, {1, 0, 1}},
       {"scales", moe + " --fp8", {1, 0, 1}},
+      {"scales", moe + " --quantize nvfp4 --swizzle", {1, 0, 1}},
+      {"first-row", moe + " --quantize mxfp8", {1, 0, 1}},
       {"ids", moe, {1, 0, 1}},
       {"weights", moe, {1, 0, 1}},
       {"offsets", moe, {1, 0, 1}},
