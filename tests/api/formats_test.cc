@@ -212,7 +212,7 @@ TEST_P(Formats, Fp8SumsNeverHideAnOverflow) {
       std::vector<float> values(kHidden);
       reference::toFloats(step.combine.result(0), type, values);
       REQUIRE(std::isnan(values[3]));
-      REQUIRE_EQ(values[200], INFINITY);
+      REQUIRE(values[200] == INFINITY);
       for (int64_t i = 0; i < kHidden; ++i) REQUIRE(i < 256 ? !std::isfinite(values[i]) : values[i] == 2);
     }
   };
