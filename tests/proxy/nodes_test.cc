@@ -179,8 +179,8 @@ TEST(ClustersPage, GivesTheSizesThatTheLibraryWorksOut) {
       const Load combine =
           loadOf(topology, tileCombine(channel.map, 2 * kHidden, 0, false, path), experts, tokens, 0);
       const double bytes = dispatch.bytes + combine.bytes;
-      table += fmt::format("| {:.0f} | {:.1f} | {:.0f} ", dispatch.messages + combine.messages, bytes / 1e6,
-                           bytes * 8 / 400e3);
+      table += fmt::format("| {:.0f} | {:.1f} | {:.2g} ", dispatch.messages + combine.messages, bytes / 1e6,
+                           bytes * 8 / 400e6);
     }
     table += "|\n";
   }
