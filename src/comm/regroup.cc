@@ -151,6 +151,8 @@ RankSet Communicator::regroup(Occasion occasion, std::optional<double> secondsTo
     const RankSet out = health::firstRanks(ranks_) & ~invitation.members;
     if (!isDue && joiners.none()) return out;
 
+    // Too short for a fellow that has not waited to take this rank for hung.
+    const double secondsToConfirm = std::min(status_.timeoutSeconds() / 4, 1.0);
     const SetUpTime setUpTime(status_);
     isSettingUp_ = true;
     if (fixtures_->isConnected()) fixtures_->watchdog().retire();
@@ -166,6 +168,9 @@ RankSet Communicator::regroup(Occasion occasion, std::optional<double> secondsTo
     if (outcome.objects == 0) {
       if (joiners.any()) gossip_->enter(invitation.proposal.epoch, contacts);
       gossip_->expect(std::nullopt);
+      // The joiners need a word from this rank, which may be about to exit. The next call judges a silent
+      // one.
+      gossip_->awaitAnswers(joiners, true, Deadline::after(secondsToConfirm));
       goOn();
       return out;
     }

@@ -5,6 +5,7 @@
 #include <climits>
 #include <csignal>
 #include <optional>
+#include <utility>
 
 #include "support/masking.h"
 #include "support/world.h"
@@ -117,6 +118,21 @@ TEST_P(Membership, ARankThatHangsInACallIsTheOnlyOneLostAndComesBack) {
     REQUIRE(mask == Mask(3) && maskOf(rank) == mask);
     REQUIRE_EQ(served->serve(mask), 1);
   });
+}
+
+// A rank may leave right after any collective call, and so the joiner must have its confirmation by then.
+TEST_P(Membership, AnAdmissionSucceedsThoughTheOthersLeaveAtOnce) {
+  for (int attempt = 0; attempt < (onGpu() ? 1 : 6); ++attempt) {
+    run({.ranks = 3, .masking = true}, [](Rank& rank) {
+      if (rank.id != 0) {
+        REQUIRE_OK(epcclCommSetMask(rank.comm, 0, 1, rank.stream));
+        REQUIRE(agree(rank).mask == (Mask{1, 0, 0}));
+      }
+      rank.barrier();
+      REQUIRE(admit(rank, 60) == Mask(3));
+      REQUIRE_OK(epcclCommDestroy(std::exchange(rank.comm, nullptr)));
+    });
+  }
 }
 
 TEST_P(Membership, ATimeOutNamesTheRankThatStoppedAndNotOneThatWaitsForIt) {
