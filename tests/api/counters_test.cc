@@ -11,7 +11,6 @@ namespace {
 EPCCL_SUITE(Counters);
 EPCCL_GPU_SUITE(GpuCounters);
 
-constexpr double kNever = 1e6;
 constexpr auto kAll = [](int64_t /*counter*/) { return true; };
 
 // As a server that overlaps makes the call, and without the split or the weights.

@@ -14,7 +14,6 @@ EPCCL_SUITE(Masking);
 using Mask = std::vector<int32_t>;
 
 const World kThree{.ranks = 3, .masking = true};
-constexpr double kNever = 1e6;
 
 RoutingPtr routingOfThree(epcclLayout_t layout = epcclRankMajor) {
   return randomRouting({3, 9, 3, layout}, {20, 7, 12});

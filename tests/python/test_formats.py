@@ -54,7 +54,11 @@ def test_block_formats(
     options = dict(quantize=quantize, scale_format=scale_format, column_major_scales=order == "columns")
     got = epccl.dispatch(comm, batch.x, batch.ids, experts=12, layout="rank", **options)
     assert got.scales.dtype == dtype
-    scales = got.scales.clone(memory_format=torch.contiguous_format).view(torch.float8_e8m0fnu) if dtype == torch.int32 else got.scales
+    scales = (
+        got.scales.clone(memory_format=torch.contiguous_format).view(torch.float8_e8m0fnu)
+        if dtype == torch.int32
+        else got.scales
+    )
     assert_same(widen(got.rows, scales, HIDDEN), batch.rank_major()[0])
 
 

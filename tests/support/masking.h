@@ -4,6 +4,8 @@
 
 namespace epccl::test {
 
+inline constexpr double kNever = 1e6;  // as a time-out
+
 // What the others see once a rank is masked: it sends no tokens, and has room for none. Their capacities
 // stay, unless they are to `fitExactly`.
 inline RoutingPtr without(const reference::Routing& routing, int masked, bool fitExactly = false) {
