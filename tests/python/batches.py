@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import epccl
 import torch
 import torch.distributed as dist
 from epccl.deep_ep import Buffer
@@ -80,6 +81,13 @@ class Batch:
 
     def routed_weights(self) -> Tensor:
         return self.weights * (self.ids >= 0)
+
+
+def finish(comm: epccl.Communicator) -> None:
+    """Raises what the calls so far have found. Copying a result would not wait if it were empty."""
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    comm.check()
 
 
 def assert_same(actual: Tensor, expected: Tensor) -> None:

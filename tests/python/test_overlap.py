@@ -3,7 +3,7 @@
 import epccl
 import pytest
 import torch
-from batches import DEVICE, RANKS, Batch, assert_same, late_rows, make_buffer
+from batches import DEVICE, RANKS, Batch, assert_same, finish, late_rows, make_buffer
 from epccl.deep_ep import Buffer
 
 
@@ -32,11 +32,11 @@ def test_deep_ep_takes_both_forms_of_signals(buffer: Buffer, form: str, hook: bo
         "experts": dict(src_signals=signals.view(torch.uint32), src_signal_expect_value=5),
     }[form]
     with late_rows(sent, signals, 5) as rows:
-        out, _, finish = buffer.low_latency_combine(
+        out, _, receive = buffer.low_latency_combine(
             rows, batch.ids, batch.weights, handle, return_recv_hook=hook, overlap=True, **options
         )
     if hook:
-        finish()
+        receive()
     assert_same(out, batch.times_weights())
 
 
@@ -46,8 +46,8 @@ def test_a_counter_that_never_comes_names_its_expert() -> None:
     comm.set_timeout(0.2)
     with pytest.raises(epccl.Error) as caught:
         counters = torch.tensor([1, 0, 1], dtype=torch.int32, device=DEVICE)
-        epccl.combine(got.rows, got.plan, weighted=False, row_counters=counters).cpu()
-        comm.check()
+        epccl.combine(got.rows, got.plan, weighted=False, row_counters=counters)
+        finish(comm)
     messages = [None] * RANKS  # a rank may hear of a peer's failure first
     torch.distributed.all_gather_object(messages, str(caught.value))
     assert any("expert 1" in message for message in messages)

@@ -4,7 +4,7 @@ import epccl
 import pytest
 import torch
 import torch.distributed as dist
-from batches import DEVICE, RANK, RANKS, Batch, assert_same
+from batches import DEVICE, RANK, RANKS, Batch, assert_same, finish
 from epccl import Communicator
 from epccl.deep_ep import Buffer
 
@@ -24,9 +24,10 @@ def test_clearing_the_masks_restores_a_stalled_rank(nodes: int) -> None:
 
     def step() -> torch.Tensor:
         rows, _, handle, _, _ = buffer.low_latency_dispatch(batch.x, batch.ids, 5, 12, use_fp8=False)
-        return buffer.low_latency_combine(rows, batch.ids, batch.weights, handle)[0].cpu()
+        return buffer.low_latency_combine(rows, batch.ids, batch.weights, handle)[0]
 
     whole = step()
+    finish(buffer.runtime)
     dist.barrier()
     buffer.runtime.set_timeout(1)
     if RANK != 0:
@@ -38,7 +39,7 @@ def test_clearing_the_masks_restores_a_stalled_rank(nodes: int) -> None:
     if RANK == 0:
         with pytest.raises(epccl.RemoteError, match="evicted"):
             step()
-            buffer.runtime.check()
+            finish(buffer.runtime)
     buffer.low_latency_clean_mask_buffer()
     assert_same(step(), whole)
 

@@ -10,7 +10,7 @@ import epccl
 import pytest
 import torch
 import torch.distributed as dist
-from batches import DEVICE, RANK, RANKS, Batch, assert_same, make_buffer
+from batches import DEVICE, RANK, RANKS, Batch, assert_same, finish, make_buffer
 from epccl.deep_ep import Buffer, ElasticBuffer, EPBuffer
 from test_groups import LikeMpi, assert_works
 
@@ -20,12 +20,6 @@ def impatient(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
     monkeypatch.setenv("EPCCL_RETRY_TIMEOUT", "100ms")
     yield
     dist.barrier()
-
-
-def finish(comm: epccl.Communicator) -> None:
-    if DEVICE.type == "cuda":
-        torch.cuda.synchronize()
-    comm.check()
 
 
 @pytest.mark.parametrize("call", ["dispatch", "combine", "all_to_all", "low_latency", "fork"])
