@@ -52,6 +52,8 @@ add_executable(api_test_on_fabric $<TARGET_OBJECTS:api_test> $<TARGET_OBJECTS:wo
 get_target_property(libraries api_test LINK_LIBRARIES)
 target_link_libraries(api_test_on_fabric PRIVATE fake_verbs ${libraries})
 set_target_properties(api_test_on_fabric PROPERTIES RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/tests")
+# Or a real libibverbs on LD_LIBRARY_PATH would take the place of the stand-in.
+target_link_options(api_test_on_fabric PRIVATE LINKER:--disable-new-dtags)
 set(cases Smoke.RankMajor Smoke.Masked Smoke.AllToAllv Routing.Idle Split.CallsBeyond)
 set(on_fabric EPCCL_TEST_SMALL=1 EPCCL_TEST_KEEP=1 EPCCL_LINK_RING_BYTES=1 EPCCL_IB_QPS_PER_CONNECTION=2)
 set(on_gpu ${on_fabric} EPCCL_TEST_TIMEOUT=20 EPCCL_TEST_GPUDIRECT=1 EPCCL_TEST_HIDE_WRITES=1)
@@ -75,6 +77,7 @@ if(COMMAND epccl_add_emulated)
   epccl_register_tests(fabric_test_emulated LABEL host FILTER "Gpu/*" ENVIRONMENT ${emulated})
   epccl_add_emulated(api_test_on_fabric_emulated api_test_on_fabric)
   target_sources(api_test_on_fabric_emulated PRIVATE $<TARGET_OBJECTS:api_test> $<TARGET_OBJECTS:worst_fabric>)
+  target_link_options(api_test_on_fabric_emulated PRIVATE LINKER:--disable-new-dtags)
   epccl_test_on_nodes(host emulated.fabric api_test_on_fabric_emulated ENGINE Gpu NODES 2x2 CASES ${cases} Processes.
                       ENVIRONMENT ${on_fabric} ${emulated} EPCCL_TEST_GPUDIRECT=1 THROUGH ${through_fabric})
   epccl_test_on_nodes(host emulated.failures api_test_emulated ENGINE Gpu NODES 2x2
