@@ -19,7 +19,7 @@ Tensor readRowCounters(const TensorReader& read, Items& items, const Sizes& size
   const Tensor counters = read.dense(given, shape, dtypes().int32);
   in.counters = counters.as<int32_t>();
   in.counterTarget = static_cast<int32_t>(target);
-  in.counterRows = in.counters != nullptr ? rows : 0;  // an output without rows has no blocks
+  in.counterRows = rows;
   return counters;
 }
 
