@@ -127,10 +127,9 @@ void Plan::runBoth(const WeightsThenCombine& calls, cudaStream_t stream) {
   communicator_->launch(calls.combine, stream);
 }
 
-// With counters, `sms` is what the rows' writer leaves free, and the second half should follow that writer.
 CombineCall Plan::forSecondHalf(CombineCall call) const {
   if (call.in.counters != nullptr && call.common.half == Half::kFirst)
-    call.in.sms = call.common.sms = max(call.common.sms, communicator_->engine().defaultSms());
+    call.widenForSecondHalf(communicator_->engine().defaultSms());
   return call;
 }
 

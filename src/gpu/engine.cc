@@ -111,7 +111,7 @@ class GpuEngine final : public Engine {
     half.common.half = Half::kFirst;
     enqueue(half, stream);
     half.common.half = Half::kSecond;
-    half.common.sms = std::max(call.common.sms, comm_.defaultSms);
+    half.widenForSecondHalf(comm_.defaultSms);
     enqueue(half, stream);
   }
 

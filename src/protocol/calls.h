@@ -81,6 +81,10 @@ struct CombineCall {
   RegisteredPointer registeredRows;  // if they lie in epcclMemAlloc memory
 
   EPCCL_HD bool peersReadInPlace() const { return readableInPlace && registeredRows.exists(); }
+
+  // With counters, `sms` is what the rows' writer leaves free. A second half should follow that writer, and
+  // so may have the usual budget.
+  void widenForSecondHalf(int32_t defaultSms) { in.sms = common.sms = max(common.sms, defaultSms); }
 };
 
 struct AllToAllCall {

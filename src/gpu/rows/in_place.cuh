@@ -2,6 +2,7 @@
 // that ends such reads.
 #pragma once
 
+#include "gpu/channel/finishing.cuh"
 #include "gpu/rows/combine_rows.cuh"
 
 namespace epccl::gpu {
@@ -109,7 +110,7 @@ class InPlaceRows {
     for (int peer = laneId(); peer < step_.ranks(); peer += kLanes) {
       if (!readsFrom(peer)) continue;
       readPeers = true;
-      if (loadRelaxed(&step_.rankStateOf(peer).failed) != 0) channel_.loseRowsOf(peer);
+      if (hasStoppedWaiting(step_, peer)) channel_.loseRowsOf(peer);
     }
     if (ballot(readPeers) == 0) return;
     uint32_t& done = step_.rankState().readersDone;
@@ -122,14 +123,7 @@ class InPlaceRows {
 
   // Our stream may not go on to overwrite the rows before every reader has finished.
   __device__ __forceinline__ void awaitReaders() const {
-    for (int first = 0; first < step_.ranks(); first += kLanes) {
-      const int peer = first + laneId();
-      const bool waits = peer < step_.ranks() && peer != step_.rank() && channel_.canReadInPlace(peer);
-      const auto hasFinished = [&] {
-        return isCurrent(step_, channel_.acquire(step_.map().header(step_.number(), peer, kFieldFinished)));
-      };
-      if (!await(step_, waits, peer, hasFinished)) return;
-    }
+    awaitFinished(channel_, [&](int peer) { return peer != step_.rank() && channel_.canReadInPlace(peer); });
   }
 
   const StepContext& step_;

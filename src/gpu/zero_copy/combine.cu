@@ -6,6 +6,7 @@
 //   3  a warp for each tile of a token looks its slots up there, and adds their rows
 //
 // A peer reads our rows only between our Phase::kOpen and its Phase::kDone, which we wait for.
+#include "gpu/channel/finishing.cuh"
 #include "gpu/channel/zero_copy.cuh"
 #include "gpu/launch/instances.cuh"
 #include "gpu/pipelined/combine.cuh"
@@ -63,12 +64,11 @@ class ZeroCopyCombiner {
     staged_.publish(counts);
   }
 
-  // All threads, once the block's loads have landed. A rank that has given up waiting for us may have
-  // overwritten its rows while we read them.
+  // All threads, once the block's loads have landed.
   __device__ __forceinline__ void checkOwners() const {
 #pragma unroll 1
     for (int peer = static_cast<int>(threadIdx.x); peer < step_.ranks(); peer += kBlockThreads) {
-      if (peer != step_.rank() && loadRelaxed(&step_.rankStateOf(peer).failed) != 0) staged_.loseRowsOf(peer);
+      if (peer != step_.rank() && hasStoppedWaiting(step_, peer)) staged_.loseRowsOf(peer);
     }
   }
 
