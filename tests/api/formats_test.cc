@@ -67,6 +67,25 @@ TEST_P(GpuFormats, MicroscaledRowsTakeEveryWay) {
   }
 }
 
+// The pipeline then has a queue for each kind of job, whose sizes follow the row's. One block must go round
+// both, and end at any place in them.
+TEST_P(GpuFormats, LongMicroscaledRowsGoRoundTheirQueues) {
+  run({.ranks = 2, .environment = {{"EPCCL_PHASED_KERNELS", "0"}}, .nodes = "1"}, [&](Rank& rank) {
+    for (const int tokens : {0, 1, 37, 38}) {
+      const RoutingPtr routing = randomRouting({2, 2, 2}, {tokens, 41});
+      for (const auto quantize : {epcclQuantizeMxfp8, epcclQuantizeNvfp4}) {
+        for (const int64_t hidden : {4128, 7168}) {
+          rank.note(join({"T ", tokens, ", quantize ", int{quantize}, ", H ", hidden}));
+          Step step(rank, routing, {.hidden = hidden, .quantize = quantize, .sms = 1});
+          step.dispatch.run(step.plan);
+          REQUIRE(std::string_view(rank.stats().kernel).starts_with("pipelined"));
+          step.dispatch.check();
+        }
+      }
+    }
+  });
+}
+
 TEST_P(Formats, EverySixteenBitValueQuantizes) {
   run({.ranks = 1}, [](Rank& rank) {
     const RoutingPtr routing = randomRouting({1, 1, 1}, {64});

@@ -10,7 +10,8 @@
 // A job takes its consumers about as long however short its tile. So where half or a quarter of them can hold
 // a tile, they split into two or four queues, which the producers fill in turn. They also split where
 // filling a cell takes so long that the jobs which read would lose their time behind it: each kind then has a
-// queue of its own.
+// queue of its own. A job that reads is one warp's, so the warps of that queue each have their own stages,
+// and never look at the others'.
 #pragma once
 
 #include <algorithm>
@@ -89,7 +90,8 @@ class Pipeline {
     uint32_t queues;
     uint32_t queueWarps;  // consumers of each
     Divisor queueStages;
-    int32_t senders;  // producer warps; the rest are readers
+    Divisor readingStages;  // in its place for that second queue; a multiple of queueWarps
+    int32_t senders;        // producer warps; the rest are readers
 
     // First, since this part is in use from the kernel's start. Relays take the place of some `senderWarps`.
     void place(const DeviceComm& comm, int senderWarps, SharedArena& arena) {
@@ -116,21 +118,29 @@ class Pipeline {
     // and their consumers must take a tile in several rounds.
     bool placeStagesByKind(uint32_t fillingBytes, uint32_t readingBytes, int signalsPerTile,
                            SharedArena& arena) {
-      constexpr uint32_t kFewestPairs = 3;
+      constexpr uint32_t kWarps = kConsumerWarps / 2;
+      constexpr uint32_t kFewestFilling = 3;
       SharedArena tried = arena;
       tried.place(signals, size_t{kCommits} * signalsPerTile);
-      if (tried.room(1) < kFewestPairs * (fillingBytes + readingBytes) + SharedArena::kStageAlignment)
-        return false;
+      tried.place(stages, 0, SharedArena::kStageAlignment);
+      const uint32_t room = tried.room(1);
+      const uint32_t reading =
+          std::clamp(room / 2 / readingBytes / kWarps * kWarps, kWarps, kMaxStages * 3 / 4);
+      if (room < reading * readingBytes + kFewestFilling * fillingBytes) return false;
+      const uint32_t filling = min((room - reading * readingBytes) / fillingBytes, kMaxStages - reading);
       arena = tried;
+      arena.place(stages, filling * fillingBytes + reading * readingBytes, SharedArena::kStageAlignment);
       signalsPerCommit = Divisor(signalsPerTile);
       stageBytes = fillingBytes;
       readingStageBytes = readingBytes;
       queues = 2;
-      queueWarps = kConsumerWarps / queues;
-      queueStages = Divisor(arena.placeStages(stages, fillingBytes + readingBytes, kMaxStages / queues));
+      queueWarps = kWarps;
+      queueStages = Divisor(filling);
+      readingStages = Divisor(reading);
       return true;
     }
 
+    // Not after placeStagesByKind().
     uint32_t stagesInAll() const { return queues * queueStages.value(); }
   };
 
@@ -162,7 +172,8 @@ class Pipeline {
     PipelineState& shared = state();
     for (const int stage : {warpId(), warpId() + kBlockWarps}) {
       shared.full[stage].init(1);
-      shared.empty[stage].init(params_.queueWarps);
+      const bool isOneWarps = splitsByKind() && static_cast<uint32_t>(stage) >= params_.queueStages.value();
+      shared.empty[stage].init(isOneWarps ? 1 : params_.queueWarps);
       shared.laps[stage] = 0;
     }
     shared.commitDue[warpId()].init(params_.queueWarps);
@@ -206,8 +217,9 @@ class Pipeline {
       loaded = 0;
     }
     const uint32_t place = first.index + __popc(lanes & lanesBelow());
-    const uint32_t lap = place / params_.queueStages;
-    const uint32_t stage = first.queue * params_.queueStages.value() + place % params_.queueStages;
+    const Divisor& stages = stagesOf(first.queue);
+    const uint32_t lap = place / stages;
+    const uint32_t stage = first.queue * params_.queueStages.value() + place % stages;
     if ((job.flags & kJobPinned) == 0)
       job.consumer = first.queue * params_.queueWarps + (place & (params_.queueWarps - 1));
     __syncwarp();  // each pushing lane's arrival then covers what all lanes wrote
@@ -231,8 +243,7 @@ class Pipeline {
   }
 
   __device__ __forceinline__ void push(uint32_t lanes, const Job& job) const {
-    const uint32_t queue =
-        splitsByKind() && (job.flags & kJobStop) == 0 ? job.flags & kJobReads : nextQueue();
+    const uint32_t queue = splitsByKind() ? job.flags & kJobReads : nextQueue();
     push(reserveIn(queue, __popc(lanes)), lanes, job);
   }
 
@@ -252,12 +263,13 @@ class Pipeline {
     if (take(state().producersDone, 1) == kProducerWarps - 1) stop();
   }
 
-  // Each consumer warp calls `handle(job, stage)` for every job of its queue.
+  // Each consumer warp calls `handle(job, stage)` for every job of its queue, or of its own stages.
   template <class Handle>
   __device__ __forceinline__ void serve(Handle handle) const {
     PipelineState& shared = state();
-    const uint32_t firstStage = ownQueue() * params_.queueStages.value();
-    const uint32_t endStage = firstStage + params_.queueStages.value();
+    const uint32_t stride = strideIn(ownQueue());
+    const uint32_t firstStage = ownQueue() * params_.queueStages.value() + (warpId() & (stride - 1));
+    const uint32_t endStage = firstStage + stagesOf(ownQueue()).value();
     for (uint32_t stage = firstStage, parity = 0;;) {
       shared.full[stage].wait(parity);
       const Job job = shared.jobs[stage];
@@ -272,7 +284,8 @@ class Pipeline {
         if ((job.flags & kJobCommits) != 0) shared.commitDue[job.commit].arrive();
       }
       if ((job.flags & kJobStop) != 0) return;
-      if (++stage == endStage) {
+      stage += stride;
+      if (stage == endStage) {
         stage = firstStage;
         parity ^= 1;
       }
@@ -360,6 +373,12 @@ class Pipeline {
   static constexpr uint32_t kStop = SignalAddress::kNobody - 1;  // ends the signal warp
 
   __device__ bool splitsByKind() const { return step_.has(kMicroscaling) && params_.readingStageBytes != 0; }
+  __device__ bool onlyReads(uint32_t queue) const { return splitsByKind() && queue != 0; }
+  __device__ const Divisor& stagesOf(uint32_t queue) const {
+    return onlyReads(queue) ? params_.readingStages : params_.queueStages;
+  }
+  // Between the stages that one warp looks at.
+  __device__ uint32_t strideIn(uint32_t queue) const { return onlyReads(queue) ? params_.queueWarps : 1; }
   __device__ uint32_t nextQueue() const { return ++turn_ & (params_.queues - 1); }
   __device__ __forceinline__ Place reserveIn(uint32_t queue, uint32_t jobs) const {
     return {queue, take(state().jobsReserved[queue], jobs)};
@@ -424,7 +443,8 @@ class Pipeline {
     job.flags = kJobStop | kJobCommits;
     job.commit = reserveCommit({{kStop}, 0}, 0);
 #pragma unroll 1
-    for (uint32_t queue = 0; queue < params_.queues; ++queue, job.flags = kJobStop) push(1, job);
+    for (uint32_t queue = 0; queue < params_.queues; ++queue, job.flags = kJobStop)
+      push(reserveIn(queue, strideIn(queue)), (1U << strideIn(queue)) - 1, job);
   }
 
   __device__ void signal() const {
