@@ -155,16 +155,17 @@ class ReplicaMover {
 
   // The whole warp. A block's warps go to its two roles by their work. A step ends only with its busiest
   // owner, so the others keep fewer tiles in flight, and leave that one the links and the memory that they
-  // share.
+  // share. A copy's stores wait for nothing, so it needs fewer warps than a sum, and more slow it down.
   __device__ __forceinline__ int ownerWarps() const {
-    constexpr uint32_t kFewest = kBlockWarps / 4;
+    const uint32_t most = call_.adds() ? kBlockWarps : kBlockWarps * 3 / 4;
+    const uint32_t fewest = call_.adds() ? kBlockWarps / 4 : kBlockWarps / 8;
     const uint32_t asOwner = params_.work[step_.rank()];
     if (asOwner == 0) return 0;
     const uint32_t asHolder =
         WholeWarp::sum(step_.ranks(), [&](int owner) { return stagedFor(owner); }) / tiles() * 2;
     const uint32_t busiest = mostOfPeers(step_, [&](int owner) { return params_.work[owner]; });
-    const uint32_t share = ceilDiv(kBlockWarps * asOwner, max(busiest, asOwner + asHolder));
-    return static_cast<int>(min(max(share, kFewest), kBlockWarps - (asHolder != 0 ? kFewest : 0)));
+    const uint32_t share = ceilDiv(most * asOwner, max(busiest, asOwner + asHolder));
+    return static_cast<int>(min(max(share, fewest), kBlockWarps - (asHolder != 0 ? fewest : 0)));
   }
 
   __device__ bool isDue(bool sends, int peer, uint32_t item, Arrival& arrival) const {
