@@ -20,17 +20,27 @@ struct CombineParams {
   static constexpr int kReach = 4 * kLanes;
   EPCCL_HD static int farCursorsPerWarp(int ranks) { return PeerCursors::perWarp(max(ranks, int{kReach})); }
 
+  // A sender queues a sum for each pair, and a reader one for each token. So one reader keeps up where a
+  // token has many pairs, unless it has more to do than add what was staged.
+  static int senderWarpsFor(const DeviceComm& comm, const CombineCall& call) {
+    constexpr int kManyPairs = 8;
+    const bool onlyAdds = !comm.map.spansNodes() && !call.peersReadInPlace() && call.in.counters == nullptr &&
+                          call.out.biases[0] == nullptr && call.out.biases[1] == nullptr &&
+                          call.out.weightGrads == nullptr;
+    return kProducerWarps - (onlyAdds && min(comm.map.ranks, call.plan.topk) >= kManyPairs ? 1 : 2);
+  }
+
   // Last, since the stages take what is left of the arena.
   void place(const DeviceComm& comm, const CombineCall& given, SharedArena& arena) {
-    constexpr int kSenderWarps = 5;
+    const int senderWarps = senderWarpsFor(comm, given);
     const Tiling& tiling = given.common.tiling;
     call = given;
     step = StepParams::make(comm, tiling, arena);
-    pipeline.place(step.comm, kSenderWarps, arena);
+    pipeline.place(step.comm, senderWarps, arena);
     rows.place(comm.map, call.plan, arena);
     inPlace.place(comm.map, arena);
     if (call.in.counters != nullptr)
-      arena.place(farCursors, size_t{kSenderWarps} * farCursorsPerWarp(comm.map.ranks));
+      arena.place(farCursors, static_cast<size_t>(senderWarps) * farCursorsPerWarp(comm.map.ranks));
     pipeline.placeStages(tiling.tileBytes, tiling.tileBytes, 1, arena);
   }
 };
